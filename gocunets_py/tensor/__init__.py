@@ -1,0 +1,1 @@
+"""Memory: volumes, their element types and layouts, and blending."""

@@ -1,0 +1,191 @@
+"""An array in a device's memory."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import ConfigError, ShapeError
+from . import device as devices
+from .device import Device, Memory
+from .dtypes import DType, as_dtype, as_numbers, convert
+from .layout import Layout, Shape, as_layout, as_shape, check_limits, dense_strides, memory_order, span
+
+ALIGNMENT = 16  # what vector loads and the vendors' libraries ask of a pointer
+
+
+class Form(NamedTuple):
+    """All that a plan needs to know of a volume, short of its address."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    aligned: bool = True
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: DType, layout: Layout = "channels_first") -> "Form":
+        return cls(shape, dtype, dense_strides(shape, layout))
+
+    @property
+    def nbytes(self) -> int:
+        return span(self.shape, self.strides) * self.dtype.itemsize
+
+    def over(self, data: np.ndarray) -> np.ndarray:
+        """A flat array of bytes, seen in this form."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, data, strides=strides if self.nbytes else None)
+
+
+class Volume:
+    """An array on a handler's device. Its memory is freed when the last view of it goes.
+
+    Shapes are logical, `(N, C, *spatial)`, in either layout. Strides count elements.
+
+    >>> x = Volume.from_numpy(h, images, layout="channels_last", dtype="bfloat16")
+    >>> x[:, :2].to_numpy()  # a slice is a view
+    """
+
+    __slots__ = ("__weakref__", "_device", "_form", "_layout", "_memory", "_pointer")
+    _device: Device
+    _form: Form
+    _layout: Layout
+    _memory: Memory
+    _pointer: int
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise ConfigError("Make a Volume with Volume.from_numpy(h, array) or Volume.zeros(h, shape).")
+
+    @classmethod
+    def _wrap(cls, device: Device, memory: Memory, form: Form, layout: Layout, offset: int = 0) -> "Volume":
+        volume = object.__new__(cls)
+        volume._device, volume._memory, volume._layout = device, memory, layout
+        volume._pointer = memory.pointer + offset
+        volume._form = form._replace(aligned=False) if volume._pointer % ALIGNMENT else form
+        return volume
+
+    @classmethod
+    def _empty(cls, device: Device, form: Form, layout: Layout = "channels_first", *, zeroed: bool = False) -> "Volume":
+        return cls._wrap(device, device._allocate(form.nbytes, zeroed=zeroed), form, layout)
+
+    @classmethod
+    def _holding(cls, device: Device, array: np.ndarray, layout: Layout = "channels_first") -> "Volume":
+        """Like `from_numpy`, without the limit on elements, which a data set may pass."""
+        volume = cls._empty(device, Form.dense(array.shape, array.dtype, layout), layout)
+        volume.copy_from(array)
+        return volume
+
+    @classmethod
+    def zeros(
+        cls, h: Device | None, shape: Sequence[int], *, layout: str = "channels_first", dtype: Any = "float32"
+    ) -> "Volume":
+        """A volume of zeros."""
+        order = as_layout(layout)
+        form = Form.dense(check_limits(as_shape(shape)), as_dtype(dtype), order)
+        return cls._empty(devices.resolve(h), form, order, zeroed=True)
+
+    @classmethod
+    def from_numpy(cls, h: Device | None, array: Any, *, layout: str = "channels_first", dtype: Any = None) -> "Volume":
+        """A copy of `array`, whose shape is the logical one whatever the layout. `dtype=None` keeps its type."""
+        array = as_numbers(array)
+        check_limits(array.shape)
+        order = as_layout(layout)
+        return cls._holding(devices.resolve(h), array if dtype is None else convert(array, as_dtype(dtype)), order)
+
+    @classmethod
+    def from_pointer(
+        cls,
+        h: Device | None,
+        address: int,
+        shape: Sequence[int],
+        *,
+        dtype: Any,
+        strides: Sequence[int] | None = None,
+        owner: object = None,
+    ) -> "Volume":
+        """A view of memory on `h`'s device that someone else frees. It keeps `owner` alive."""
+        extents, dtype = check_limits(as_shape(shape)), as_dtype(dtype)
+        steps = dense_strides(extents) if strides is None else tuple(map(operator.index, strides))
+        if len(steps) != len(extents) or any(step < 0 for step in steps):
+            raise ShapeError(f"The shape {extents} needs {len(extents)} strides, none negative, but got {steps}.")
+        address = operator.index(address)
+        if (address <= 0 and math.prod(extents)) or address % dtype.itemsize:
+            raise ConfigError(f"The address of {dtype} data is a positive multiple of {dtype.itemsize}, not {address}.")
+        last = len(extents) > 2 and extents[1] > 1 and steps[1] < steps[-1]
+        layout: Layout = "channels_last" if last else "channels_first"
+        return cls._wrap(devices.resolve(h), Memory(address, owner), Form(extents, dtype, steps), layout)
+
+    @property
+    def shape(self) -> Shape:
+        return self._form.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._form.dtype
+
+    @property
+    def strides(self) -> Shape:
+        return self._form.strides
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
+    def pointer(self) -> int:
+        return self._pointer
+
+    def to_numpy(self) -> np.ndarray:
+        """A copy on the host, in C order. Waits for the device."""
+        return np.asarray(self._form.over(self._device._download(self._pointer, self._form.nbytes)), order="C")
+
+    def copy_from(self, array: Any) -> None:
+        """Overwrites the contents with an array of the same shape."""
+        array = as_numbers(array.to_numpy() if isinstance(array, Volume) else array)
+        if array.shape != self.shape:
+            raise ShapeError(f"Cannot copy an array of shape {array.shape} into a Volume of shape {self.shape}.")
+        array = convert(array, self.dtype)
+        if self.strides == dense_strides(self.shape, self._layout):
+            data = array.transpose(memory_order(array.ndim, self._layout)).ravel().view(np.uint8)
+        else:
+            data = self._device._download(self._pointer, self._form.nbytes)  # the gaps belong to other views
+            self._form.over(data)[...] = array
+        self._device._upload(self._pointer, data)
+        self._memory.version += 1
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> "Volume":
+        """A view that shares this memory. Only slices with positive steps, so every axis stays."""
+        parts = key if isinstance(key, tuple) else (key,)
+        if len(parts) > len(self.shape) or not all(
+            isinstance(part, slice) and (part.step is None or part.step > 0) for part in parts
+        ):
+            raise ShapeError(f"A Volume of shape {self.shape} takes one forward slice an axis, such as [:, 2:4].")
+        cells = [range(n)[part] for n, part in zip(self.shape, parts + (slice(None),) * len(self.shape))]
+        strides = tuple(stride * axis.step for stride, axis in zip(self.strides, cells))
+        offset = sum(stride * axis.start for stride, axis in zip(self.strides, cells)) * self.dtype.itemsize
+        form = Form(tuple(map(len, cells)), self.dtype, strides)
+        return self._wrap(self._device, self._memory, form, self._layout, self._pointer - self._memory.pointer + offset)
+
+    def __repr__(self) -> str:
+        return f"Volume({self.shape}, {self.dtype}, {self._layout}, on {self._device.backend})"
+
+
+def overlap(a: Volume, b: Volume) -> bool:
+    """Whether two volumes on one device have a byte in common. Interleaved views need not."""
+    if a.pointer >= b.pointer + b._form.nbytes or b.pointer >= a.pointer + a._form.nbytes:
+        return False
+    return bool(np.shares_memory(_addresses_of(a), _addresses_of(b)))
+
+
+def _addresses_of(volume: Volume) -> np.ndarray:
+    """An array at the volume's address, for NumPy to reason about. It must never be read."""
+    size = volume.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (volume.pointer, True),
+        "typestr": f"|V{size}",
+        "shape": volume.shape,
+        "strides": tuple(stride * size for stride in volume.strides),
+    }
+    return np.asarray(type("Addresses", (), {"__array_interface__": interface})())
