@@ -1,0 +1,61 @@
+"""What `Layer.apply` may do with symbolic values, beside Python's operators and slicing."""
+
+from .convolution import conv
+from .elementwise import absolute as abs
+from .elementwise import (
+    cast,
+    clip,
+    cos,
+    erf,
+    exp,
+    expm1,
+    floor,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    sign,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
+from .graph import Value
+from .markers import custom_gradient, stop_gradient
+from .matrix import matmul
+from .movement import concat, transpose
+from .reduction import reduce
+from .reshaping import reshape
+
+__all__ = [
+    "Value",
+    "abs",
+    "cast",
+    "clip",
+    "concat",
+    "conv",
+    "cos",
+    "custom_gradient",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "log",
+    "log1p",
+    "matmul",
+    "maximum",
+    "minimum",
+    "reduce",
+    "relu",
+    "reshape",
+    "sigmoid",
+    "sign",
+    "sin",
+    "sqrt",
+    "stop_gradient",
+    "tanh",
+    "transpose",
+    "where",
+]

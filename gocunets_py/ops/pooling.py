@@ -1,0 +1,96 @@
+"""Pooling: a reduction over a view of windows, so it fuses like any other reduction."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..tensor.layout import Shape
+from .elementwise import as_value, cast, maximum
+from .graph import Value
+from .markers import custom_gradient
+from .movement import pad
+from .reduction import drop_axes, fold, to_winner, winner
+from .windows import Padding, Pairs, PerAxis, padding_pairs, per_axis, reach, window_counts, windows
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Where the windows lie on an input of `shape`. `overhang` is what ceil mode adds after the padding."""
+
+    shape: Shape
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    padding: Pairs
+    overhang: Shape
+
+    @classmethod
+    def over(
+        cls, x: Shape, window: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+    ) -> "Pooling":
+        kernel, dilations = per_axis("window", window, x), per_axis("dilation", dilation, x)
+        strides = kernel if stride is None else per_axis("stride", stride, x)
+        spans = reach(kernel, dilations)
+        pairs = padding_pairs(padding, x, spans, strides)
+        overhang = []
+        for n, (before, after), span, step in zip(x[2:], pairs, spans, strides):
+            room = n + before + after - span
+            extra = -room % step
+            # A last window may hang over the edge, but must start on the input or the padding before it.
+            overhang.append(extra if ceil_mode and room + extra < n + before else 0)
+        return cls(x, kernel, strides, dilations, pairs, tuple(overhang))
+
+    @property
+    def full_padding(self) -> Pairs:
+        return tuple((before, after + extra) for (before, after), extra in zip(self.padding, self.overhang))
+
+    @property
+    def counts(self) -> Shape:
+        return window_counts(self.shape, self.full_padding, reach(self.kernel, self.dilation), self.stride)
+
+    @property
+    def tap_axes(self) -> tuple[int, ...]:
+        return tuple(range(len(self.shape), len(self.shape) + len(self.kernel)))
+
+    def taps(self, x: Value, fill: float) -> Value:
+        return windows(pad(x, self.full_padding, fill=fill), self.kernel, self.stride, self.dilation)
+
+    def real_taps(self, *, count_padding: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each axis, each window's first tap on the input and their number, shaped to broadcast over windows."""
+        result = []
+        for i, (n, (before, after)) in enumerate(zip(self.shape[2:], self.padding)):
+            low, high = (0, before + n + after) if count_padding else (max(before, 0), before + n + min(after, 0))
+            starts = np.arange(self.counts[i]) * self.stride[i]
+            first = np.maximum(0, -((starts - low) // self.dilation[i]))
+            number = np.minimum(self.kernel[i], -((starts - high) // self.dilation[i])) - first
+            if number.min() < 1:
+                raise ShapeError(
+                    f"has a window that lies wholly on padding: window {self.kernel}, padding {list(self.padding)}, "
+                    f"input {self.shape}. Use less padding."
+                )
+            form = [-1 if axis == 2 + i else 1 for axis in range(len(self.shape) + len(self.kernel))]
+            result.append((first.reshape(form), number.reshape(form)))
+        return result
+
+
+def max_pool(x: Value, pooling: Pooling) -> Value:
+    real = pooling.real_taps()
+    taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
+    y = fold("max", taps, axes)
+    index = winner("max", taps, axes)
+    if any(first.any() for first, _ in real):
+        # In a window of nothing but -inf the padding ties with the input, and must not take the gradient.
+        offsets = [first * math.prod(pooling.kernel[i + 1 :]) for i, (first, _) in enumerate(real)]
+        first_real, *others = (as_value(offset.astype(index.dtype)) for offset in offsets)
+        index = maximum(index, sum(others, first_real))
+    return drop_axes(custom_gradient(y, taps, lambda dy: to_winner(dy, index, taps.shape, axes)), axes)
+
+
+def avg_pool(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
+    total = fold("add", pooling.taps(x, 0), pooling.tap_axes)
+    pooling.real_taps()
+    numbers = [number for _, number in pooling.real_taps(count_padding=count_padding)]
+    factors = [int(n.max()) if n.min() == n.max() else as_value(n.astype(total.dtype)) for n in numbers]
+    return drop_axes(cast(total / math.prod(factors), x.dtype), pooling.tap_axes)  # type: ignore[type-var]

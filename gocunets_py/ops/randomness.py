@@ -1,0 +1,16 @@
+"""Counter-based random numbers: a draw depends only on its key and its position, on every backend."""
+
+from ..tensor.dtypes import FLOAT32, UINT32
+from ..tensor.layout import Shape
+from .elementwise import Iota, Map, call, cast
+from .graph import Value
+
+
+def derive_key(key: Value, counter: Value | int) -> Value:
+    """An unrelated key for each value of `counter`."""
+    return call("hash", key, cast(counter, UINT32) if isinstance(counter, Value) else counter)
+
+
+def uniform(key: Value, shape: Shape) -> Value:
+    """float32 in [0, 1)."""
+    return Map("fraction", FLOAT32)(derive_key(key, Iota(shape, UINT32)()))

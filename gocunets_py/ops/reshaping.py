@@ -1,0 +1,48 @@
+"""The same elements, in the same logical order, under another shape."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import ShapeError
+from ..tensor.dtypes import DType
+from ..tensor.layout import Shape
+from .graph import Gradients, Op, Value
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def infer(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.shape, inputs[0].dtype
+
+    def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
+        return arrays[0].reshape(self.shape)
+
+    def gradient(self, node: Value, dy: Value) -> Gradients:
+        return [reshape(dy, node.inputs[0].shape)]
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """`x` under another shape, in row-major order whatever the layout. One extent may be -1."""
+    asked = tuple(map(operator.index, shape))
+    known = math.prod(extent for extent in asked if extent != -1)
+    result = tuple(x.size // known if extent == -1 and known else extent for extent in asked)
+    if asked.count(-1) > 1 or min(result, default=0) < 0 or math.prod(result) != x.size:
+        raise ShapeError(f"cannot reshape {x.shape}, which has {x.size:,} elements, to {asked}.")
+    return x if result == x.shape else Reshape(result)(x)
+
+
+def as_axis(axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise ShapeError(f"cannot use axis {axis} of the shape {shape}, which has {len(shape)} axes.")
+    return axis % len(shape)
+
+
+def per_channel(vector: Value, like: Value) -> Value:
+    """A vector, shaped to broadcast along axis 1 of `like`."""
+    return reshape(vector, (1, vector.size) + (1,) * (like.ndim - 2))
