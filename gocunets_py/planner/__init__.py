@@ -1,0 +1,1 @@
+"""From traced operations to a fixed list of calls: trace, differentiate, lower, fuse, place, bind."""

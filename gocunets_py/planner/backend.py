@@ -1,0 +1,77 @@
+"""What the planner hands to a backend, and what it needs from one."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..ops.graph import Value
+from ..tensor.device import Device, Memory
+from ..tensor.layout import Layout
+from .algorithms import Algorithm
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Computes values from `inputs`, then writes them over some of those inputs, as if all at once."""
+
+    inputs: tuple[Value, ...]
+    writes: dict[Value, Value]
+    layout: Layout  # for intermediate results
+
+
+@dataclass(frozen=True)
+class Options:
+    """A Handler's settings."""
+
+    device: int = 0
+    deterministic: bool = False
+    tf32: bool = False
+    workspace_limit: int | None = None
+    threads: int | None = None
+
+
+class Executable(Protocol):
+    workspace_bytes: int
+
+    def run(self, pointers: Sequence[int], workspace: int) -> None:
+        """Queues the program on one address for each of its inputs."""
+
+
+class Backend(Protocol):
+    """A device's memory, and a compiler of programs for it. The Handler makes calls take turns."""
+
+    name: str
+    description: str
+    layout: Layout  # the one its convolutions like
+    prefers_bfloat16: bool
+    failures: tuple[type[Exception], ...]  # what its libraries raise, for the Handler to turn into BackendError
+
+    def activate(self) -> None:
+        """Makes this the calling thread's device. Called at the start of every turn."""
+
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def fill(self, pointer: int, nbytes: int, byte: int) -> None: ...
+
+    def upload(self, pointer: int, data: np.ndarray) -> None: ...
+
+    def download(self, pointer: int, nbytes: int) -> np.ndarray: ...
+
+    def compile(self, program: Program) -> Executable: ...
+
+    def algorithms(self, node: Value) -> list[Algorithm]:
+        """Times every right way to run a convolution pass that the options allow, whatever its pin."""
+
+    def synchronize(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Runner(Device, Protocol):
+    """A Handler, as plans see it."""
+
+    def _turn(self) -> AbstractContextManager[Backend]:
+        """The backend, to be used by this thread alone. Raises once the handler is closed."""

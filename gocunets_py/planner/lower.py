@@ -1,0 +1,86 @@
+"""Step 3: rules that turn what a backend's libraries lack, or do slowly, into what it has."""
+
+from dataclasses import replace
+
+from ..ops.convolution import Conv
+from ..ops.elementwise import cast, full, widen
+from ..ops.graph import Value
+from ..ops.markers import keep
+from ..ops.matrix import Matmul
+from ..ops.movement import flip, pad, transpose
+from ..ops.reduction import fold
+from ..ops.reshaping import reshape
+from ..ops.windows import reach, windows
+
+
+def is_product(value: Value) -> bool:
+    """Whether this is work for a library, where all else becomes generated loops."""
+    return isinstance(value.op, Conv | Matmul)
+
+
+def skip_empty(node: Value) -> Value | None:
+    """Libraries refuse empty operands, and a sum of nothing is zero."""
+    if not node.size or (is_product(node) and not all(x.size for x in node.inputs)):
+        return full(node.shape, 0, node.dtype)
+    return None
+
+
+def as_loops(node: Value) -> Value:
+    """A convolution or matrix product as a plain sum of products, for any rank and type."""
+    a, b = (keep(x) for x in node.inputs)
+    if isinstance(node.op, Matmul):
+        rows = transpose(a, (1, 0)) if node.op.transpose_a else a
+        columns = transpose(b, (1, 0)) if node.op.transpose_b else b
+        total = fold("add", widen(rows)[:, :, None] * widen(columns)[None], [1])
+        return reshape(cast(total, node.dtype), node.shape)
+
+    assert isinstance(node.op, Conv)
+    g, direction = node.op.geometry, node.op.direction
+    rank, n, outs, ins = len(g.kernel), g.x[0], g.w[0] // g.groups, g.w[1]
+    ones, cells, taps = (1,) * rank, list(range(4, 4 + rank)), list(range(4 + rank, 4 + 2 * rank))
+    # Both factors get the axes (sample, group, output channel, input channel, *cells, *taps).
+    if direction == "backward_data":
+        spans, spread = reach(g.kernel, g.dilation), reach(g.y[2:], g.stride)
+        padding = [(k - 1 - p, x + p - y) for k, (p, _), x, y in zip(spans, g.padding, g.x[2:], spread)]
+        a = windows(pad(a, padding, spacing=g.stride), g.kernel, ones, g.dilation)
+        a, b = reshape(a, (n, g.groups, outs, 1, *a.shape[2:])), flip(b, range(2, b.ndim))
+    else:
+        a = windows(pad(a, g.padding), g.kernel, g.stride, g.dilation)
+        a = reshape(a, (n, g.groups, 1, ins, *a.shape[2:]))
+    if direction == "backward_weights":
+        b = reshape(b, (n, g.groups, outs, 1, *g.y[2:], *ones))
+    else:
+        b = reshape(b, (1, g.groups, outs, ins, *ones, *g.kernel))
+    axes = {"forward": [3, *taps], "backward_data": [2, *taps], "backward_weights": [0, *cells]}[direction]
+    return reshape(cast(fold("add", widen(a) * widen(b), axes), node.dtype), node.shape)
+
+
+def pad_channels(node: Value, multiple: int) -> Value | None:
+    """An ungrouped convolution with its channel counts rounded up, as matrix units want them."""
+    assert isinstance(node.op, Conv)
+    g = node.op.geometry
+    outs, ins = (-(-channels // multiple) * multiple for channels in g.w[:2])
+    if g.groups > 1 or (outs, ins) == g.w[:2]:
+        return None
+    padded = replace(g, x=(g.x[0], ins, *g.x[2:]), w=(outs, ins, *g.kernel))
+    shapes = {
+        "forward": (padded.x, padded.w),
+        "backward_data": (padded.y, padded.w),
+        "backward_weights": (padded.x, padded.y),
+    }[node.op.direction]
+    operands = [pad(x, [(0, new - old) for old, new in zip(x.shape, shape)]) for x, shape in zip(node.inputs, shapes)]
+    return replace(node.op, geometry=padded)(*operands)[: node.shape[0], : node.shape[1]]
+
+
+def widen_rank(node: Value) -> Value:
+    """A 1-d convolution as a 2-d one of height 1."""
+    assert isinstance(node.op, Conv)
+    g = node.op.geometry
+
+    def raised(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:2], 1, *shape[2:])
+
+    flat = replace(
+        g, x=raised(g.x), w=raised(g.w), stride=(1, *g.stride), padding=((0, 0), *g.padding), dilation=(1, *g.dilation)
+    )
+    return reshape(replace(node.op, geometry=flat)(*(reshape(x, raised(x.shape)) for x in node.inputs)), node.shape)

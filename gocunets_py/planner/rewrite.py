@@ -1,0 +1,40 @@
+"""Rebuilding a graph under a rule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ..ops.graph import Input, Op, Value, ancestors
+from ..ops.markers import CustomGradient
+from .backend import Program
+
+Rule = Callable[[Value], Value | None]
+
+
+def rewrite(
+    outputs: Sequence[Value], rule: Rule = lambda _: None, given: Mapping[Value, Value] | None = None
+) -> list[Value]:
+    """`outputs` again, with `given` values replaced, twins merged and `rule` offered each other node.
+
+    The running order is kept. Gradient rules are dropped, so differentiate first.
+    """
+    new = dict(given or {})
+    twins: dict[tuple[Op, tuple[Value, ...]], Value] = {}
+    for value in ancestors(outputs, stop=lambda value: value in new or isinstance(value.op, Input)):
+        if value in new:
+            continue
+        if isinstance(value.op, Input):
+            new[value] = value
+        elif isinstance(value.op, CustomGradient):
+            new[value] = new[value.inputs[0]]
+        else:
+            key = (value.op, tuple(new[x] for x in value.inputs))
+            if key not in twins:
+                node = Value(*key, value.shape, value.dtype)
+                replacement = rule(node)
+                twins[key] = node if replacement is None else replacement
+            new[value] = twins[key]
+    return [new[value] for value in outputs]
+
+
+def apply_rule(program: Program, rule: Rule = lambda _: None) -> Program:
+    return replace(program, writes=dict(zip(program.writes, rewrite(list(program.writes.values()), rule))))
