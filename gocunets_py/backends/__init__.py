@@ -1,0 +1,1 @@
+"""The Handler, and the backends that it dispatches to."""

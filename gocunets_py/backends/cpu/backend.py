@@ -1,0 +1,5 @@
+from ..reference import ReferenceBackend
+
+
+class CpuBackend(ReferenceBackend):
+    name = "cpu"

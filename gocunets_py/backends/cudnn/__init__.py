@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: CuPy for memory and streams, NVRTC for our kernels, cuDNN and cuBLAS for products."""

@@ -1,0 +1,167 @@
+"""One NVIDIA GPU."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...errors import BackendError, OutOfMemoryError
+from ...ops.convolution import Conv
+from ...ops.graph import Value
+from ...planner.backend import Options
+from ...planner.bind import Kernel
+from ...planner.lower import as_loops, pad_channels, widen_rank
+from ...tensor.device import Memory
+from ..cache import DiskCache
+from ..gpu.backend import Function, GpuBackend
+from ..gpu.kernel_code import KernelCode
+from ..gpu.tiling import THREADS
+from . import cublas, libraries, nvrtc
+from .plans import DnnHandle
+from .tuning import Tuner
+
+TENSOR_CORE_CHANNELS = 8
+
+
+class CudnnBackend(GpuBackend):
+    name = "cudnn"
+
+    def __init__(self, options: Options) -> None:
+        libraries.require_gpu()
+        self.options = options
+        self._cuda = cuda = libraries.module("cupy").cuda
+        cudnn = libraries.frontend()
+        self.failures = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
+        try:
+            if options.device >= (count := cuda.runtime.getDeviceCount()):
+                raise BackendError(f"There is no GPU {options.device}: this machine has {count}, counted from 0.")
+            self.activate()
+            properties = cuda.runtime.getDeviceProperties(options.device)
+            self._streams = [cuda.Stream(non_blocking=True) for _ in range(2)]
+            self.dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
+        except RuntimeError as error:
+            raise BackendError(f"GPU {options.device} could not be opened: {error}") from error
+        self.processors = properties["multiProcessorCount"]
+        self.prefers_bfloat16 = properties["major"] >= 8
+        self._architecture = f"{properties['major']}{properties['minor']}"
+        self.description = "{}, cuDNN {}, NVRTC {}.{}".format(
+            properties["name"].decode(), cudnn.backend_version_string(), *nvrtc.version()
+        )
+        self.pool = cuda.MemoryPool()
+        self._cubins = DiskCache(self._architecture, nvrtc.version())
+        self._functions: dict[str, Function] = {}
+        self._tuner = Tuner(self)
+
+    # ---- Memory. All work is ordered by the main stream, so a block can be reused as soon as its owner goes.
+
+    def activate(self) -> None:
+        self._cuda.runtime.setDevice(self.options.device)
+
+    def allocate(self, nbytes: int) -> Memory:
+        try:
+            block = self.pool.malloc(nbytes)
+        except MemoryError:
+            free, total = self._cuda.runtime.memGetInfo()
+            raise OutOfMemoryError(
+                f"GPU {self.options.device} has no room for {nbytes / 2**20:,.1f} MiB: {free / 2**20:,.0f} of "
+                f"{total / 2**20:,.0f} MiB are free, and this handler holds {self.pool.used_bytes() / 2**20:,.0f}. "
+                "Use a smaller batch, network or data set."
+            ) from None
+        return Memory(block.ptr, block)
+
+    @contextmanager
+    def temporary_memory(self) -> Iterator[None]:
+        """Afterwards, gives the driver back whatever is unused."""
+        try:
+            yield
+        finally:
+            self.synchronize()
+            self.pool.free_all_blocks()
+
+    def fill(self, pointer: int, nbytes: int, byte: int) -> None:
+        if nbytes:
+            self._cuda.runtime.memsetAsync(pointer, byte, nbytes, self._streams[0].ptr)
+
+    def upload(self, pointer: int, data: np.ndarray) -> None:
+        self._copy(pointer, data.ctypes.data, data.nbytes, self._cuda.runtime.memcpyHostToDevice)
+
+    def download(self, pointer: int, nbytes: int) -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        self._copy(data.ctypes.data, pointer, nbytes, self._cuda.runtime.memcpyDeviceToHost)
+        self.synchronize()
+        return data
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        if nbytes:
+            self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, self._streams[0].ptr)
+
+    def close(self) -> None:
+        with self.temporary_memory():
+            self._functions.clear()
+            self.dnn_handles.clear()
+            vars(self).pop("_blas_handles", None)
+            del self._tuner
+
+    # ---- Streams
+
+    def synchronize(self) -> None:
+        self._streams[0].synchronize()
+
+    def mark(self, side: bool) -> Any:
+        return self._streams[side].record()
+
+    def wait(self, side: bool, event: Any) -> None:
+        self._streams[side].wait_event(event)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        stream = self._streams[0]
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+        return functools.partial(graph.launch, stream)
+
+    # ---- Kernels
+
+    def load(self, codes: Sequence[KernelCode]) -> list[Function]:
+        new = {code.source: code.name for code in codes if code.source not in self._functions}
+        cubins = {source: self._cubins.get(source) for source in new}
+        missing = [source for source, cubin in cubins.items() if cubin is None]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            compiled = threads.map(lambda source: nvrtc.compile_kernel(source, self._architecture), missing)
+            for source, cubin in zip(missing, compiled):
+                cubins[source] = cubin
+                self._cubins.put(source, cubin)
+        for source, name in new.items():
+            module = self._cuda.Module()
+            module.load(cubins[source])
+            self._functions[source] = functools.partial(_launch, module.get_function(name), self._streams)
+        return [self._functions[code.source] for code in codes]
+
+    def lower(self, node: Value) -> Value | None:
+        if not isinstance(node.op, Conv):
+            return super().lower(node)
+        rank = len(node.op.geometry.kernel)
+        if rank > 3:
+            return as_loops(node)
+        if rank == 1:
+            return widen_rank(node)
+        return pad_channels(node, TENSOR_CORE_CHANNELS) if node.dtype.itemsize == 2 else None
+
+    @functools.cached_property
+    def _blas_handles(self) -> list[cublas.BlasHandle]:
+        return [cublas.BlasHandle(stream.ptr, self.allocate(cublas.WORKSPACE_BYTES)) for stream in self._streams]
+
+    def product(self, node: Value) -> Kernel:
+        if isinstance(node.op, Conv):
+            return self._tuner.kernel(node)
+        return cublas.Gemm(node, self._blas_handles, tf32=self.options.tf32)
+
+
+def _launch(function: Any, streams: Sequence[Any], blocks: int, arguments: Sequence[int], side: bool) -> None:
+    function((blocks,), (THREADS,), tuple(map(np.uint64, arguments)), stream=streams[side])

@@ -1,0 +1,1 @@
+"""What every GPU backend shares: kernels generated from fused loops, and their replay."""

@@ -1,0 +1,119 @@
+"""The planner's steps, put together for any GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...ops.graph import Value
+from ...ops.matrix import Matmul
+from ...planner.backend import Program
+from ...planner.bind import Kernel, Task, bind
+from ...planner.fuse import Call
+from ...planner.lower import as_loops, skip_empty
+from ...planner.rewrite import apply_rule
+from ...planner.schedule import Bundle, Schedule
+from ...tensor.device import Memory
+from ...tensor.layout import Layout
+from .kernel_code import KernelCode, kernel_code
+
+# A product this small is over before a library's kernel has started, and as loops it fuses with its neighbours.
+SMALL_PRODUCT = 2**19
+
+Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
+
+
+class GpuBackend(ABC):
+    """A vendor adds memory, a compiler, two streams, graph capture and its libraries' products."""
+
+    layout: Layout = "channels_last"
+    processors: int
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def fill(self, pointer: int, nbytes: int, byte: int) -> None: ...
+
+    @abstractmethod
+    def load(self, codes: Sequence[KernelCode]) -> list[Function]: ...
+
+    @abstractmethod
+    def product(self, node: Value) -> Kernel:
+        """A convolution or matrix product that `lower` left, on dense operands: `launch([a, b, out], ...)`."""
+
+    @abstractmethod
+    def mark(self, side: bool) -> Any:
+        """An event after all that the stream has been given."""
+
+    @abstractmethod
+    def wait(self, side: bool, event: Any) -> None: ...
+
+    @abstractmethod
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Records `work` without running it, and gives a function that replays it in one launch."""
+
+    def lower(self, node: Value) -> Value | None:
+        if isinstance(node.op, Matmul) and node.size * node.inputs[0].shape[not node.op.transpose_a] <= SMALL_PRODUCT:
+            return as_loops(node)
+        return None
+
+    def compile(self, program: Program) -> "GpuExecutable":
+        program = apply_rule(apply_rule(program, skip_empty), self.lower)
+        return GpuExecutable(self, *bind(program, Schedule(program, self.layout), self._choose, two_streams=True))
+
+    def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:
+        works = [launch.work for launch in schedule.launches]
+        codes = {work: kernel_code(work, schedule, self.processors) for work in works if isinstance(work, Bundle)}
+        functions = dict(zip(codes, self.load(list(codes.values()))))
+        return [
+            (self.product(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()])
+            if isinstance(work, Call)
+            else (LoopKernel(self, codes[work], functions[work]), codes[work].buffers)
+            for work in works
+        ]
+
+
+class LoopKernel:
+    def __init__(self, backend: GpuBackend, code: KernelCode, function: Function) -> None:
+        self.name, self.scratch_bytes = code.name, code.scratch_bytes
+        self._blocks, self._function = code.blocks, function
+        self._tickets = (0, 0)
+        if code.tickets:
+            # One set a stream, since a convolution's kernel may be running on both.
+            self._memory = backend.allocate(8 * code.tickets)
+            backend.fill(self._memory.pointer, 8 * code.tickets, 0)
+            self._tickets = (self._memory.pointer, self._memory.pointer + 4 * code.tickets)
+
+    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+        self._function(self._blocks, (scratch, self._tickets[side], *pointers), side)
+
+
+class GpuExecutable:
+    """Launches its tasks one by one, until it is run twice on the same addresses. From then on it is one graph."""
+
+    def __init__(self, backend: GpuBackend, tasks: list[Task], workspace_bytes: int) -> None:
+        self.tasks, self.workspace_bytes = tasks, workspace_bytes
+        self._backend = backend
+        self._bases: list[int] = []
+        self._replay: Callable[[], None] | None = None
+
+    def run(self, pointers: Sequence[int], workspace: int) -> None:
+        bases = [*pointers, workspace]
+        if bases != self._bases or len(self.tasks) < 3:
+            self._bases, self._replay = bases, None
+            self._launch()
+            return
+        if self._replay is None:
+            self._replay = self._backend.capture(self._launch)
+        self._replay()
+
+    def _launch(self) -> None:
+        backend, ends = self._backend, {}
+        for position, task in enumerate(self.tasks):
+            for earlier in task.joins:
+                backend.wait(False, ends.pop(earlier))
+            if task.side:
+                backend.wait(True, backend.mark(False))
+            task.launch(self._bases, task.side)
+            if task.side:
+                ends[position] = backend.mark(True)

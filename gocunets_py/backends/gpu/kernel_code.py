@@ -1,0 +1,60 @@
+"""A bundle of loops as one kernel. Each loop gets a range of the blocks."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from importlib import resources
+
+from ...ops.graph import Value
+from ...planner.nest import Nest
+from ...planner.schedule import Bundle, Schedule
+from .expressions import stored_type
+from .loop_code import LoopCode
+from .tiling import BLOCKS_PER_PROCESSOR
+
+
+@functools.cache
+def prelude() -> str:
+    return resources.files(__package__).joinpath("prelude.cu").read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """`name(scratch, tickets, *buffers)`. The source holds only our own text and numbers, never a user's string."""
+
+    name: str
+    source: str
+    buffers: list[Value]
+    blocks: int
+    scratch_bytes: int
+    tickets: int
+
+
+def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCode:
+    buffer_of = {x: schedule.buffer(x) for loop in bundle.loops for x in loop.reads() + loop.writes()}
+    loops = [LoopCode(Nest(loop, schedule.form), buffer_of, processors) for loop in bundle.loops]
+    slots = {x: slot for slot, x in enumerate(dict.fromkeys(x for loop in loops for x in loop.buffers))}
+
+    uses = Counter(loop.source for loop in loops)
+    spaces = {source: f"loop{number}" for number, source in enumerate(uses)}
+    lines = [prelude()]
+    for source, space in spaces.items():
+        # Parameters of one shape share one copy of their code.
+        linkage = "DEVICE" if uses[source] == 1 else "__device__ __noinline__"
+        lines.append(f"namespace {space} {{\n{source.replace('LINKAGE', linkage)}\n}}")
+
+    name = bundle.name
+    parameters = "".join(f", {stored_type(x.dtype)}* b{slot}" for x, slot in slots.items())
+    bounds = f"__launch_bounds__(THREADS, {BLOCKS_PER_PROCESSOR})"
+    lines.append(f'extern "C" __global__ void {bounds} {name}(char* scratch, unsigned* tickets{parameters}) {{')
+    lines.append(f"__shared__ Vector<char, 16> shared[{max(loop.shared_bytes for loop in loops) // 16 + 1}];")
+    blocks = scratch = tickets = 0
+    # Reductions go first: they end in a serial fold, which the other loops can hide.
+    for loop in sorted(loops, key=lambda loop: not loop.shared_bytes):
+        buffers = "".join(f", b{slots[x]}" for x in loop.buffers)
+        arguments = f"blockIdx.x - {blocks}, shared[0].at, scratch + {scratch}, tickets + {tickets}{buffers}"
+        blocks, tickets = blocks + loop.blocks, tickets + loop.tickets
+        scratch += -(-loop.scratch_bytes // 16) * 16
+        lines.append(f"if (blockIdx.x < {blocks}) return {spaces[loop.source]}::run({arguments});")
+    lines.append("}")
+    return KernelCode(name, "\n".join(lines), list(slots), blocks, scratch, tickets)

@@ -1,0 +1,173 @@
+// The start of every generated kernel. It needs no headers, and no warp size: threads meet in shared memory.
+#define DEVICE __device__ __forceinline__
+#define INLINE __attribute__((always_inline))
+#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
+
+constexpr unsigned THREADS = 256;
+constexpr unsigned PITCH = THREADS + 4;  // keeps one thread's lanes in different banks of shared memory
+
+// ---- 16-bit floats are only stored. In registers they are floats that have been rounded.
+
+struct bf16 { unsigned short bits; };
+struct f16 { unsigned short bits; };
+
+DEVICE float round_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.f));
+  return __uint_as_float(bits);
+#else
+  unsigned bits = __float_as_uint(x);
+  return __uint_as_float(x != x ? 0x7fc00000u : (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u);
+#endif
+}
+DEVICE float decode(bf16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
+DEVICE void encode(float x, bf16& out) { out.bits = __float_as_uint(x) >> 16; }
+
+#ifdef __CUDA_ARCH__
+DEVICE float decode(f16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
+DEVICE void encode(float x, f16& out) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(x)); }
+#else
+DEVICE float decode(f16 x) { return __builtin_bit_cast(_Float16, x); }
+DEVICE void encode(float x, f16& out) { out = __builtin_bit_cast(f16, _Float16(x)); }
+#endif
+DEVICE float round_f16(float x) { f16 y; encode(x, y); return decode(y); }
+
+template <class T> DEVICE T decode(T x) { return x; }
+template <class T> DEVICE void encode(T x, T& out) { out = x; }
+
+// ---- Neighbouring elements move 16 bytes at a time.
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector { T at[N]; };
+
+template <class T, class R, int N> DEVICE void load(const T* from, R (&to)[N]) {
+  Vector<T, N> v = *reinterpret_cast<const Vector<T, N>*>(from);
+  EACH(l, N) to[l] = decode(v.at[l]);
+}
+template <class T, class R, int N> DEVICE void store(const R (&from)[N], T* to) {
+  Vector<T, N> v;
+  EACH(l, N) encode(from[l], v.at[l]);
+  *reinterpret_cast<Vector<T, N>*>(to) = v;
+}
+// As words, bfloat16 takes one instruction an element to unpack, and half a one to pack.
+template <int N> DEVICE void load(const bf16* from, float (&to)[N]) {
+  unsigned words[N / 2];
+  load(reinterpret_cast<const unsigned*>(from), words);
+  EACH(l, N) to[l] = __uint_as_float(l % 2 ? words[l / 2] & 0xffff0000u : words[l / 2] << 16);
+}
+template <int N> DEVICE void store(const float (&from)[N], bf16* to) {
+  unsigned words[N / 2];
+  EACH(l, N / 2) words[l] = __byte_perm(__float_as_uint(from[2 * l]), __float_as_uint(from[2 * l + 1]), 0x7632);
+  store(words, reinterpret_cast<unsigned*>(to));
+}
+
+// ---- Scalar functions that C++ lacks, or that would hide NaN there.
+
+template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+DEVICE float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+DEVICE float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+#endif
+
+DEVICE unsigned mix(unsigned x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+// ---- Running reductions.
+
+template <class T> struct Sum {
+  T value;
+  DEVICE void add(T x) { value += x; }
+  DEVICE void merge(const Sum& other) { add(other.value); }
+};
+template <class T> struct Product {
+  T value;
+  DEVICE void add(T x) { value *= x; }
+  DEVICE void merge(const Product& other) { add(other.value); }
+};
+template <bool MAX, bool SKIP_NAN, class T> DEVICE bool beats(T a, T b) {
+  return !(MAX ? a <= b : a >= b) && (SKIP_NAN ? a == a : b == b);
+}
+template <class T, bool MAX, bool SKIP_NAN> struct Extreme {
+  T value;
+  DEVICE void add(T x) { value = !SKIP_NAN ? (MAX ? maximum(value, x) : minimum(value, x)) : beats<MAX, true>(x, value) ? x : value; }
+  DEVICE void merge(const Extreme& other) { add(other.value); }
+};
+// It starts as the worst value at position 0, which is the right answer when nothing beats that.
+template <class T, bool MAX, bool SKIP_NAN> struct Winner {
+  T value;
+  unsigned index;
+  DEVICE void take(bool wins, T x, unsigned at) { value = wins ? x : value; index = wins ? at : index; }
+  DEVICE void add_later(T x, unsigned at) { take(beats<MAX, SKIP_NAN>(x, value), x, at); }
+  DEVICE void add(T x, unsigned at) { take(at < index ? !beats<MAX, SKIP_NAN>(value, x) : beats<MAX, SKIP_NAN>(x, value), x, at); }
+  DEVICE void merge(const Winner& other) { add(other.value, other.index); }
+};
+
+// ---- Loops, and reductions across threads. All fold in a fixed order, so every run gives the same bits.
+
+// Calls body(i) for i = start, start + STEP, ... below END. Constant trips let the loads of several go out together.
+template <unsigned END, unsigned STEP, int UNROLL, class Body> DEVICE void sweep(unsigned start, Body body) {
+#pragma unroll UNROLL
+  for (int trip = 0; trip < int(END / STEP); trip++) body(start + trip * STEP);
+  if constexpr (END % STEP != 0)
+    if (start < END % STEP) body(start + END / STEP * STEP);
+}
+
+// A block is teams of ROWS by COLUMNS threads, and each column of a team folds its rows: sixteen to one a round.
+template <unsigned COLUMNS, unsigned ROWS, unsigned LEFT, int N, class State> DEVICE void fold_rows(State* shared) {
+  __syncthreads();
+  if constexpr (LEFT > 1) {
+    constexpr unsigned NEXT = (LEFT + 15) / 16, TEAMS = THREADS / (ROWS * COLUMNS);
+    sweep<N * TEAMS * NEXT * COLUMNS, THREADS, 1>(threadIdx.x, [&](unsigned job) INLINE {
+      unsigned group = job / (NEXT * COLUMNS);
+      State* cell = shared + group / TEAMS * PITCH + group % TEAMS * ROWS * COLUMNS + job % (NEXT * COLUMNS);
+      State total = *cell;
+      EACH(k, LEFT / NEXT - 1) total.merge(cell[(k + 1) * NEXT * COLUMNS]);
+      *cell = total;
+    });
+    fold_rows<COLUMNS, ROWS, NEXT, N>(shared);
+  }
+}
+
+// Leaves every thread with its column's totals.
+template <unsigned COLUMNS, unsigned ROWS, int N, class State> DEVICE void across_block(State (&state)[N], char* memory) {
+  State* shared = reinterpret_cast<State*>(memory);
+  __syncthreads();  // an earlier fold may still be being read
+  EACH(l, N) shared[l * PITCH + threadIdx.x] = state[l];
+  fold_rows<COLUMNS, ROWS, ROWS, N>(shared);
+  EACH(l, N) state[l] = shared[l * PITCH + threadIdx.x / (ROWS * COLUMNS) * ROWS * COLUMNS + threadIdx.x % COLUMNS];
+}
+
+// SPLITS blocks of one team each leave their totals in memory, and the last to arrive folds them all.
+// Only that block gets true. The ticket wraps to zero by itself, ready for the next launch.
+template <unsigned COLUMNS, unsigned SPLITS, int N, class State>
+DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsigned* ticket, unsigned group, unsigned split) {
+  constexpr unsigned ROWS = THREADS / COLUMNS;
+  struct alignas(sizeof(State) * N % 16 ? alignof(State) : 16) Totals { State at[N]; };
+  Totals* totals = reinterpret_cast<Totals*>(scratch) + group * SPLITS * COLUMNS + threadIdx.x % COLUMNS;
+  __shared__ bool is_last;
+  across_block<COLUMNS, ROWS>(state, memory);
+  if (threadIdx.x < COLUMNS) {
+    Totals mine;
+    EACH(l, N) mine.at[l] = state[l];
+    totals[split * COLUMNS] = mine;
+    __threadfence();
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    is_last = atomicInc(ticket + group, SPLITS - 1) == SPLITS - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  if (!is_last) return false;
+  EACH(l, N) state[l] = State();
+  sweep<SPLITS, ROWS, 4>(threadIdx.x / COLUMNS, [&](unsigned other) INLINE {
+    Totals theirs = totals[other * COLUMNS];
+    EACH(l, N) state[l].merge(theirs.at[l]);
+  });
+  across_block<COLUMNS, ROWS>(state, memory);
+  return true;
+}

@@ -1,0 +1,85 @@
+"""How a loop's iterations are dealt to threads."""
+
+import math
+from dataclasses import dataclass
+
+from ...planner.nest import Dimension, Nest
+
+THREADS = 256
+PITCH = THREADS + 4
+SHARED_BYTES = 40 << 10
+BLOCKS_PER_PROCESSOR = 2
+TRIPS = 8  # enough iterations a thread to pay for what it computes once, such as a channel's scale
+SERIAL_ROW = 16  # a reduction this short is never shared between threads
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A thread takes `width` neighbouring lanes. Unless the lane is reduced, that column is its own for good.
+
+    A block is `teams` teams of `rows` by `columns` threads. Each team has one position of the `outer` dimensions at
+    a time, and its rows share the `inner`, reduced ones, as do `splits` blocks.
+    """
+
+    width: int
+    all_columns: int
+    outer: list[Dimension]
+    inner: list[Dimension]
+    columns: int
+    rows: int
+    splits: int
+    groups: int  # blocks along the outer dimensions
+
+    @property
+    def teams(self) -> int:
+        return THREADS // (self.columns * self.rows)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.all_columns // self.columns)
+
+    @property
+    def blocks(self) -> int:
+        return self.tiles * self.groups * self.splits
+
+
+def extent(dimensions: list[Dimension]) -> int:
+    return math.prod(dimension.extent for dimension in dimensions)
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << max(0, math.ceil(at_least) - 1).bit_length()
+
+
+def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
+    """`state_bytes` is what one lane's running reductions take."""
+    lane = nest.lane
+    moving = [access.form.dtype.itemsize for access in nest.accesses if nest.is_contiguous(access.address)]
+    width = math.gcd(lane.extent, min(8, 16 // min(moving, default=4)))
+    while not lane.reduced and width * PITCH * state_bytes > SHARED_BYTES:
+        width //= 2
+    vectors = lane._replace(extent=lane.extent // width)
+    outer = [dimension for dimension in nest.dimensions[:-1] if not dimension.reduced]
+    inner = [dimension for dimension in nest.dimensions[:-1] if dimension.reduced] + [vectors] * lane.reduced
+    all_columns = 1 if lane.reduced else vectors.extent
+    positions, row = extent(outer), extent(inner)
+    resident = processors * BLOCKS_PER_PROCESSOR
+    spare = resident * THREADS / (all_columns * positions)  # threads to be had for each result
+
+    if row * (width if lane.reduced else 1) <= SERIAL_ROW or (spare <= 1 and not lane.reduced):
+        columns = -(-all_columns // -(-all_columns // THREADS))
+        trips = max(1, min(TRIPS // row, int(1 / spare)))
+        return Tiling(width, all_columns, outer, inner, columns, 1, 1, -(-positions // (THREADS // columns * trips)))
+
+    # Narrow teams leave the last block less to fold; wide ones read whole cache lines, which large operands need.
+    large = all_columns * positions * row > 4 * TRIPS * resident * THREADS
+    columns = min(_power_of_two(all_columns), max(4, 32 // width) * (1 + large))
+    rows = _power_of_two(max(spare, min(32, row / 2)) if lane.reduced else spare)
+    rows = min(rows, THREADS // columns, _power_of_two(row))
+    columns = min(_power_of_two(all_columns), THREADS // rows)
+    splits = 1
+    if rows * columns == THREADS and not nest.loop.revisits_rows():
+        splits = max(1, min(resident // (-(-all_columns // columns) * positions), row // (rows * TRIPS // 2)))
+        splits = splits if row > rows * TRIPS * 2 else 1  # meeting in memory costs more than a few trips
+        splits = min(splits, 1 << splits.bit_length() - 1) if row % (rows * splits) else splits
+    return Tiling(width, all_columns, outer, inner, columns, rows, splits, -(-positions * columns * rows // THREADS))

@@ -1,0 +1,198 @@
+"""One device, and the choice of backend for it."""
+
+import functools
+import numbers
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import BackendError, ConfigError, OutOfMemoryError
+from ..planner.backend import Backend, Options
+from ..tensor import device as default_hook
+from ..tensor.device import Memory
+from ..tensor.dtypes import UINT32
+from ..tensor.volume import Form, Volume
+from .cpu.backend import CpuBackend
+from .cudnn import libraries
+from .cudnn.backend import CudnnBackend
+from .reference import ReferenceBackend
+
+
+def _miopen(options: Options) -> Backend:
+    raise BackendError("This version has no backend for AMD GPUs. Use 'cpu'.")
+
+
+BACKENDS: dict[str, Callable[[Options], Backend]] = {
+    "cudnn": CudnnBackend,
+    "miopen": _miopen,
+    "cpu": CpuBackend,
+    "reference": ReferenceBackend,
+}
+
+
+def whole_number(name: str, number: Any, least: int = 0) -> int:
+    if not isinstance(number, numbers.Integral) or isinstance(number, bool) or number < least:
+        raise ConfigError(f"{name} must be a whole number, at least {least}, but is {number!r}.")
+    return int(number)
+
+
+class Handler:
+    """One device, its streams and its tuning cache. Any thread may call it; calls take turns.
+
+    Args:
+        backend: "cudnn", "miopen", "cpu" or "reference", which run or raise; or "auto", a GPU if one works.
+        device: Which GPU.
+        seed: Initialises weights, alike on every backend, and drives dropout outside a Trainer.
+        deterministic: The same bits on every run on one machine. No algorithm is then chosen by timing.
+        tf32: Lets float32 products round their operands to 10 bits on GPUs that are faster so.
+        workspace_limit: The most bytes of scratch memory that one convolution may use.
+        threads: How many cores the "cpu" backend uses. The default is all that the process may.
+
+    >>> with Handler("cpu", seed=1) as h:
+    ...     x = Volume.zeros(h, (8, 3, 32, 32))
+    """
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        *,
+        device: int = 0,
+        seed: int = 0,
+        deterministic: bool = False,
+        tf32: bool = False,
+        workspace_limit: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(backend, str) or (backend != "auto" and backend not in BACKENDS):
+            raise ConfigError(f"backend must be 'auto' or one of {', '.join(BACKENDS)}, not {backend!r}.")
+        self._seed = whole_number("seed", seed)
+        options = Options(
+            whole_number("device", device),
+            bool(deterministic),
+            bool(tf32),
+            None if workspace_limit is None else whole_number("workspace_limit", workspace_limit),
+            None if threads is None else whole_number("threads", threads, 1),
+        )
+        self._backend = _choose(options) if backend == "auto" else BACKENDS[backend](options)
+        self._turns = _Turns(self._backend)
+        self._initialiser = np.random.default_rng(self._seed)
+        self._draws: Memory | None = None
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend in use."""
+        return self._backend.name
+
+    def synchronize(self) -> None:
+        """Waits until the device has done all that it was given."""
+        with self._turn() as backend:
+            backend.synchronize()
+
+    def close(self) -> None:
+        """Ends the handler. Using it, or its volumes, raises from then on."""
+        with self._turns.lock:
+            if not self._turns.closed:
+                with self._turn() as backend:
+                    self._turns.closed = True
+                    backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Handler({self.backend!r}: {'closed' if self._turns.closed else self._backend.description})"
+
+    def _turn(self) -> "_Turns":
+        return self._turns
+
+    def _allocate(self, nbytes: int, *, zeroed: bool = False) -> Memory:
+        with self._turns as backend:
+            memory = backend.allocate(nbytes)
+            if zeroed:
+                backend.fill(memory.pointer, nbytes, 0)
+            return memory
+
+    def _upload(self, pointer: int, data: np.ndarray) -> None:
+        with self._turns as backend:
+            backend.upload(pointer, data)
+
+    def _download(self, pointer: int, nbytes: int) -> np.ndarray:
+        with self._turns as backend:
+            return backend.download(pointer, nbytes)
+
+    def _draw_counter(self) -> Volume:
+        """How many direct calls have drawn random numbers."""
+        self._draws = self._draws or self._allocate(UINT32.itemsize, zeroed=True)
+        return Volume._wrap(self, self._draws, Form.dense((), UINT32), "channels_first")
+
+
+class _Turns:
+    """Lends the backend to one thread at a time, and turns its libraries' errors into ours."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.lock, self.closed = threading.RLock(), False
+        self._backend, self._process = backend, os.getpid()
+
+    def __enter__(self) -> Backend:
+        if os.getpid() != self._process:
+            raise BackendError("A Handler cannot be used after fork. Make one in the child, or use 'spawn'.")
+        self.lock.acquire()
+        try:
+            if self.closed:
+                raise BackendError("This Handler has been closed, and its volumes and layers with it.")
+            self._backend.activate()
+        except BaseException:
+            self.lock.release()
+            raise
+        return self._backend
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.lock.release()
+        if isinstance(error, MemoryError):
+            raise OutOfMemoryError(f"The host has run out of memory. {error}") from error
+        if isinstance(error, self._backend.failures):
+            raise BackendError(f"The {self._backend.name} backend failed: {error}") from error
+
+
+def _choose(options: Options) -> Backend:
+    if libraries.driver_version() is not None:
+        try:
+            return BACKENDS["cudnn"](options)
+        except BackendError as error:
+            if options.device:
+                raise
+            _warn_once(f"Using the CPU although there is an NVIDIA GPU. {error}")
+    return BACKENDS["cpu"](options)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+_shared: Handler | None = None
+_shared_lock = threading.Lock()
+
+
+def as_handler(h: Any) -> Handler:
+    """`h` itself, or for None the shared default."""
+    global _shared
+    if isinstance(h, Handler):
+        return h
+    if h is not None:
+        raise ConfigError(f"Expected a Handler, or None for the shared one, but got a {type(h).__name__}.")
+    with _shared_lock:
+        if _shared is None or _shared._turns.closed or _shared._turns._process != os.getpid():
+            _shared = Handler()
+        return _shared
+
+
+default_hook.resolve = as_handler

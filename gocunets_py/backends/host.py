@@ -1,0 +1,60 @@
+"""Memory for the backends that compute on the host."""
+
+import ctypes
+import os
+
+import numpy as np
+
+from ..errors import OutOfMemoryError
+from ..tensor.device import Memory
+
+CACHE_LINE = 64
+
+
+def bytes_at(pointer: int, nbytes: int) -> np.ndarray:
+    """Host memory as an array, without a copy."""
+    interface = {"version": 3, "data": (pointer, False), "typestr": "|u1", "shape": (nbytes,)}
+    return np.asarray(_Exposed(interface)) if nbytes else np.empty(0, np.uint8)
+
+
+class _Exposed:
+    def __init__(self, interface: dict[str, object]) -> None:
+        self.__array_interface__ = interface
+
+
+def require_room(nbytes: int) -> None:
+    """The system would promise the memory, then kill the process for using it."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if nbytes > total:
+        raise OutOfMemoryError(
+            f"This needs {nbytes / 2**20:,.1f} MiB, but the machine has {total / 2**20:,.0f} MiB of memory. "
+            "Use a smaller batch, network or data set."
+        )
+
+
+class HostMemory:
+    prefers_bfloat16 = False
+    failures: tuple[type[Exception], ...] = ()
+
+    def activate(self) -> None:
+        pass
+
+    def allocate(self, nbytes: int) -> Memory:
+        require_room(nbytes)
+        block = np.empty(nbytes + CACHE_LINE, np.uint8)
+        return Memory(-(-block.ctypes.data // CACHE_LINE) * CACHE_LINE, block)
+
+    def fill(self, pointer: int, nbytes: int, byte: int) -> None:
+        ctypes.memset(pointer, byte, nbytes)
+
+    def upload(self, pointer: int, data: np.ndarray) -> None:
+        bytes_at(pointer, data.nbytes)[:] = data
+
+    def download(self, pointer: int, nbytes: int) -> np.ndarray:
+        return bytes_at(pointer, nbytes).copy()
+
+    def synchronize(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

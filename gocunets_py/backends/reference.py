@@ -1,0 +1,68 @@
+"""Each operation's NumPy definition, one after another. It is slow, and it is what the others are tested against."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ops.graph import Input, Value, ancestors
+from ..ops.movement import View
+from ..planner.backend import Options, Program
+from ..planner.rewrite import apply_rule
+from ..tensor.layout import Layout
+from .host import HostMemory, bytes_at, require_room
+
+
+class ReferenceBackend(HostMemory):
+    name = "reference"
+    description = f"NumPy {np.__version__}, unfused"
+    layout: Layout = "channels_first"
+
+    def __init__(self, options: Options) -> None:
+        pass
+
+    def compile(self, program: Program) -> "Interpreter":
+        return Interpreter(program)
+
+
+class Interpreter:
+    workspace_bytes = 0
+
+    def __init__(self, program: Program) -> None:
+        self._program = program = apply_rule(program)
+        self._order = [value for value in ancestors(program.writes.values()) if not isinstance(value.op, Input)]
+        last_uses = {x: value for value in self._order for x in value.inputs}
+        results = set(program.writes.values())
+        self._expiring = {
+            value: [x for x in set(value.inputs) - results if last_uses[x] is value] for value in self._order
+        }
+        held = peak = 0
+        for value in self._order:
+            held += _own_bytes(value)
+            peak = max(peak, held)
+            held -= sum(map(_own_bytes, self._expiring[value]))
+        require_room(peak)
+
+    def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
+        return node.op.evaluate(node, *arrays)
+
+    def run(self, pointers: Sequence[int], workspace: int) -> None:
+        places = {}
+        for value, pointer in zip(self._program.inputs, pointers):
+            assert isinstance(value.op, Input)
+            places[value] = value.op.form.over(bytes_at(pointer, value.op.form.nbytes))
+        arrays = dict(places)
+        with np.errstate(all="ignore"):
+            for value in self._order:
+                result = self.evaluate(value, *(arrays[x] for x in value.inputs))
+                arrays[value] = np.asarray(result).astype(value.dtype, copy=False)
+                for x in self._expiring[value]:
+                    del arrays[x]
+        # A result may be a view of memory that is about to be written.
+        results = [arrays[value] for value in self._program.writes.values()]
+        results = [array if array.flags.owndata else array.copy() for array in results]
+        for place, array in zip(self._program.writes, results):
+            places[place][...] = array
+
+
+def _own_bytes(value: Value) -> int:
+    return 0 if isinstance(value.op, Input | View) else value.nbytes
