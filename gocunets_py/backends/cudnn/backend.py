@@ -14,7 +14,6 @@ from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...planner.backend import Options
 from ...planner.bind import Kernel
-from ...planner.lower import as_loops, pad_channels, widen_rank
 from ...tensor.device import Memory
 from ..cache import DiskCache
 from ..gpu.backend import Function, GpuBackend
@@ -23,8 +22,6 @@ from ..gpu.tiling import THREADS
 from . import cublas, libraries, nvrtc
 from .plans import DnnHandle
 from .tuning import Tuner
-
-TENSOR_CORE_CHANNELS = 8
 
 
 class CudnnBackend(GpuBackend):
@@ -142,16 +139,6 @@ class CudnnBackend(GpuBackend):
             module.load(cubins[source])
             self._functions[source] = functools.partial(_launch, module.get_function(name), self._streams)
         return [self._functions[code.source] for code in codes]
-
-    def lower(self, node: Value) -> Value | None:
-        if not isinstance(node.op, Conv):
-            return super().lower(node)
-        rank = len(node.op.geometry.kernel)
-        if rank > 3:
-            return as_loops(node)
-        if rank == 1:
-            return widen_rank(node)
-        return pad_channels(node, TENSOR_CORE_CHANNELS) if node.dtype.itemsize == 2 else None
 
     @functools.cached_property
     def _blas_handles(self) -> list[cublas.BlasHandle]:

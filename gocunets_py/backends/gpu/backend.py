@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...ops.matrix import Matmul
 from ...planner.backend import Program
 from ...planner.bind import Kernel, Task, bind
 from ...planner.fuse import Call
-from ...planner.lower import as_loops, skip_empty
+from ...planner.lower import as_loops, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
 from ...planner.schedule import Bundle, Schedule
 from ...tensor.device import Memory
@@ -18,6 +19,7 @@ from .kernel_code import KernelCode, kernel_code
 
 # A product this small is over before a library's kernel has started, and as loops it fuses with its neighbours.
 SMALL_PRODUCT = 2**19
+MATRIX_UNIT_CHANNELS = 8
 
 Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
 
@@ -55,7 +57,14 @@ class GpuBackend(ABC):
     def lower(self, node: Value) -> Value | None:
         if isinstance(node.op, Matmul) and node.size * node.inputs[0].shape[not node.op.transpose_a] <= SMALL_PRODUCT:
             return as_loops(node)
-        return None
+        if not isinstance(node.op, Conv):
+            return None
+        rank = len(node.op.geometry.kernel)
+        if rank > 3:
+            return as_loops(node)
+        if rank == 1:
+            return widen_rank(node)
+        return pad_channels(node, MATRIX_UNIT_CHANNELS) if node.dtype.itemsize == 2 else None
 
     def compile(self, program: Program) -> "GpuExecutable":
         program = apply_rule(apply_rule(program, skip_empty), self.lower)
