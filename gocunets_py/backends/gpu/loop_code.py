@@ -19,7 +19,7 @@ class LoopCode:
 
     def __init__(self, nest: Nest, buffer_of: dict[Value, Value], processors: int) -> None:
         self._nest, self._body, self._buffer_of = nest, nest.body, buffer_of
-        self.buffers = list(dict.fromkeys(buffer_of[access.value] for access in nest.accesses))
+        self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(buffer_of[a.value] for a in nest.accesses))}
         self._running = running_reductions(nest)
         phases = sorted({running.phase for running in self._running.values()})
         state_bytes = max((self._state_bytes(phase) for phase in phases), default=0)
@@ -207,7 +207,7 @@ class LoopCode:
     def _element(self, access: Access, lane: str = "l") -> str:
         large = access.form.nbytes // access.form.dtype.itemsize >= 2**31
         address = self._index(access.address, lane, "ll" * large)
-        return f"b{self.buffers.index(self._buffer_of[access.value])}[{address}]"
+        return f"b{self.buffers[self._buffer_of[access.value]]}[{address}]"
 
     def _index(self, index: Index, lane: str = "l", suffix: str = "") -> str:
         parts = [
