@@ -7,7 +7,7 @@ from ..ops.elementwise import Constant, Iota, Map
 from ..ops.graph import Value
 from ..ops.movement import Gather, Pad, View
 from ..ops.reshaping import Reshape
-from ..tensor.dtypes import BOOL, DType
+from ..tensor.dtypes import BOOL, INT32, DType
 from .index import ZERO, Atom, Index, combine, divide, flatten, of_atom, reindex, shifted
 
 Indices = tuple[Index, ...]
@@ -92,9 +92,16 @@ class Body:
             case Pad():
                 return self._padded(value, op, at)
             case Gather():
-                row = of_atom(Atom("term", self.element(inputs[1], at[:1]), -(2**31), 2**31 - 1))
+                row = self._row(self.element(inputs[1], at[:1]), inputs[0].shape[0])
                 return self.element(inputs[0], (row, *at[1:]))
         raise NotImplementedError(op)
+
+    def _row(self, number: int, rows: int) -> Index:
+        """A term as an index. One that is out of range reads row 0, so that its bounds hold whatever the data."""
+        number = self.add(Term("map", INT32, "copy", (number,)))
+        (inside,) = self._guards([(of_atom(Atom("term", number, -(2**31), 2**31 - 1)), rows)])
+        zero = self.add(Term("constant", INT32, Constant.of(0, (), INT32)))
+        return of_atom(Atom("term", self.add(Term("map", INT32, "where", (inside, number, zero))), 0, max(0, rows - 1)))
 
     def _guards(self, bounds: Iterable[tuple[Index, int]]) -> tuple[int, ...]:
         doubtful = [(index, extent) for index, extent in bounds if not index.within(extent)]
