@@ -17,6 +17,7 @@ from .graph import Gradients, Input, Op, Value
 from .reshaping import reshape
 
 Operand = Value | float | np.ndarray
+Unary = Callable[[Value], Value]
 
 
 @dataclass(frozen=True)
@@ -223,7 +224,7 @@ def _common_type(operands: tuple[Any, ...], result: str) -> DType:
     return dtype if fits else np.dtype(np.int64)
 
 
-def _unary(name: str, summary: str) -> Callable[[Value], Value]:
+def _unary(name: str, summary: str) -> Unary:
     def function(x: Value) -> Value:
         return call(name, x)
 
@@ -234,12 +235,12 @@ def _unary(name: str, summary: str) -> Callable[[Value], Value]:
 absolute = _unary("abs", "The absolute value of each element.")
 floor = _unary("floor", "Each element rounded down. It passes no gradient.")
 sqrt = _unary("sqrt", "The square root of each element.")
-exp = _unary("exp", "e to the power of each element.")
+exp: Unary = _unary("exp", "e to the power of each element.")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near zero.")
 log = _unary("log", "The natural logarithm of each element.")
 log1p = _unary("log1p", "`log(1 + x)`, accurate near zero.")
-sin = _unary("sin", "The sine of each element.")
-cos = _unary("cos", "The cosine of each element.")
+sin: Unary = _unary("sin", "The sine of each element.")
+cos: Unary = _unary("cos", "The cosine of each element.")
 tanh = _unary("tanh", "The hyperbolic tangent of each element.")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
 erf = _unary("erf", "The error function of each element.")
@@ -274,5 +275,5 @@ def sign(x: Value) -> Value:
 def power(x: Value, exponent: Operand) -> Value:
     """`x ** exponent`."""
     if isinstance(exponent, numbers.Real) and exponent in (1, 2, 3):
-        return functools.reduce(Value.__mul__, [x] * int(exponent))  # type: ignore[arg-type]
+        return functools.reduce(Value.__mul__, [x] * int(exponent))
     return call("pow", x, exponent)

@@ -36,7 +36,8 @@ class View(Op):
         (x,) = arrays
         if not node.size:
             return np.empty(self.shape, x.dtype)
-        corner = x[(*(slice(start, None) for start in self.start), ...)].view(f"u{x.itemsize}")
+        onwards: Any = (*(slice(start, None) for start in self.start), ...)
+        corner = x[onwards].view(f"u{x.itemsize}")
         strides = [sum(map(operator.mul, step, x.strides)) for step in self.steps]
         return np.lib.stride_tricks.as_strided(corner, self.shape, strides, writeable=False).view(x.dtype)
 

@@ -93,4 +93,4 @@ def avg_pool(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
     pooling.real_taps()
     numbers = [number for _, number in pooling.real_taps(count_padding=count_padding)]
     factors = [int(n.max()) if n.min() == n.max() else as_value(n.astype(total.dtype)) for n in numbers]
-    return drop_axes(cast(total / math.prod(factors), x.dtype), pooling.tap_axes)  # type: ignore[type-var]
+    return drop_axes(cast(total / math.prod(factors), x.dtype), pooling.tap_axes)

@@ -1,6 +1,5 @@
 """An array in a device's memory."""
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -110,7 +109,7 @@ class Volume:
         if len(steps) != len(extents) or any(step < 0 for step in steps):
             raise ShapeError(f"The shape {extents} needs {len(extents)} strides, none negative, but got {steps}.")
         address = operator.index(address)
-        if (address <= 0 and math.prod(extents)) or address % dtype.itemsize:
+        if (address <= 0 and 0 not in extents) or address % dtype.itemsize:
             raise ConfigError(f"The address of {dtype} data is a positive multiple of {dtype.itemsize}, not {address}.")
         last = len(extents) > 2 and extents[1] > 1 and steps[1] < steps[-1]
         layout: Layout = "channels_last" if last else "channels_first"

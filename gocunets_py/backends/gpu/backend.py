@@ -117,7 +117,8 @@ class GpuExecutable:
         self._replay()
 
     def _launch(self) -> None:
-        backend, ends = self._backend, {}
+        backend = self._backend
+        ends: dict[int, Any] = {}
         for position, task in enumerate(self.tasks):
             for earlier in task.joins:
                 backend.wait(False, ends.pop(earlier))

@@ -89,10 +89,8 @@ class LoopCode:
             add(f"State{phase} state{phase}[{self._state_lanes}];")
         trips = extent(t.inner) // (t.rows * t.splits)
         unroll = SERIAL_ROW if t.rows == 1 and trips <= SERIAL_ROW else self._unroll(1)
-        start = f"split * {t.rows} + row"
-        add(
-            f"if (active) sweep<{extent(t.inner)}, {t.rows * t.splits}, {unroll}>({start}, [&](unsigned inner) INLINE {{"
-        )
+        sweep = f"sweep<{extent(t.inner)}, {t.rows * t.splits}, {unroll}>"
+        add(f"if (active) {sweep}(split * {t.rows} + row, [&](unsigned inner) INLINE {{")
         self._decode("inner", t.inner)
         roots = [*(r.operand for r in running), *(term for term, _ in stores)]
         self._compute(self._body.live(roots))
