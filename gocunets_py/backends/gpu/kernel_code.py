@@ -44,7 +44,8 @@ def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCo
         lines.append(f"namespace {space} {{\n{source.replace('LINKAGE', linkage)}\n}}")
 
     name = bundle.name
-    parameters = "".join(f", {stored_type(x.dtype)}* b{slot}" for x, slot in slots.items())
+    # The compiler forgets a loop's own __restrict__ inside a lambda, and then holds each load behind the last store.
+    parameters = "".join(f", {stored_type(x.dtype)}* __restrict__ b{slot}" for x, slot in slots.items())
     bounds = f"__launch_bounds__(THREADS, {BLOCKS_PER_PROCESSOR})"
     lines.append(f'extern "C" __global__ void {bounds} {name}(char* scratch, unsigned* tickets{parameters}) {{')
     lines.append(f"__shared__ Vector<char, 16> shared[{max(loop.shared_bytes for loop in loops) // 16 + 1}];")

@@ -68,7 +68,8 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
 
     if row * (width if lane.reduced else 1) <= SERIAL_ROW or (spare <= 1 and not lane.reduced):
         columns = -(-all_columns // -(-all_columns // THREADS))
-        trips = max(1, min(TRIPS // row, int(1 / spare)))
+        # An unrolled map may use all the registers that it is allowed, so one block too many would be a second wave.
+        trips = max(1, min(TRIPS // row, math.ceil(1 / spare) if row == 1 else int(1 / spare)))
         return Tiling(width, all_columns, outer, inner, columns, 1, 1, -(-positions // (THREADS // columns * trips)))
 
     # Narrow teams leave the last block less to fold; wide ones read whole cache lines, which large operands need.
