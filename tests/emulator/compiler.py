@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import subprocess
 import tempfile
@@ -25,6 +26,7 @@ KERNEL_FLAGS = (
     "--param=asan-globals=0"
 )
 RUNTIME_FLAGS = "-O2 -fcf-protection=none -Wl,--no-as-needed -lm"
+ARCHITECTURES = ["90"] if os.environ.get("GOCUNETS_TEST_NVRTC") == "1" else []  # for which NVRTC also compiles
 
 
 class KernelFault(AssertionError):
@@ -108,13 +110,12 @@ def compile_kernels(codes):
     if missing:
         source = "\n".join([HEADER, prelude(), *(_wrapped(code, key) for key, code in missing.items())])
         _build(source, KERNEL_FLAGS, [CACHE / f"{key}.so" for key in missing])
-    if os.environ.get("GOCUNETS_TEST_NVRTC") == "1":
-        for code in codes:
-            require_compiles(code.source, "90")
+    for code, architecture in itertools.product(codes, ARCHITECTURES):
+        _require_compiles(code.source, architecture)
     return [HostKernel(code.name, key) for code, key in zip(codes, keys)]
 
 
-def require_compiles(source, architecture):
+def _require_compiles(source, architecture):
     """Raises unless NVIDIA's own compiler takes the kernel."""
     proof = CACHE / f"{_digest(source, architecture, str(nvrtc.version()))}.compiles"
     if not proof.exists():
