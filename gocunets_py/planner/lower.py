@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..ops.convolution import Conv
 from ..ops.elementwise import cast, full, widen
-from ..ops.graph import Value
+from ..ops.graph import Op, Value
 from ..ops.markers import keep
 from ..ops.matrix import Matmul
 from ..ops.movement import flip, pad, transpose
@@ -13,9 +13,13 @@ from ..ops.reshaping import reshape
 from ..ops.windows import reach, windows
 
 
+class Opaque(Op):
+    """An operation that a backend runs whole, on stored and dense operands. It never becomes part of a loop."""
+
+
 def is_product(value: Value) -> bool:
     """Whether this is work for a library, where all else becomes generated loops."""
-    return isinstance(value.op, Conv | Matmul)
+    return isinstance(value.op, Conv | Matmul | Opaque)
 
 
 def skip_empty(node: Value) -> Value | None:

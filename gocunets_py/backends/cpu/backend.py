@@ -1,5 +1,84 @@
-from ..reference import ReferenceBackend
+"""The host's cores, running code that is generated for them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...ops.graph import Value, ancestors
+from ...ops.matrix import Matmul
+from ...planner.algorithms import Algorithm
+from ...planner.backend import Options, Program
+from ...planner.lower import as_loops, skip_empty
+from ...planner.rewrite import apply_rule
+from ..host import HostMemory
+from . import machine as machines
+from .algorithms import Chooser, multiplications
+from .compiler import LAYOUT, Planned, plan
+from .machine import Machine
+from .pool import Pool
+from .stages import Runner, Stage, stages_of
+
+QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
+SMALL_PRODUCT = 1 << 12
+DETERMINISTIC_SHARES = 32
+PAUSE_CYCLES = 3e8
 
 
-class CpuBackend(ReferenceBackend):
+class CpuBackend(HostMemory):
     name = "cpu"
+    layout = LAYOUT
+
+    def __init__(self, options: Options) -> None:
+        threads, processor = options.threads or machines.usable_cores(), machines.host()
+        self.description = f"{processor.name}, {8 * processor.vector_bytes}-bit vectors, {threads} thread(s)"
+        self._machine = Machine(processor, threads, DETERMINISTIC_SHARES if options.deterministic else 4 * threads)
+        self._options, self._pool = options, Pool(processor, threads)
+
+    def compile(self, program: Program) -> "CpuExecutable":
+        program = apply_rule(program, skip_empty)
+        operations = sum(value.size + multiplications(value) for value in ancestors(program.writes.values()))
+        machine = replace(self._machine, quick=operations < QUICK_OPERATIONS)
+
+        def lower(node: Value) -> Value | None:
+            small = isinstance(node.op, Matmul) and (machine.quick or multiplications(node) <= SMALL_PRODUCT)
+            return as_loops(node) if small else None
+
+        chooser = Chooser(self, self._options, self._pool)
+        planned = plan(apply_rule(program, lower), machine, lambda node: chooser.choose(node, machine))
+        return CpuExecutable(planned, machine, self._pool)
+
+    def algorithms(self, node: Value) -> list[Algorithm]:
+        return Chooser(self, self._options, self._pool).algorithms(node, self._machine)
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class CpuExecutable:
+    def __init__(self, planned: Planned, machine: Machine, pool: Pool) -> None:
+        self.tasks, self.workspace_bytes = planned.tasks, planned.arena_bytes
+        self._machine, self._pool = machine, pool
+        stages: list[Stage] = []
+        pauses: list[int] = []
+        cycles = 0.0
+        for position, task in enumerate(self.tasks):
+            # Ctrl-C may end a long step early, but never one that has begun to change its state.
+            if cycles > PAUSE_CYCLES and position <= planned.harmless:
+                pauses, cycles = [*pauses, len(stages)], 0.0
+            stages += (more := stages_of(task))
+            cycles += sum(stage.cycles for stage in more)
+        self._runner = Runner(stages, machine, pool, pauses)
+
+    def run(self, pointers: Sequence[int], workspace: int) -> None:
+        self._runner.run(pointers, workspace)
+
+    def profile(self, pointers: Sequence[int], workspace: int, repeats: int = 5) -> list[float]:
+        """Runs the program `repeats` times, task by task, and gives each task's least seconds."""
+        runners = [Runner(stages_of(task), self._machine, self._pool) for task in self.tasks]
+        seconds = [float("inf")] * len(runners)
+        for _ in range(repeats):
+            for position, runner in enumerate(runners):
+                start = time.perf_counter()
+                runner.run(pointers, workspace)
+                seconds[position] = min(seconds[position], time.perf_counter() - start)
+        return seconds

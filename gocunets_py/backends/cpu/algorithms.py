@@ -1,0 +1,114 @@
+"""Chooses each product's kernel."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ops.convolution import Conv
+from ...ops.elementwise import widen
+from ...ops.graph import Op, Value, placeholder
+from ...ops.matrix import Matmul
+from ...planner.algorithms import Algorithm, Family, pinned
+from ...planner.backend import Backend, Options
+from ...planner.lower import as_loops
+from ...tensor.dtypes import DType
+from ...tensor.layout import Shape
+from ..cache import DiskCache
+from ..trial import Trial
+from . import direct
+from .compiler import composed
+from .fourier import fft
+from .machine import Machine
+from .pool import Pool
+from .stages import Kernel, Runner
+from .winograd import winograd
+
+TIMED_PRODUCTS = 1 << 23  # a pass with fewer multiplications takes less time in a thousand runs than its trial
+SHORTLIST = 1.4  # an algorithm whose estimate is this far behind the best is not timed
+
+Recipe = Callable[[Conv, Value, Value, Machine], Value | None]  # None where it does not apply
+
+RECIPES: dict[str, tuple[Family, Recipe]] = {
+    "direct": ("direct", direct.direct),
+    "gemm": ("gemm", direct.gemm),
+    "winograd_2": ("winograd", functools.partial(winograd, 2)),
+    "winograd_4": ("winograd", functools.partial(winograd, 4)),
+    "fft": ("fft", fft),
+    "loops": ("other", lambda op, a, b, machine: as_loops(op(a, b))),
+}
+
+
+class Candidate(NamedTuple):
+    name: str
+    family: Family
+    kernel: Kernel
+
+
+def multiplications(node: Value) -> int:
+    if isinstance(node.op, Conv):
+        return math.prod(node.op.geometry.y) * math.prod(node.op.geometry.w[1:])
+    return node.size * node.inputs[0].shape[not node.op.transpose_a] if isinstance(node.op, Matmul) else 0
+
+
+@functools.lru_cache(512)
+def _kernel(name: str, op: Op, shapes: tuple[Shape, ...], dtype: DType, machine: Machine) -> Kernel | None:
+    if name == "loops":
+        machine = replace(machine, shares=1)  # so that there is always an algorithm that needs no workspace
+    recipe: Callable[..., Value | None] = RECIPES[name][1] if isinstance(op, Conv) else direct.matmul
+    node = op(*(placeholder(shape, dtype) for shape in shapes))
+    return composed(name, node, lambda a, b: recipe(op, widen(a), widen(b), machine), machine)
+
+
+def kernel(name: str, node: Value, machine: Machine) -> Kernel | None:
+    return _kernel(name, node.op, tuple(x.shape for x in node.inputs), node.inputs[0].dtype, machine)
+
+
+class Chooser:
+    def __init__(self, backend: Backend, options: Options, pool: Pool) -> None:
+        self._backend, self._options, self._pool = backend, options, pool
+
+    def choose(self, node: Value, machine: Machine) -> Kernel | None:
+        op, options = node.op, self._options
+        if not isinstance(op, Conv):
+            return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
+        # Small problems take the first that can serve, which spares planning the others.
+        small = multiplications(node) < TIMED_PRODUCTS
+        if small and op.pin is None:
+            return next(self._candidates(node, machine, ["loops"] if machine.quick else ["direct", "loops"])).kernel
+        disk = DiskCache(machine, options.deterministic, options.workspace_limit)
+        key = repr((op.direction, op.geometry, op.pin, node.dtype.name))
+        saved = [] if small else [(disk.get(key) or b"").decode()]
+        names = [name for name, (family, _) in RECIPES.items() if op.pin in (None, name, family)]
+        for candidate in self._candidates(node, machine, [name for name in saved if name in names]):
+            return candidate.kernel
+        allowed = list(self._candidates(node, machine, names)) or pinned(op, list(self._candidates(node, machine)))
+        best, *others = sorted(allowed, key=lambda candidate: candidate.kernel.cycles)
+        rivals = [other for other in others if other.kernel.cycles < SHORTLIST * best.kernel.cycles]
+        if small:
+            return best.kernel
+        if rivals and not options.deterministic:
+            best = self._timed(node, machine, [best, *rivals])[0][1]
+        disk.put(key, best.name.encode())
+        return best.kernel
+
+    def algorithms(self, node: Value, machine: Machine) -> list[Algorithm]:
+        timed = self._timed(node, machine, list(self._candidates(node, machine)))
+        return [Algorithm(c.name, c.family, seconds, c.kernel.scratch_bytes, True) for seconds, c in timed]
+
+    def _candidates(self, node: Value, machine: Machine, names: list[str] | None = None) -> Iterator[Candidate]:
+        limit = self._options.workspace_limit
+        for name in RECIPES if names is None else names:
+            made = kernel(name, node, machine)
+            if made and (limit is None or made.scratch_bytes <= limit):
+                yield Candidate(name, RECIPES[name][0], made)
+
+    def _timed(self, node: Value, machine: Machine, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
+        """Fastest first."""
+        kernels = [replace(c.kernel, runner=Runner(c.kernel.stages, machine, self._pool)) for c in candidates]
+        trial = Trial(self._backend, node, kernels[0], node.dtype.name, lambda work: work)
+        times: list[float] = []
+        for one in kernels:
+            times.append(trial.seconds(one, min(times, default=math.inf)))
+        return sorted(zip(times, candidates), key=lambda pair: pair[0])

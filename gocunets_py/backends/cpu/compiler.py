@@ -1,0 +1,71 @@
+"""The planner's steps, put together: a program as tasks whose kernels are stages."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops.elementwise import cast
+from ...ops.graph import Input, Value
+from ...planner.backend import Program
+from ...planner.bind import Kernel as AnyKernel
+from ...planner.bind import Task, bind
+from ...planner.fuse import Call
+from ...planner.schedule import Schedule
+from ...tensor.layout import Layout
+from ...tensor.volume import Form
+from ..host import bytes_at
+from .loops import loop_kernel
+from .machine import Machine
+from .stages import Kernel, Native, Stage, stages_of
+
+LAYOUT: Layout = "channels_last"
+
+
+class Planned(NamedTuple):
+    tasks: list[Task]
+    arena_bytes: int
+    harmless: int  # how many of the tasks come before the first that overwrites one of the program's inputs
+
+
+def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel | None]) -> Planned:
+    """A call that `product` has no kernel for runs its NumPy definition."""
+
+    def choose(schedule: Schedule) -> list[tuple[AnyKernel, list[Value]]]:
+        choices: list[tuple[AnyKernel, list[Value]]] = []
+        for work in (launch.work for launch in schedule.launches):
+            if isinstance(work, Call):
+                values = work.reads() + work.writes()
+                kernel = product(work.value) or _in_numpy(work.value, [schedule.form(x) for x in values])
+                choices.append((kernel, [schedule.buffer(x) for x in values]))
+            else:
+                choices.append(loop_kernel(work, schedule, machine))
+        return choices
+
+    schedule = Schedule(program, LAYOUT)
+    harmless = itertools.takewhile(lambda launch: launch.writes.isdisjoint(program.writes), schedule.launches)
+    return Planned(*bind(program, schedule, choose, two_streams=False), len(list(harmless)))
+
+
+def _in_numpy(node: Value, forms: list[Form]) -> Kernel:
+    def work(*pointers: int) -> None:
+        *operands, out = (form.over(bytes_at(pointer, form.nbytes)) for form, pointer in zip(forms, pointers))
+        with np.errstate(all="ignore"):
+            out[...] = node.op.evaluate(node, *operands)
+
+    return Kernel(type(node.op).__name__.lower(), [Stage(work, [(slot, 0) for slot in range(len(forms))], node.size)])
+
+
+def composed(name: str, node: Value, recipe: Callable[..., Value | None], machine: Machine) -> Kernel | None:
+    """A product as one kernel: the program that `recipe` makes of its operands, with the arena as its scratch."""
+    a, b, out = (Input(Form.dense(x.shape, x.dtype, LAYOUT))() for x in (*node.inputs, node))
+    if (result := recipe(a, b)) is None:
+        return None
+
+    def native(step: Value) -> Kernel:
+        assert isinstance(step.op, Native)
+        return step.op.kernel(step, machine)
+
+    tasks, arena_bytes, _ = plan(Program((a, b, out), {out: cast(result, node.dtype)}, LAYOUT), machine, native)
+    return Kernel(name, [stage for task in tasks for stage in stages_of(task)], arena_bytes)

@@ -1,0 +1,104 @@
+"""Matrix products, and convolution as contractions: straight from the input, or from a matrix of its windows."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from ...ops.convolution import Conv, Geometry
+from ...ops.graph import Value
+from ...ops.matrix import Matmul
+from ...ops.movement import pad
+from ...ops.windows import overlap_add, windows
+from ...tensor.layout import Shape, dense_strides, memory_order
+from .contraction import Axis, Contract, Part, contract
+from .machine import Machine
+
+MAX_PHASES = 1024
+
+
+def strides(shape: Shape) -> Shape:
+    return dense_strides(shape, "channels_last")
+
+
+def matmul(op: Matmul, a: Value, b: Value, machine: Machine) -> Value:
+    (m, n), k = op.infer(a, b)[0], a.shape[not op.transpose_a]
+    a_row, a_step = (1, m) if op.transpose_a else (k, 1)
+    b_step, b_column = (1, k) if op.transpose_b else (n, 1)
+    axes = [Axis(m, a_row, 0, n), Axis(n, 0, b_column, 1), Axis(k, a_step, b_step, 0)]
+    return contract(a, b, axes, (m, n), (0, 1), machine)
+
+
+def _axes(g: Geometry, x: Shape, w: Shape) -> list[Axis]:
+    """Every axis of a convolution, with its stride in x, w and y. `x` has those of (N, C, *cells, *taps)."""
+    y, rank, outs, ins = strides(g.y), len(g.kernel), g.w[0] // g.groups, g.w[1]
+    return [
+        Axis(g.x[0], x[0], 0, y[0]),
+        *(Axis(g.y[2 + i], x[2 + i], 0, y[2 + i]) for i in range(rank)),
+        Axis(g.groups, ins * x[1], outs * w[0], outs),
+        Axis(outs, 0, w[0], 1),
+        *(Axis(g.kernel[i], x[2 + rank + i], w[2 + i], 0) for i in range(rank)),
+        Axis(ins, x[1], w[1], 0),
+    ]
+
+
+def _from_windows(op: Conv, x: Value, x_strides: Shape, other: Value, machine: Machine) -> Value:
+    g, rank = op.geometry, len(op.geometry.w)
+    if op.direction == "forward":
+        return Contract((Part(tuple(_axes(g, x_strides, strides(g.w)))),), g.y)(x, other)
+    # Few input channels cannot fill a vector, so the gradient is then made with the output channels innermost.
+    narrow = g.w[1] < 2 * machine.lanes(x.dtype) and g.w[1] <= g.w[0] // g.groups
+    order = (*range(2, rank), 1, 0) if narrow else memory_order(rank, "channels_last")
+    w = tuple(math.prod(g.w[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(rank))
+    axes = [Axis(n, in_x, in_y, in_w) for n, in_x, in_w, in_y in _axes(g, x_strides, w)]
+    return contract(x, other, axes, g.w, order, machine)
+
+
+def direct(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
+    g = op.geometry
+    if op.direction == "backward_data":
+        return _by_phases(g, a, b) if math.prod(g.stride) <= MAX_PHASES else None
+    n, c, *cells = strides(g.padded)
+    steps = [cell * step for cell, step in zip(cells * 2, g.stride + g.dilation)]
+    return _from_windows(op, pad(a, g.padding), (n, c, *steps), b, machine)
+
+
+def gemm(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
+    g = op.geometry
+    shape = (*g.x[:2], *g.y[2:], *g.kernel)
+    if op.direction != "backward_data":
+        return _from_windows(op, windows(pad(a, g.padding), g.kernel, g.stride, g.dilation), strides(shape), b, machine)
+    axes = tuple(Axis(n, in_y, in_w, in_x) for n, in_x, in_w, in_y in _axes(g, strides(shape), strides(g.w)))
+    return overlap_add(Contract((Part(axes),), shape)(a, b), g.padded, g.stride, g.dilation)[(..., *g.interior)]
+
+
+def _phases(g: Geometry, axis: int) -> Iterator[tuple[range, range, range]]:
+    """Cells of x that are a stride apart meet the same taps: those cells, the taps, and the first cell's cells of y."""
+    stride, dilation, before = g.stride[axis], g.dilation[axis], g.padding[axis][0]
+    period = stride // math.gcd(stride, dilation)
+    for first in range(min(stride, g.x[2 + axis])):
+        tap = next((t for t in range(period) if (first + before - t * dilation) % stride == 0), g.kernel[axis])
+        taps, step = range(tap, g.kernel[axis], period), -(period * dilation // stride)
+        start = (first + before - tap * dilation) // stride
+        yield range(first, g.x[2 + axis], stride), taps, range(start, start + len(taps) * step, step)
+
+
+def _by_phases(g: Geometry, dy: Value, weights: Value) -> Value:
+    """The data's gradient, as one dense convolution of dy for each phase of the stride."""
+    phases = [list(_phases(g, axis)) for axis in range(len(g.kernel))]
+    padding = []
+    for extent, options in zip(g.y[2:], phases):
+        reached = [cell for cells, _, met in options if met for cell in (met[-1], met[0] + len(cells) - 1)]
+        padding.append((-min([0, *reached]), max([extent - 1, *reached]) - extent + 1))
+    dy = pad(dy, padding)
+    x, w, y, outs, ins = strides(g.x), strides(g.w), strides(dy.shape), g.w[0] // g.groups, g.w[1]
+    parts = []
+    for phase in itertools.product(*phases):
+        axes = [Axis(g.x[0], y[0], 0, x[0]), Axis(g.groups, outs, outs * w[0], ins), Axis(ins, 0, 1, 1)]
+        starts = [0, 0, 0]
+        for i, (cells, taps, met) in enumerate(phase, 2):
+            axes.append(Axis(len(cells), y[i], 0, cells.step * x[i]))
+            axes.append(Axis(len(taps), met.step * y[i], taps.step * w[i], 0))
+            moves = ((met.start + padding[i - 2][0]) * y[i], taps.start * w[i], cells.start * x[i])
+            starts = [start + move for start, move in zip(starts, moves)]
+        parts.append(Part((*axes, Axis(outs, 1, w[0], 0)), (starts[0], starts[1], starts[2])))
+    return Contract(tuple(parts), g.x)(dy, weights)

@@ -1,0 +1,68 @@
+"""The processor that code is made for, and how many of its cores the process may use."""
+
+import functools
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...tensor.dtypes import DType
+
+SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
+CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The first three are in LLVM's terms."""
+
+    triple: str
+    name: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    @classmethod
+    def of(cls, triple: str, name: str, features: str) -> "Processor":
+        present = features.split(",")
+        if "+avx512f" in present:
+            return cls(triple, name, features, 64, 32)
+        return cls(triple, name, features, 32 if "+avx" in present else 16, 16 if triple.startswith("x86") else 32)
+
+
+@functools.cache
+def host() -> Processor:
+    import llvmlite.binding as llvm
+
+    features = ""
+    with suppress(RuntimeError):  # on some systems LLVM knows only the processor's name, which implies them
+        features = llvm.get_host_cpu_features().flatten()
+    return Processor.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a kernel is planned for. A `quick` one is so small that only its compile time matters."""
+
+    processor: Processor
+    threads: int
+    shares: int  # the parts that long sums are cut into, which fixes the order of their additions
+    quick: bool = False
+
+    def is_worth_sharing(self, cycles: float) -> bool:
+        return cycles > SHARED_CYCLES and not self.quick
+
+    def lanes(self, dtype: DType) -> int:
+        return self.processor.vector_bytes // dtype.itemsize
+
+
+def usable_cores() -> int:
+    """The fewer of the cores that the process may run on and those that its container pays for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,98 @@
+"""Kernels as lists of stages, and running a whole list in one native call."""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ...ops.graph import Value
+from ...planner.bind import Task
+from ...planner.lower import Opaque
+from . import jit
+from .machine import Machine
+from .pool import Pool
+
+SCRATCH = -1
+
+
+class Stage(NamedTuple):
+    """`items` independent calls of the function in `work`; or one call of Python, with the operands' addresses."""
+
+    work: str | Callable[..., None]
+    operands: Sequence[tuple[int, int]]  # the number of one of the kernel's buffers, or SCRATCH; an offset in bytes
+    cycles: float  # an estimate, for one core
+    items: int = 1
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    stages: list[Stage]
+    scratch_bytes: int = 0
+    runner: "Runner | None" = field(default=None, repr=False)
+
+    @property
+    def cycles(self) -> float:
+        return sum(stage.cycles for stage in self.stages)
+
+    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+        assert self.runner
+        self.runner.run(pointers, scratch)
+
+
+class Native(Opaque):
+    """A step of one of this backend's algorithms. Its operands and its result are dense and channels last."""
+
+    def kernel(self, node: Value, machine: Machine) -> Kernel:
+        raise NotImplementedError
+
+
+def stages_of(task: Task) -> list[Stage]:
+    """The stages of a task's kernel, with the program's inputs as their buffers and its arena as their scratch."""
+    assert isinstance(task.kernel, Kernel)
+    places = [*task.operands, (SCRATCH, task.scratch)]
+    return [
+        stage._replace(operands=[(places[slot][0], places[slot][1] + offset) for slot, offset in stage.operands])
+        for stage in task.kernel.stages
+    ]
+
+
+class Runner:
+    """Compiled stages. Python gets a turn, and so sees Ctrl-C, only before each of `pauses` and at the end."""
+
+    def __init__(self, stages: Sequence[Stage], machine: Machine, pool: Pool, pauses: Sequence[int] = ()) -> None:
+        self._pool, self._stages = pool, stages
+        self._libraries = {
+            number: jit.load(stage.work, machine.processor, not machine.quick)
+            for number, stage in enumerate(stages)
+            if isinstance(stage.work, str)
+        }
+        # The scratch is the first of the bases.
+        self._operands = np.array([(slot + 1, at) for stage in stages for slot, at in stage.operands], np.int64)
+        self._table = np.zeros((len(stages), 3), np.int64)
+        address = self._operands.ctypes.data
+        for number, stage in enumerate(stages):
+            if number in self._libraries:
+                self._table[number] = self._libraries[number]["run"], address, stage.items
+            address += 16 * len(stage.operands)
+        if any(stage.items > 1 for stage in stages):
+            pool.start()
+
+        in_python = [number for number in range(len(stages)) if number not in self._libraries]
+        cuts = sorted({0, len(stages), *pauses, *in_python, *(number + 1 for number in in_python)})
+        self._runs = [(stages[a], self._table[a:].ctypes.data, b - a) for a, b in itertools.pairwise(cuts)]
+        self._bases = (ctypes.c_int64 * 0)()
+
+    def run(self, pointers: Sequence[int], scratch: int) -> None:
+        if len(self._bases) != len(pointers) + 1:
+            self._bases = (ctypes.c_int64 * (len(pointers) + 1))()
+        bases = self._bases
+        bases[:] = [scratch, *pointers]
+        for first, table, count in self._runs:
+            if isinstance(first.work, str):
+                self._pool.run(table, count, bases)
+            else:
+                first.work(*(bases[slot + 1] + offset for slot, offset in first.operands))

@@ -1,0 +1,122 @@
+"""The innermost kernel of every product: a tile of sums that stays in registers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .chunks import ceil_div, dot
+from .ir import Code, Int, Pointer, Register
+
+FMA_LATENCY = 4.5  # in cycles; two start in each, as do two loads
+UNROLLED_STEPS = 4
+
+
+class Step(NamedTuple):
+    """One loop of a sum, and how far it moves along each factor."""
+
+    trips: Int
+    a: int
+    b: int
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    return max(rows * vectors / 2, (rows + vectors) / 1.7, FMA_LATENCY)
+
+
+@functools.lru_cache(1024)
+def best_tile(rows: int, columns: int, lanes: int, registers: int) -> tuple[int, int, float]:
+    """The rows and the columns of the tile that covers a matrix soonest, and the cycles that one step takes in all."""
+
+    def blocks(extent: int, size: int) -> list[tuple[int, int]]:
+        return [(extent // size, size), (extent % size > 0, extent % size)]
+
+    options = []
+    for vectors in range(1, min(4, ceil_div(columns, lanes)) + 1):
+        for height in range(1, min(rows, 12, (registers - 1 - vectors) // vectors) + 1):
+            parts = [
+                (m * n, h, v) for m, h in blocks(rows, height) for n, v in blocks(ceil_div(columns, lanes), vectors)
+            ]
+            cycles = sum(count * (step_cycles(h, v) + (h + 2 * v) / 32) for count, h, v in parts)
+            options.append((cycles, height, vectors * lanes))
+    cycles, height, width = min(options)
+    return height, width, cycles
+
+
+def vectors_of(columns: int, lanes: int) -> list[tuple[int, int]]:
+    """The first column and the length of each vector."""
+    return [(start, min(lanes, columns - start)) for start in range(0, columns, lanes)]
+
+
+class Tile:
+    def __init__(self, code: Code, kind: str, rows: int, columns: int, lanes: int) -> None:
+        self._code, self._rows, self._lanes, self._vectors = code, rows, lanes, vectors_of(columns, lanes)
+        self._sums = [code.constant(kind, 0, lanes)] * (rows * len(self._vectors))
+
+    def add_products(
+        self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True
+    ) -> None:
+        """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`."""
+        code, lanes, sums = self._code, self._lanes, self._sums
+        for indices in code.loops([(0, step.trips) for step in steps], sums, UNROLLED_STEPS):
+            a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
+            factors = [(b_here + start).load(lanes if padded else n).resize(lanes) for start, n in self._vectors]
+            for row in range(self._rows):
+                x = None if a_column else (a_here + row * a_row).load().splat(lanes)
+                for i, (start, n) in enumerate(self._vectors):
+                    own = x or (a_here + (row * a_row + start * a_column)).load(n, a_column).resize(lanes)
+                    slot = row * len(factors) + i
+                    sums[slot] = code.intrinsic("fmuladd", own, factors[i], sums[slot])
+
+    def store(self, c: Pointer, c_row: int, first: Register | bool = True) -> None:
+        """Overwrites `c` if this is the `first` part of the sum, and else adds to it."""
+        cells = [(c + (row * c_row + start), n) for row in range(self._rows) for start, n in self._vectors]
+        sums = self._sums
+        for _ in self._code.when(not first if isinstance(first, bool) else ~first, sums):
+            sums[:] = [x + place.load(n).resize(self._lanes) for x, (place, n) in zip(sums, cells)]
+        for x, (place, n) in zip(sums, cells):
+            place.store(x.resize(n))
+
+
+def pack(
+    code: Code,
+    b: Pointer,
+    stride: int,
+    columns: int,
+    panel: Pointer,
+    width: int,
+    steps: Sequence[Step],
+    most: Sequence[int],
+    lanes: int,
+) -> list[Step]:
+    """Copies `columns` of `b`, `stride` apart, to a panel of shape `(*most, width)`. Gives the steps through that."""
+    pitches, last = [math.prod(most[axis + 1 :]) * width for axis in range(len(steps))], steps[-1]
+    turns = stride != 1 and last.b == 1 and most[-1] >= lanes
+    for outer in code.loops([(0, step.trips) for step in steps[:-1]]):
+        source, target = b + dot(outer, (step.b for step in steps)), panel + dot(outer, pitches)
+        squares = last.trips // lanes if turns else 0
+        for _ in code.when(squares > 0):
+            for square in code.loop(0, squares):
+                here, there = source + square * lanes, target + square * (lanes * width)
+                for start, n in vectors_of(columns, lanes):
+                    loaded = [(here + (start + i) * stride).load(lanes) for i in range(n)]
+                    for i, x in enumerate(_transposed(loaded + [code.constant(b.kind, 0, lanes)] * (lanes - n))):
+                        (there + (i * width + start)).store(x)
+        rest = last.trips - squares * lanes
+        for _ in code.when(rest > 0):
+            for k in code.loop(squares * lanes, rest):
+                here, there = source + k * last.b, target + k * width
+                for start, n in vectors_of(columns, lanes):
+                    (there + start).store((here + start * stride).load(n, stride).resize(lanes))
+    return [step._replace(b=pitch) for step, pitch in zip(steps, pitches)]
+
+
+def _transposed(rows: Sequence[Register]) -> list[Register]:
+    """A square of vectors. Each round swaps the off-diagonal blocks of one size."""
+    rows, n = list(rows), len(rows)
+    for size in (1 << shift for shift in range(n.bit_length() - 1)):
+        low = [lane + (n - size if lane & size else 0) for lane in range(n)]
+        for i in (i for i in range(n) if not i & size):
+            x, y = rows[i], rows[i + size]
+            rows[i], rows[i + size] = x.shuffle(low, y), x.shuffle([lane + size for lane in low], y)
+    return rows
