@@ -1,10 +1,103 @@
-"""Transcendental functions."""
+"""Transcendental functions. Vectors of float32 get polynomials; all else goes to the C library, a lane at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
 
 from .ir import Register
 
+_LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the low bits
+_ERF_REACH = 4.0  # from here on erf rounds to 1
+
 
 def function(name: str, *operands: Register) -> Register:
-    return _from_c_library(name, *operands)
+    x = operands[0]
+    return (
+        _VECTORISED[name](x)
+        if name in _VECTORISED and x.kind == "float" and x.lanes > 1
+        else _from_c_library(name, *operands)
+    )
+
+
+def _fma(a: Register, b: Register | float, c: Register | float) -> Register:
+    return a.code.intrinsic("fmuladd", a, b, c)
+
+
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """The constant comes first."""
+    total = x.code.constant(x.kind, coefficients[-1], x.lanes)
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _exp_parts(x: Register) -> tuple[Register, Register]:
+    """exp(x); and expm1 of what is left of x after whole multiples of ln 2."""
+    x = (x < -104).select(-104, (x > 89).select(89, x))
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
+    small = _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    # The power of two comes in two factors, so that it may overflow or be subnormal.
+    biased = shifted.cast("bitcast", "i32") - (int(np.float32(_ROUNDER).view(np.int32)) - 2 * 127)
+    first, second = ((half << 23).cast("bitcast", "float") for half in (biased >> 1, biased - (biased >> 1)))
+    return _fma(small, first, first) * second, small
+
+
+def _expm1(x: Register) -> Register:
+    whole, small = _exp_parts(x)
+    return (x.code.intrinsic("fabs", x) < 0.34).select(small, whole - 1)
+
+
+def _tanh(x: Register) -> Register:
+    t = _expm1(x.code.intrinsic("fabs", x) * -2)
+    return x.code.intrinsic("copysign", t / (t + 2), x)
+
+
+def _log(x: Register) -> Register:
+    subnormal = x < 2.0**-126
+    # x is m * 2**e with m between sqrt(1/2) and sqrt(2), and log(m) is 2 * atanh((m - 1) / (m + 1)).
+    low = int(np.float32(math.sqrt(0.5)).view(np.int32))
+    bits = subnormal.select(x * 2.0**23, x).cast("bitcast", "i32") + ((127 << 23) - low)
+    e = (bits >> 23).cast("sitofp", "float") - subnormal.select(x.code.constant("float", 150), 127)
+    m = ((bits & 0x7FFFFF) + low).cast("bitcast", "float")
+    s = (m - 1) / (m + 1)
+    y = _fma(e, math.log(2), s * _polynomial(s * s, [2 / k for k in range(1, 11, 2)]))
+    return (x > 0).select(
+        (x < math.inf).select(y, x), x.equals(0).select(x.code.constant("float", -math.inf), math.nan)
+    )
+
+
+def _log1p(x: Register) -> Register:
+    u = x + 1  # the quotient undoes its rounding
+    return (u.equals(1) | u.equals(math.inf)).select(x, _log(u) * (x / (u - 1)))
+
+
+@functools.cache
+def _erf_coefficients() -> list[float]:
+    """Of the q for which erfc(x) is exp(x * q(x))."""
+    q = np.vectorize(lambda x: math.log(math.erfc(x)) / x)
+    fit = np.polynomial.Chebyshev.interpolate(q, 11, [0, _ERF_REACH])
+    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+def _erf(x: Register) -> Register:
+    size = x.code.intrinsic("fabs", x)
+    size = (size > _ERF_REACH).select(_ERF_REACH, size)
+    return x.code.intrinsic("copysign", _expm1(size * _polynomial(size, _erf_coefficients())), x)
+
+
+_VECTORISED = {
+    "exp": lambda x: _exp_parts(x)[0],
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "erf": _erf,
+}
 
 
 def _from_c_library(name: str, *operands: Register) -> Register:
