@@ -1,15 +1,21 @@
 """Each operation's NumPy definition, one after another. It is slow, and it is what the others are tested against."""
 
+import timeit
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ..ops.convolution import Conv
 from ..ops.graph import Input, Value, ancestors
 from ..ops.movement import View
+from ..planner.algorithms import Algorithm, pinned
 from ..planner.backend import Options, Program
 from ..planner.rewrite import apply_rule
 from ..tensor.layout import Layout
 from .host import HostMemory, bytes_at, require_room
+
+DEFINITION = Algorithm("definition", "direct", 0.0, 0, deterministic=True)
 
 
 class ReferenceBackend(HostMemory):
@@ -21,7 +27,15 @@ class ReferenceBackend(HostMemory):
         pass
 
     def compile(self, program: Program) -> "Interpreter":
+        for value in ancestors(program.writes.values()):
+            if isinstance(value.op, Conv):
+                pinned(value.op, [DEFINITION])
         return Interpreter(program)
+
+    def algorithms(self, node: Value) -> list[Algorithm]:
+        require_room(sum(x.nbytes for x in (*node.inputs, node)))
+        operands = [np.ones(x.shape, x.dtype) for x in node.inputs]
+        return [replace(DEFINITION, seconds=timeit.timeit(lambda: node.op.evaluate(node, *operands), number=1))]
 
 
 class Interpreter:

@@ -1,6 +1,7 @@
 """Convolution's three passes, of any rank."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
@@ -74,6 +75,9 @@ class Conv(Op):
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
         g = self.geometry
         return {"forward": g.y, "backward_data": g.x, "backward_weights": g.w}[self.direction], inputs[0].dtype
+
+    def multiply_adds(self, node: Value) -> int:
+        return math.prod(self.geometry.y) * math.prod(self.geometry.w[1:])
 
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
         g = self.geometry
@@ -154,3 +158,41 @@ def conv(
     if flip:
         weight = movement.flip(weight, range(2, weight.ndim))
     return Conv("forward", Geometry(x.shape, weight.shape, strides, pairs, dilations, groups), _pins)(x, weight)
+
+
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    *,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    output_padding: PerAxis,
+    groups: int,
+    pins: tuple[str | None, ...],
+) -> Value:
+    """The adjoint of `conv`, with weights `(C, O / groups, *kernel)`."""
+    require_float(x)
+    strides, dilations = per_axis("stride", stride, x.shape), per_axis("dilation", dilation, x.shape)
+    extras, spans = per_axis("output_padding", output_padding, x.shape, least=0), reach(weight.shape[2:], dilations)
+    front = (x.shape[0], weight.shape[1] * groups)
+    whole = tuple((n - 1) * s + span for n, s, span in zip(x.shape[2:], strides, spans))
+    if padding in ("same", "same_lower"):
+        if any(extras):
+            raise ConfigError(f"cannot use output_padding with the padding {padding!r}, which sets the output's size.")
+        cells = tuple(n * s for n, s in zip(x.shape[2:], strides))
+        pairs = padding_pairs(padding, front + cells, spans, strides)
+    else:
+        pairs = padding_pairs(padding, x.shape, spans, strides)
+        cells = tuple(n - before - after + extra for n, (before, after), extra in zip(whole, pairs, extras))
+    if min(cells) < 1 or 0 in x.shape[2:]:
+        raise ShapeError(f"has no output cell: the input {x.shape} spreads to {whole}, less the padding {list(pairs)}.")
+
+    def adjoint(cells: Shape, pairs: Pairs) -> Value:
+        geometry = Geometry(front + cells, weight.shape, strides, pairs, dilations, groups)
+        return Conv("backward_data", geometry, (pins[1], pins[0], pins[2]))(x, cast(weight, x.dtype))
+
+    if min(map(min, pairs)) >= 0 and all(extra < s for extra, s in zip(extras, strides)):
+        return adjoint(cells, pairs)
+    margins = [(-before, n - m + before) for (before, _), n, m in zip(pairs, cells, whole)]
+    return movement.pad(adjoint(whole, ((0, 0),) * len(pairs)), margins)

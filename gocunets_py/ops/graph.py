@@ -36,6 +36,10 @@ class Op:
         """A gradient or None for each input. The caller undoes broadcasting and promotion."""
         return [None] * len(node.inputs)
 
+    def multiply_adds(self, node: "Value") -> int:
+        """The work of a convolution or a matrix product. All else counts as free."""
+        return 0
+
     def __call__(self, *inputs: "Value") -> "Value":
         return Value(self, inputs, *self.infer(*inputs))
 

@@ -27,6 +27,9 @@ class Matmul(Op):
         a, b = inputs
         return (a.shape[self.transpose_a], b.shape[not self.transpose_b]), self.dtype
 
+    def multiply_adds(self, node: Value) -> int:
+        return node.size * node.inputs[0].shape[not self.transpose_a]
+
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
         a, b = (array.astype(np.float64) for array in arrays)
         return (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)

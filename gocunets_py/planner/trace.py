@@ -1,15 +1,37 @@
 """Step 1: tie symbolic values to volumes, and compile what is written into a plan."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 from ..ops.elementwise import cast, widen
 from ..ops.graph import Input, Value, ancestors
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.device import Memory
+from ..tensor.dtypes import DType
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume
 from .backend import Executable, Program, Runner
 from .rewrite import rewrite
+
+T = TypeVar("T")
+
+
+class Plans(Generic[T]):
+    """The most recently used of what is made for each key, so that ever new shapes cannot fill the memory."""
+
+    def __init__(self, most: int = 16) -> None:
+        self._items: dict[Hashable, T] = {}
+        self._most = most
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        item = self._items.pop(key, None)
+        if item is None:
+            item = make()
+            if len(self._items) >= self._most:
+                del self._items[next(iter(self._items))]
+        self._items[key] = item
+        return item
 
 
 class Workspace:
@@ -18,10 +40,11 @@ class Workspace:
     def __init__(self) -> None:
         self._memory: Memory | None = None
         self._nbytes = 0
+        self._h: Runner | None = None
 
     def reserve(self, h: Runner, nbytes: int) -> int:
-        if nbytes > self._nbytes:
-            self._memory, self._nbytes = None, 0  # freed first, so that the two never add up
+        if nbytes > self._nbytes or h is not self._h:
+            self._memory, self._nbytes, self._h = None, 0, h  # freed first, so that the two never add up
             self._memory, self._nbytes = h._allocate(nbytes), nbytes
         return self._memory.pointer if self._memory else 0
 
@@ -69,10 +92,17 @@ class Trace:
             self.reads[volume] = Input(volume._form)()
         return self.reads[volume]
 
-    def argument(self, form: Form) -> Value:
-        """The next volume passed to `Plan.run`."""
+    def argument(self, form: Form, dtype: DType | None = None) -> Value:
+        """The next volume passed to `Plan.run`, cast to `dtype` if that is given."""
         self.arguments.append(Input(form)())
-        return self.arguments[-1]
+        return self.arguments[-1] if dtype is None else cast(self.arguments[-1], dtype)
+
+    def branch(self, *, keep_writes: bool) -> "Trace":
+        """A trace that goes on from here without changing this one."""
+        twin = copy.copy(self)
+        twin.reads, twin.arguments = dict(self.reads), list(self.arguments)
+        twin.writes = dict(self.writes) if keep_writes else {}
+        return twin
 
     def write(self, destination: Value | Volume, value: Value, blend: Blend = OVERWRITE) -> None:
         if isinstance(destination, Volume):

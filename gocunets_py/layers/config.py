@@ -1,0 +1,110 @@
+"""A layer's options, and the table through which a saved option set names its layer."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from ..errors import ConfigError
+from ..tensor.dtypes import as_dtype
+
+if TYPE_CHECKING:
+    from .layer import Layer
+
+Positive = Annotated[int, Field(gt=0)]
+Sizes = Annotated[
+    Positive | Annotated[tuple[Positive, ...], Field(min_length=1)],
+    Field(description="a positive whole number, or one for each spatial axis"),
+]
+Padding = Annotated[
+    int | tuple[int | tuple[int, int], ...] | Literal["valid", "same", "same_lower"],
+    Field(description="a whole number, one number or (before, after) pair an axis, 'valid', 'same' or 'same_lower'"),
+]
+DTypeName = Annotated[str, BeforeValidator(lambda dtype: as_dtype(dtype).name)]
+
+_registered: dict[str, type["Layer"]] = {}
+L = TypeVar("L", bound=type["Layer"])
+
+
+class Config(pydantic.BaseModel):
+    """A layer's options: frozen, checked, and able to make the layer again from JSON.
+
+    >>> from_config(Conv(8, 3).config.model_dump_json())
+    """
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, ser_json_inf_nan="constants"
+    )
+    _owner: ClassVar[type["Layer"]]
+
+    @pydantic.computed_field(repr=False)  # type: ignore[prop-decorator]
+    @property
+    def layer(self) -> str:
+        """The name under which the layer is saved."""
+        return tag(self._owner)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_tag(cls, options: Any) -> Any:
+        if isinstance(options, dict) and options.get("layer") == tag(cls._owner):
+            return {key: value for key, value in options.items() if key != "layer"}
+        return options
+
+
+def tag(kind: type["Layer"]) -> str:
+    """Users' layers have names of their own, so that a later built-in layer can never take one over."""
+    built_in = kind.__module__.partition(".")[0] == __name__.partition(".")[0]
+    return kind.__name__ if built_in else f"custom:{kind.__name__}"
+
+
+def validated(kind: type["Layer"], options: Mapping[str, Any], *, from_json: bool = False) -> Config:
+    try:
+        if from_json:
+            return kind.Config.model_validate_json(json.dumps(options))
+        return kind.Config.model_validate(dict(options))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+    fields, name = kind.Config.model_fields, str(first["loc"][0]) if first["loc"] else ""
+    if first["type"] == "extra_forbidden" and name not in fields:
+        problem = f"has no option {name!r}. Its options are: {', '.join([*fields, 'name'])}"
+    elif name and name not in options:
+        problem = f"needs the option {name}"
+    elif name in fields and fields[name].description:
+        problem = f"cannot take {name}={options[name]!r}: it must be {fields[name].description}"
+    else:
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
+        problem = f"cannot take {name}={options[name]!r}: {reason}" if name else reason
+    raise ConfigError(f"{kind.__name__} {problem}.")
+
+
+def register_layer(kind: L) -> L:
+    """Lets saved networks and JSON name a layer class. The latest class of one name wins.
+
+    >>> @register_layer
+    ... class Swish(Layer): ...
+    """
+    if not isinstance(kind, type) or not hasattr(kind, "apply") or not hasattr(kind, "Config"):
+        raise ConfigError(f"register_layer decorates a subclass of Layer, not {kind!r}.")
+    _registered[tag(kind)] = kind
+    kind._registered_as = kind
+    return kind
+
+
+def from_config(config: Config | str | bytes | Mapping[str, Any]) -> "Layer":
+    """An unbuilt layer with the same options, from a config, its JSON, or that JSON's dictionary."""
+    if isinstance(config, Config):
+        return config._owner._with_config(config)
+    try:
+        options = json.loads(config) if isinstance(config, str | bytes) else config
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"from_config needs JSON, but this text is not: {error}") from None
+    if not isinstance(options, Mapping) or not isinstance(name := options.get("layer"), str):
+        raise ConfigError("from_config needs a layer's config, or its JSON: an object whose 'layer' names the layer.")
+    if name not in _registered:
+        custom = name.startswith("custom:")
+        advice = "Import the module that defines it with @gn.register_layer" if custom else "Upgrade gocunets_py"
+        raise ConfigError(f"There is no layer {name.removeprefix('custom:')[:80]!r}. {advice} first.")
+    kind = _registered[name]
+    return kind._with_config(validated(kind, options, from_json=True))

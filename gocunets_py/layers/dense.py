@@ -1,0 +1,55 @@
+"""Fully connected layers, and a bias alone."""
+
+import math
+
+from ..errors import ShapeError
+from ..ops.convolution import require_float
+from ..ops.elementwise import cast
+from ..ops.graph import Value
+from ..ops.matrix import Matmul
+from ..ops.reshaping import per_channel, reshape
+from ..tensor.dtypes import wide
+from . import config as configs
+from .config import Positive, register_layer
+from .context import Context
+from .layer import Layer
+from .parameter import InitOption, uniform_for
+
+
+def channels(x: Value) -> int:
+    if x.ndim < 2:
+        raise ShapeError(f"needs an input of shape (N, C, ...), but got {x.shape}. Is the batch axis missing?")
+    return x.shape[1]
+
+
+@register_layer
+class Dense(Layer):
+    """`(N, features)` to `(N, out_features)`: `x @ weight.T + bias`, with `weight` of `(out_features, features)`.
+
+    >>> Dense(10)
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        out_features: Positive
+        bias: bool = True
+        init: InitOption = None
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        features, outs = channels(x), self.config.out_features
+        if math.prod(x.shape[2:]) != 1:
+            raise ShapeError(f"needs an input of shape (N, features), but got {x.shape}. Put L.Flatten() before it.")
+        weight = ctx.parameter("weight", (outs, features), self.config.init)
+        y = Matmul(False, True, wide(x.dtype))(reshape(x, x.shape[:2]), cast(weight, x.dtype))
+        return y + ctx.parameter("bias", (outs,), uniform_for(features)) if self.config.bias else y
+
+
+@register_layer
+class Bias(Layer):
+    """Adds one trained number, at first zero, to each channel of `(N, C, ...)`."""
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        return x + per_channel(ctx.parameter("bias", (channels(x),), 0.0), x)

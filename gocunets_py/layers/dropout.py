@@ -1,0 +1,30 @@
+"""Dropout."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ..ops.convolution import require_float
+from ..ops.elementwise import full, where
+from ..ops.graph import Value
+from ..tensor.dtypes import wide
+from . import config as configs
+from .config import register_layer
+from .context import Context
+from .layer import Layer
+
+
+@register_layer
+class Dropout(Layer):
+    """In training, zeroes each cell with probability `rate` and scales the others by `1 / (1 - rate)`."""
+
+    class Config(configs.Config):
+        rate: Annotated[float, Field(ge=0, lt=1)]
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        rate = self.config.rate
+        if not (ctx.training and rate):
+            return x
+        # A product, not a choice, so that a dropped NaN still shows.
+        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate), wide(x.dtype)))

@@ -1,0 +1,69 @@
+"""Layers with several inputs or several outputs."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from ..errors import ShapeError
+from ..ops.elementwise import widen
+from ..ops.graph import Value
+from ..ops.movement import concat, split
+from . import config as configs
+from .config import register_layer
+from .context import Context
+from .layer import Layer
+
+
+@register_layer
+class Concat(Layer):
+    """Joins any number of inputs along `axis`. They must agree on every other axis.
+
+    >>> Concat().forward(h, [a, b])
+    """
+
+    class Config(configs.Config):
+        axis: int = 1
+
+    def apply(self, ctx: Context, *inputs: Value) -> Value:
+        return concat(inputs, self.config.axis)
+
+
+@register_layer
+class Split(Layer):
+    """Cuts `axis` into consecutive parts of `sizes` cells, and gives them as a list.
+
+    >>> left, right = Split((2, 6)).forward(h, x)
+    """
+
+    class Config(configs.Config):
+        sizes: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, description="a list of the parts' sizes")]
+        axis: int = 1
+
+    def apply(self, ctx: Context, x: Value) -> list[Value]:
+        return split(x, self.config.sizes, self.config.axis)
+
+
+def _operands(inputs: Sequence[Value]) -> list[Value]:
+    """Two 16-bit operands round once as they are. More are widened, so that they do too."""
+    if len(inputs) < 2:
+        raise ShapeError(f"needs a list of two or more inputs, but got {len(inputs)}.")
+    return list(inputs) if len(inputs) == 2 else [widen(x) for x in inputs]
+
+
+@register_layer
+class Add(Layer):
+    """The sum of two or more inputs, which broadcast as NumPy's do."""
+
+    def apply(self, ctx: Context, *inputs: Value) -> Value:
+        return functools.reduce(operator.add, _operands(inputs))
+
+
+@register_layer
+class Multiply(Layer):
+    """The product of two or more inputs, which broadcast as NumPy's do."""
+
+    def apply(self, ctx: Context, *inputs: Value) -> Value:
+        return functools.reduce(operator.mul, _operands(inputs))

@@ -1,0 +1,54 @@
+"""Layers that standardise their input."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ..errors import ShapeError
+from ..ops.convolution import require_float
+from ..ops.elementwise import cast, sqrt, widen
+from ..ops.graph import Value
+from ..ops.normalization import normalize
+from ..ops.reduction import count
+from ..ops.reshaping import per_channel, reshape
+from ..tensor.dtypes import wide
+from . import config as configs
+from .config import register_layer
+from .context import Context
+from .dense import channels
+from .layer import Layer
+
+
+@register_layer
+class BatchNorm(Layer):
+    """Standardises each channel of `(N, C, ...)`, then scales it by `weight` and shifts it by `bias`.
+
+    Training uses the batch's statistics, and moves `running_mean` and the unbiased `running_var` towards them by
+    `momentum`. Evaluation, and a frozen layer, use those.
+    """
+
+    _positional = 0
+
+    class Config(configs.Config):
+        momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
+        eps: Annotated[float, Field(ge=0)] = 1e-5
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        shape, axes, dtype = (channels(x),), [0, *range(2, x.ndim)], wide(x.dtype)
+        weight, bias = ctx.parameter("weight", shape, 1.0), ctx.parameter("bias", shape, 0.0)
+        running_mean, running_var = ctx.state("running_mean", shape, 0.0), ctx.state("running_var", shape, 1.0)
+        scale, shift = (per_channel(cast(vector, dtype), x) for vector in (weight, bias))
+        n = count(x.shape, axes)
+        if not (ctx.training and ctx.trainable and ctx._tracer.runs and n):
+            mean, variance = (per_channel(cast(vector, dtype), x) for vector in (running_mean, running_var))
+            return (widen(x) - mean) * (scale / sqrt(variance + self.config.eps)) + shift
+        if n == 1:
+            raise ShapeError(
+                f"needs more than one value a channel to train, but got {x.shape}. Use a larger batch or training=False."
+            )
+        y, mean, variance = normalize(x, axes, scale, shift, self.config.eps)
+        momentum = self.config.momentum
+        for old, new in ((running_mean, mean), (running_var, variance * (n / (n - 1)))):
+            ctx.update(old, old * (1 - momentum) + reshape(new, shape) * momentum)
+        return y

@@ -1,0 +1,56 @@
+"""Pooling of any spatial rank."""
+
+from ..ops.convolution import require_float
+from ..ops.graph import Value
+from ..ops.pooling import Pooling, avg_pool, max_pool
+from . import config as configs
+from .config import Padding, Sizes, register_layer
+from .context import Context
+from .layer import Layer
+
+
+@register_layer
+class MaxPool(Layer):
+    """The largest cell of each window over `(N, C, *spatial)`. The first of tied cells takes the gradient; NaN wins.
+
+    `stride` defaults to `window`. With `ceil_mode`, a last window may hang over the edge.
+
+    >>> MaxPool(3, stride=2, padding=1)
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        window: Sizes
+        stride: Sizes | None = None
+        padding: Padding = 0
+        dilation: Sizes = 1
+        ceil_mode: bool = False
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        c = self.config
+        return max_pool(x, Pooling.over(x.shape, c.window, c.stride, c.padding, c.dilation, c.ceil_mode))
+
+
+@register_layer
+class AvgPool(Layer):
+    """The mean of each window over `(N, C, *spatial)`. Padding counts as zeros only with `count_padding`.
+
+    >>> AvgPool(2)
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        window: Sizes
+        stride: Sizes | None = None
+        padding: Padding = 0
+        ceil_mode: bool = False
+        count_padding: bool = False
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        c = self.config
+        pooling = Pooling.over(x.shape, c.window, c.stride, c.padding, 1, c.ceil_mode)
+        return avg_pool(x, pooling, count_padding=c.count_padding)
