@@ -1,0 +1,1 @@
+"""Layers joined into a graph: running it, describing it, saving it."""

@@ -1,0 +1,65 @@
+"""What a network accepts as samples, and how they become its first activations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError, ShapeError
+from ..layers.node import Node
+from ..ops.elementwise import cast
+from ..ops.graph import Value
+from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, as_numbers, convert, is_float
+from ..tensor.layout import Shape
+from .graph import Graph
+
+_FULL_SCALE = {BOOL: 1, np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535}
+
+
+def each_input(graph: Graph, x: Any) -> list[Any]:
+    if not graph.several_inputs:
+        return [x]
+    if not isinstance(x, list | tuple) or len(x) != len(graph.inputs):
+        raise ShapeError(f"This network has {len(graph.inputs)} input(s), and needs a list of that many batches.")
+    return list(x)
+
+
+def check_batches(nodes: Sequence[Node], batches: Sequence[Any], *, any_size: bool = False) -> None:
+    """`batches` are arrays or volumes. With `any_size`, the layers decide whether other spatial sizes will do."""
+    for node, batch in zip(nodes, batches):
+        shape, wanted = batch.shape[1:], node.shape
+        resized = any_size and len(shape) == len(wanted) and shape[0] == wanted[0]
+        if shape != wanted and not resized:
+            raise ShapeError(
+                f"The network takes a batch of shape (N, {str(wanted)[1:-1].rstrip(',')}), but got {batch.shape}."
+                + _advice(batch.shape, wanted)
+            )
+        if not is_float(batch.dtype) and batch.dtype not in _FULL_SCALE:
+            raise DataError(
+                f"Integer inputs are pixels, scaled to 0..1 by their bit depth, which {batch.dtype} does not tell. "
+                "Convert pixels to uint8 or uint16, and other numbers to float32."
+            )
+    if len({batch.shape[0] for batch in batches}) > 1:
+        raise ShapeError(f"The inputs need equally many samples, but are {[batch.shape for batch in batches]}.")
+
+
+def _advice(given: Shape, wanted: Shape) -> str:
+    if given == wanted:
+        return " For one sample, add a batch axis: x[None]."
+    if wanted[0] == 1 and given[1:] == wanted[1:]:
+        return " Add the channel axis: x[:, None]."
+    if given[1:] == (*wanted[1:], wanted[0]):
+        return " Put the channels first: np.moveaxis(x, -1, 1)."
+    return ""
+
+
+def as_samples(x: Any) -> np.ndarray:
+    """Networks compute in at most float32, so float64 would only double the traffic."""
+    array = as_numbers(x)
+    return convert(array, FLOAT32) if array.dtype == FLOAT64 else array
+
+
+def activations(x: Value, dtype: DType) -> Value:
+    if is_float(x.dtype):
+        return cast(x, dtype)
+    return cast(cast(x, FLOAT32) / _FULL_SCALE[x.dtype], dtype)

@@ -1,0 +1,232 @@
+"""A graph of layers, planned as a whole."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from ..backends.handler import Handler, as_handler
+from ..errors import ConfigError
+from ..layers.context import Sketch, Tracer, float_type, labelled
+from ..layers.layer import Layer
+from ..layers.node import Call, Input, Node, as_nodes
+from ..layers.parameter import Parameter
+from ..layers.passes import Pass, Recording, Volumes, as_volumes, latest
+from ..ops.graph import Value
+from ..planner.trace import Plans, Workspace
+from ..tensor.blend import OVERWRITE, Blend
+from ..tensor.dtypes import FLOAT32, DType
+from . import model_file, predicting
+from .graph import Graph
+from .inputs import activations, check_batches, each_input
+from .state import fitting, named_volumes
+from .summary import summarise
+
+ACCUMULATE = Blend(1, 1)
+
+
+class Network:
+    """The layers between `inputs` and `outputs`: each a node, or a list of nodes. Shapes here leave out the batch.
+
+    Unnamed layers are numbered in order of use: `conv1`, `batchnorm1`. A layer that is called twice shares its weights.
+    Calling a network on nodes puts its layers into another; if it has a `name`, theirs there begin with `<name>.`.
+
+    >>> x = Input((3, 32, 32))
+    >>> y = Concat()([Conv(16, 1)(x), Conv(16, 3, padding="same")(x)])
+    >>> net = Network(x, Dense(10)(Reduce("avg", axes=(2, 3), keepdims=False)(y)))
+    """
+
+    def __init__(
+        self,
+        inputs: Node | Sequence[Node],
+        outputs: Node | Sequence[Node],
+        *,
+        handler: Handler | None = None,
+        name: str | None = None,
+    ) -> None:
+        self._graph = graph = Graph(inputs, outputs)
+        self._refuse_blends()
+        built_on = (layer._handler for layer in graph.names if layer._handler)
+        self._handler = as_handler(next(built_on, None) if handler is None else handler)
+        self.inputs, self.outputs, self.name = inputs, outputs, name
+        self._classes: list[str] | None = None
+        self._space, self._predictors, self._passes = Workspace(), Plans[Any](), Plans[Pass](most=4)
+        self._recording: Recording | None = None
+
+        sketch = Sketch()
+        graph.apply(sketch, [node._like for node in graph.inputs])
+        for layer, declared in sketch.declared.items():
+            with labelled(layer._label(graph.names[layer])):
+                layer._create(self._handler, declared, FLOAT32)
+        named_volumes(graph)  # refuses keys that clash now, and not when a trained network is saved
+
+    @classmethod
+    def chain(
+        cls, input_shape: Sequence[int], layers: Iterable["Layer | Network"], *, handler: Handler | None = None
+    ) -> Self:
+        """Layers one after another, on samples of `input_shape`.
+
+        >>> Network.chain((1, 28, 28), [Conv(8, 3), ReLU(), Flatten(), Dense(10)])
+        """
+        x = y = Input(input_shape)
+        for position, layer in enumerate(layers):
+            if not isinstance(layer, Layer | Network):
+                advice = f" Write {layer.__name__}(), with brackets." if isinstance(layer, type) else ""
+                raise ConfigError(f"Item {position} of the chain is {layer!r}, not a layer or a network.{advice}")
+            with labelled(f"Item {position} of the chain"):
+                y = layer(y)
+        return cls(x, y, handler=handler)
+
+    def __call__(self, x: Node | Sequence[Node]) -> Any:
+        nodes, graph = as_nodes(x, "A Network"), self._graph
+        if len(nodes) != len(graph.inputs):
+            raise ConfigError(f"This network has {len(graph.inputs)} input(s), but was called on {len(nodes)}.")
+        scope = f"{self.name}." if self.name else ""
+        outputs = graph.walk(nodes, lambda call, xs: Call(call.layer, xs, scope + call.scope).outputs())
+        return outputs if graph.several_outputs else outputs[0]
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(str(x.shape) for x in ends) for ends in (self._graph.inputs, self._graph.outputs))
+        return f"Network({inputs} to {outputs}, {len(self._graph.names)} layers, on {self._handler.backend})"
+
+    # ---- Parts
+
+    @property
+    def handler(self) -> Handler:
+        return self._handler
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        """The layers by name, in order of use."""
+        return dict(self._graph.layers)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that labels index. They are saved with the network."""
+        return self._classes
+
+    @classes.setter
+    def classes(self, names: Iterable[str] | None) -> None:
+        if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
+            raise ConfigError(f"classes must be a list of names or None, not {names!r}.")
+        self._classes = None if names is None else [str(name) for name in names]
+
+    def __getitem__(self, name: str) -> Layer:
+        layers = self._graph.layers
+        if name not in layers:
+            close = difflib.get_close_matches(str(name), layers, n=5, cutoff=0)
+            raise _UnknownLayer(f"The network has no layer {name!r}. The nearest names are: {', '.join(close)}.")
+        return layers[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._graph.layers
+
+    def node(self, name: str) -> Any:
+        """A layer's output, for another network to end at or go on from.
+
+        >>> features = Network(net.inputs, net.node("relu2"))
+        """
+        layer = self[name]
+        calls = [call for call in self._graph.calls if call.layer is layer]
+        if len(calls) > 1:
+            raise ConfigError(f"{layer._label(name)} is called {len(calls)} times, so it has no one output.")
+        return calls[0].outputs()
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Every parameter, frozen or not, keyed `<layer>.<parameter>`."""
+        return {f"{name}.{key}": p for layer, name in self._graph.names.items() for key, p in layer._parameters.items()}
+
+    def freeze(self, *, keep: Iterable[str] = ()) -> None:
+        """Freezes all layers but those in `keep`, where "stage2" also stands for every `stage2.<layer>`."""
+        kept = set()
+        for name in [keep] if isinstance(keep, str) else keep:
+            inside = {layer for layer, full in self._graph.names.items() if f"{full}.".startswith(f"{name}.")}
+            kept |= inside or {self[name]}
+        for layer in self._graph.names:
+            layer.trainable = layer in kept
+
+    def summary(self) -> str:
+        """A table of each layer's output shape, parameters, FLOPs and memory."""
+        return summarise(self._graph)
+
+    # ---- Saving
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters and running statistics, keyed `<layer>.<parameter>`."""
+        with self._handler._turn():
+            return {key: volume.to_numpy() for key, volume in named_volumes(self._graph).items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Sets all of them, or on an error none. Without `strict`, keys may be missing or extra."""
+        volumes = named_volumes(self._graph)
+        arrays = fitting({key: volume.shape for key, volume in volumes.items()}, state, strict=strict)
+        with self._handler._turn():
+            for key, array in arrays.items():
+                volumes[key].copy_from(array)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph, the weights and the classes as one safetensors file. A failure leaves the old file whole."""
+        with self._handler._turn():
+            model_file.save(path, self._graph, self._classes)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, handler: Handler | None = None) -> Self:
+        """What `save` wrote, on any backend. Import the modules that register your own layers first."""
+        h = as_handler(handler)
+        inputs, outputs, classes = model_file.load(path, h)
+        net = cls(inputs, outputs, handler=h)
+        net.classes = classes
+        return net
+
+    # ---- Running
+
+    def predict(self, x: Any, *, batch_size: int | None = None, output: str = "raw") -> Any:
+        """The result for an array `(N, *input_shape)`, a path, a list of paths or a data set, computed in float32.
+
+        `output` is "raw"; "probabilities", a softmax over axis 1; or "labels", indices into `classes`.
+        Several inputs, and several outputs, are lists.
+        """
+        results = predicting.predict(self, x, batch_size, output)
+        return results if self._graph.several_outputs else results[0]
+
+    def forward(self, x: Volumes, *, training: bool = True) -> Any:
+        """The result for a batch, as a fresh Volume of its type, for a training loop of your own."""
+        h, graph = self._handler, self._graph
+        inputs = as_volumes(h, each_input(graph, x), "The network", "its input")
+        check_batches(graph.inputs, inputs, any_size=True)
+
+        def function(tracer: Tracer, xs: list[Value]) -> list[Value]:
+            return self._apply(tracer, xs, float_type(xs))
+
+        with h._turn():
+            key = (bool(training), self._settings(), *[(x._form, x.layout) for x in inputs])
+            done = self._passes.get(key, lambda: Pass(h, function, inputs, h._backend.layout, training, "The network"))
+            outputs = done.forward(inputs, None, OVERWRITE, self._space)
+            self._recording = Recording(done, inputs, graph.several_inputs)
+        return outputs if graph.several_outputs else outputs[0]
+
+    def backward(self, dy: Volumes, *, accumulate: bool = False, weights: bool = True) -> Any:
+        """The gradient of the latest `forward`'s input. With `weights` it sets, or adds to, each parameter's `grad`."""
+        blend = (ACCUMULATE if accumulate else OVERWRITE) if weights else None
+        with self._handler._turn():
+            return latest(self._recording, "The network").backward(dy, None, OVERWRITE, blend, self._space)
+
+    def _apply(self, tracer: Tracer, inputs: Sequence[Value], dtype: DType) -> list[Value]:
+        """The outputs, with activations of `dtype`."""
+        self._refuse_blends()
+        return self._graph.apply(tracer, [activations(x, dtype) for x in inputs])
+
+    def _settings(self) -> tuple[Any, ...]:
+        """Differs whenever plans must."""
+        return tuple([layer._settings for layer in self._graph.names])
+
+    def _refuse_blends(self) -> None:
+        for layer, name in self._graph.names.items():
+            if {layer.forward_blend, layer.backward_blend, layer.weights_blend} != {OVERWRITE}:
+                raise ConfigError(f"{layer._label(name)} has a blend, which is for direct calls. Set it to gn.Blend().")
+
+
+class _UnknownLayer(ConfigError, KeyError):
+    __str__ = Exception.__str__

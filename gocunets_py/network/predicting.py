@@ -1,0 +1,113 @@
+"""Running a network over arrays, batch by batch."""
+
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..backends.handler import whole_number
+from ..data.dataset import Dataset
+from ..data.inputs import read_inputs
+from ..errors import ConfigError, DataError, ShapeError
+from ..layers.context import Sketch
+from ..layers.node import Node
+from ..layers.passes import direct_tracer
+from ..ops.graph import Value, ancestors, placeholder
+from ..planner.trace import Plan
+from ..tensor.dtypes import FLOAT32
+from ..tensor.volume import Form, Volume
+from .inputs import as_samples, check_batches, each_input
+
+if TYPE_CHECKING:
+    from .network import Network
+
+MAX_DEFAULT_BATCH = 256
+MAX_DEFAULT_ACTIVATION = 2**25  # elements in a batch's largest tensor
+
+
+class _Batch:
+    """A plan and the volumes that it always runs on, which lets a GPU replay it as one graph."""
+
+    def __init__(self, net: "Network", arrays: list[np.ndarray]) -> None:
+        h = net.handler
+        self._inputs = [Volume._empty(h, Form.dense(x.shape, x.dtype)) for x in arrays]
+        tracer = direct_tracer(h, h._backend.layout, training=False)
+        ys = net._apply(tracer, [tracer.trace.read(x) for x in self._inputs], FLOAT32)
+        self._outputs = [Volume._empty(h, Form.dense(y.shape, y.dtype)) for y in ys]
+        for volume, y in zip(self._outputs, ys):
+            tracer.trace.write(volume, y)
+        self._plan: Plan = tracer.trace.compile(net._space)
+
+    def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        for volume, array in zip(self._inputs, arrays):
+            volume.copy_from(array)
+        self._plan.run()
+        return [volume.to_numpy() for volume in self._outputs]
+
+
+def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
+    if output not in ("raw", "probabilities", "labels"):
+        raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
+    graph = net._graph
+    arrays = [_samples(each, node) for each, node in zip(each_input(graph, x), graph.inputs)]
+    check_batches(graph.inputs, arrays, any_size=True)
+    size = _default_batch(net, arrays) if batch_size is None else whole_number("batch_size", batch_size, 1)
+    settings, parts = net._settings(), []
+    for start in range(0, max(1, len(arrays[0])), size):
+        batch = [as_samples(array[start : start + size]) for array in arrays]
+        with net.handler._turn():
+            key = (settings, *[(x.shape, x.dtype) for x in batch])
+            parts.append(net._predictors.get(key, lambda: _Batch(net, batch)).run(batch))  # noqa: B023
+    if len(parts) > 1 and not all(y.ndim for y in parts[0]):
+        raise ShapeError("This network reduces the batch to one number, so give predict a batch_size that covers it.")
+    results = parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
+    return results if output == "raw" else [_classify(y, node, output) for y, node in zip(results, graph.outputs)]
+
+
+def _samples(x: Any, node: Node) -> np.ndarray:
+    if isinstance(x, Dataset):
+        return x.x
+    if isinstance(x, Volume):
+        return x.to_numpy()
+    if isinstance(x, str | os.PathLike):
+        return read_inputs(x, node.shape)
+    if isinstance(x, list | tuple) and x and all(isinstance(path, str | os.PathLike) for path in x):
+        parts = [read_inputs(path, node.shape) for path in x]
+        if len({part.dtype for part in parts}) > 1:
+            raise DataError(
+                f"The files hold different types, {sorted({p.dtype.name for p in parts})}. Predict each alone."
+            )
+        return np.concatenate(parts)
+    return x if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.dtype.isnative else as_samples(x)
+
+
+def _default_batch(net: "Network", arrays: list[np.ndarray]) -> int:
+    def largest() -> list[int]:
+        inputs = [placeholder((2, *x.shape[1:]), FLOAT32) for x in arrays]
+        values: list[Value] = ancestors(net._graph.apply(Sketch(training=False), inputs))
+        return [max(math.prod(value.shape[1:]) for value in values if value.shape[:1] == (2,))]
+
+    (elements,) = net._predictors.get(tuple(x.shape[1:] for x in arrays), largest)
+    return max(1, min(MAX_DEFAULT_BATCH, MAX_DEFAULT_ACTIVATION // max(elements, 1)))
+
+
+def _classify(y: np.ndarray, node: Node, output: str) -> np.ndarray:
+    """Outputs are logits, unless the last layer says that it gives probabilities. One channel is two classes."""
+    if y.ndim < 2:
+        raise ShapeError(
+            f"output={output!r} needs a result of shape (N, classes, ...), but the network gives {y.shape}."
+        )
+    binary = y.shape[1] == 1
+    ready = node._call is not None and node._call.layer._gives_probabilities
+    if output == "labels":
+        if (broken := np.isnan(y).reshape(len(y), math.prod(y.shape[1:])).any(1)).any():
+            raise DataError(f"Sample {broken.argmax()} (counting from 0) has no label: the network gives NaN for it.")
+        return (y[:, 0] > (0.5 if ready else 0)).astype(np.int64) if binary else y.argmax(1)
+    if ready:
+        return y
+    with np.errstate(all="ignore"):
+        if binary:
+            return 1 / (1 + np.exp(-y))
+        powers = np.exp(y - y.max(1, keepdims=True))
+        return powers / powers.sum(1, keepdims=True)

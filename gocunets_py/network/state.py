@@ -1,0 +1,48 @@
+"""A network's parameters and states under the keys `<layer>.<name>`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConfigError, DataError, ShapeError
+from ..tensor.dtypes import as_numbers
+from ..tensor.layout import Shape
+from ..tensor.volume import Volume
+from .graph import Graph
+
+MAX_LISTED = 20
+
+
+def named_volumes(graph: Graph) -> dict[str, Volume]:
+    result: dict[str, Volume] = {}
+    for layer, name in graph.names.items():
+        for variable, volume in layer._variables.items():
+            if result.setdefault(f"{name}.{variable}", volume) is not volume:
+                raise ConfigError(f"Two layers of the network would be saved as '{name}.{variable}'. Rename one.")
+    return result
+
+
+def _listed(title: str, items: Collection[str]) -> str:
+    more = f", and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
+    return f" {title}: {', '.join(list(items)[:MAX_LISTED])}{more}." if items else ""
+
+
+def fitting(shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bool) -> dict[str, np.ndarray]:
+    """The arrays of `state` that `shapes` asks for. If any is amiss, one error lists them all."""
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"A state is a dictionary of arrays by name, not a {type(state).__name__}.")
+    arrays = {key: as_numbers(state[key]) for key in shapes if key in state}
+    missing = [repr(key) for key in shapes if key not in state and strict]
+    extra = [
+        repr(key) for key in state if key not in shapes and strict and not str(key).endswith("num_batches_tracked")
+    ]
+    misshapen = [f"{key!r} is {x.shape}, not {shapes[key]}" for key, x in arrays.items() if x.shape != shapes[key]]
+    if missing or extra or misshapen:
+        raise (ShapeError if misshapen else DataError)(
+            "The weights do not fit the network."
+            + _listed("Missing", missing)
+            + _listed("Extra", extra)
+            + _listed("Misshapen", misshapen)
+        )
+    return arrays
