@@ -1,0 +1,38 @@
+"""Small convolutional networks, trained as one fused CUDA graph or on a CPU. These names are the public ones."""
+
+from . import data, layers, models, ops
+from .backends.handler import Handler
+from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
+from .layers.config import register_layer
+from .layers.node import Input
+from .layers.parameter import Parameter
+from .network.network import Network
+from .tensor.blend import Blend
+from .tensor.volume import Volume
+from .trainers import losses, optimizers, schedules
+from .trainers.trainer import Trainer
+
+__all__ = [
+    "BackendError",
+    "Blend",
+    "ConfigError",
+    "DataError",
+    "DivergedError",
+    "Error",
+    "Handler",
+    "Input",
+    "Network",
+    "OutOfMemoryError",
+    "Parameter",
+    "ShapeError",
+    "Trainer",
+    "Volume",
+    "data",
+    "layers",
+    "losses",
+    "models",
+    "ops",
+    "optimizers",
+    "register_layer",
+    "schedules",
+]

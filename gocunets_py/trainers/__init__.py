@@ -1,0 +1,1 @@
+"""Training: the Trainer, losses, optimizers and schedules."""

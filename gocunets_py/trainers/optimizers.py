@@ -1,0 +1,114 @@
+"""Update rules, with PyTorch's formulas."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from ..errors import ConfigError
+from ..layers.parameter import Parameter
+from ..ops.elementwise import sqrt
+from ..ops.graph import Value
+from .options import check_number
+from .schedules import Schedule
+from .update import OwnLoop, Step
+
+__all__ = ["SGD", "Adam", "AdamW"]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`rate` is a number or a schedule. Gradients are first scaled so that their joint norm is at most `clip_norm`;
+    then `l1 * sign(w) + l2 * w` is added."""
+
+    rate: float | Schedule
+    _: KW_ONLY
+    l1: float = 0.0
+    l2: float = 0.0
+    clip_norm: float | None = None
+    _loop: OwnLoop = field(default_factory=OwnLoop, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rate, Schedule):
+            check_number(self, "rate (unless it is a schedule)", self.rate)
+        check_number(self, "l1", self.l1)
+        check_number(self, "l2", self.l2)
+        if self.clip_norm is not None:
+            check_number(self, "clip_norm", self.clip_norm, positive=True)
+
+    def step(self, parameters: Mapping[str, Parameter] | Iterable[Parameter]) -> None:
+        """Updates parameters from their `grad`, in a loop of your own. Frozen ones stay as they are.
+
+        If any gradient is not finite, nothing changes; 25 such steps in a row raise `DivergedError`.
+
+        >>> optimizer.step(net.parameters())
+        """
+        self._loop.step(self, parameters)
+
+    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Optimizer):
+    """Gradient descent, with plain or Nesterov momentum. It also takes `l1`, `l2` and `clip_norm`.
+
+    >>> SGD(0.1, momentum=0.9, l2=5e-4)
+    """
+
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(self, "momentum", self.momentum, below=1)
+        if self.nesterov and not self.momentum:
+            raise ConfigError("SGD needs a momentum above 0 for nesterov=True.")
+
+    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+        if self.momentum:
+            velocity = step.carry("velocity", lambda old: old * self.momentum + gradient)
+            gradient = gradient + velocity * self.momentum if self.nesterov else velocity
+        return weight - step.rate * gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(Optimizer):
+    """Adam. It also takes `l1`, `l2` and `clip_norm`.
+
+    >>> Adam(1e-3, betas=(0.5, 0.999))
+    """
+
+    betas: Any = (0.9, 0.999)
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise ConfigError(f"{type(self).__name__} needs two betas, such as (0.9, 0.999), but got {self.betas!r}.")
+        for beta in self.betas:
+            check_number(self, "each beta", beta, below=1)
+        check_number(self, "eps", self.eps, positive=True)
+
+    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+        first, second = self.betas
+        mean = step.carry("mean", lambda old: old * first + gradient * (1 - first))
+        square = step.carry("square", lambda old: old * second + gradient * gradient * (1 - second))
+        size, boost = step.rate / step.warmed(first), 1 / sqrt(step.warmed(second))
+        return weight - size * mean / (sqrt(square) * boost + self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Adam):
+    """Adam whose weights also shrink by `rate * weight_decay` each step.
+
+    >>> AdamW(OneCycle(3e-3), weight_decay=0.05)
+    """
+
+    weight_decay: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number(self, "weight_decay", self.weight_decay)
+
+    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+        return super()._updated(step, weight * (1 - step.rate * self.weight_decay), gradient)

@@ -1,0 +1,13 @@
+"""Checks for the numbers that optimizers and schedules take."""
+
+import math
+import numbers
+from typing import Any
+
+from ..errors import ConfigError
+
+
+def check_number(owner: object, name: str, number: Any, *, below: float = math.inf, positive: bool = False) -> None:
+    if not isinstance(number, numbers.Real) or not 0 <= float(number) < below or (positive and not number):
+        wanted = ("above 0" if positive else "of at least 0") + (f" and below {below:g}" if below < math.inf else "")
+        raise ConfigError(f"{type(owner).__name__} needs {name} to be a finite number {wanted}, but got {number!r}.")

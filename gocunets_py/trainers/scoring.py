@@ -1,0 +1,130 @@
+"""From a loss's terms to its mean, for a trainer and for a loop of your own."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..backends.handler import Handler
+from ..data.dataset import require_finite
+from ..errors import ConfigError, ShapeError
+from ..layers.context import Sketch
+from ..layers.passes import as_volumes, direct_tracer
+from ..ops.elementwise import cast, full, where, widen
+from ..ops.graph import Value, placeholder
+from ..ops.movement import broadcast
+from ..ops.reduction import reduce
+from ..planner.differentiate import gradients
+from ..planner.trace import Plan
+from ..tensor.dtypes import FLOAT32, FLOAT64, as_numbers, is_float
+from ..tensor.layout import Shape
+from ..tensor.volume import Form, Volume
+
+if TYPE_CHECKING:
+    from .losses import Loss
+
+
+class LossValue:
+    """A loss that may still be on the device. `float()` waits for it."""
+
+    __slots__ = ("__weakref__", "_fetch", "_number")
+
+    def __init__(self, fetch: Callable[[], float]) -> None:
+        self._fetch: Callable[[], float] | None = fetch
+        self._number = 0.0
+
+    def _settle(self, number: float) -> None:
+        self._number, self._fetch = float(number), None
+
+    def __float__(self) -> float:
+        if self._fetch:
+            self._settle(self._fetch())
+        return self._number
+
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification)
+
+    def __repr__(self) -> str:
+        return repr(float(self))
+
+
+class Score(NamedTuple):
+    """A batch's mean loss is `total / weight`. `seed` is that mean's gradient with respect to `terms`."""
+
+    terms: Value
+    seed: Value
+    total: Value
+    weight: Value
+
+    @property
+    def mean(self) -> Value:
+        return where(self.weight == 0, 0, self.total / self.weight)
+
+
+def everything(x: Value) -> Value:
+    return cast(reduce(widen(x), "add", keepdims=False), FLOAT64)
+
+
+def score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
+    terms = tracer.apply(loss, [widen(y), target])
+    if not isinstance(terms, Value) or not is_float(terms.dtype):
+        raise ConfigError(f"{loss._label()} must return one floating-point value from apply, but gave {terms!r}.")
+    total, weights = everything(terms), loss._weights(y, target)
+    if weights is None:
+        # Weighted by sample, whether the loss gives a term for each cell or has taken the mean itself.
+        samples, count = y.shape[0] if y.ndim else 1, max(terms.size, 1)
+        seed = full(terms.shape, 1 / count, terms.dtype)
+        return Score(terms, seed, total * (samples / count), full((), samples, FLOAT64))
+    weight = everything(weights)
+    return Score(terms, broadcast(cast(where(weight == 0, 0, 1 / weight), terms.dtype), terms.shape), total, weight)
+
+
+def checked_targets(loss: "Loss", targets: Any, output: Shape) -> np.ndarray:
+    """`output` is the shape of a batch of any size."""
+    array = as_numbers(targets)
+    if not array.ndim:
+        raise ShapeError("Targets need an axis of samples, but got a single number.")
+    Sketch().apply(loss, [placeholder(output, FLOAT32), placeholder(output[:1] + array.shape[1:], array.dtype)])
+    require_finite(array, "the targets")
+    return loss._check_targets(array, output)
+
+
+class CheckedVolumes:
+    """Checks targets that are already on the device. That waits for it, so each is checked once until it changes."""
+
+    def __init__(self) -> None:
+        self._seen: weakref.WeakKeyDictionary[Volume, tuple[int, Shape]] = weakref.WeakKeyDictionary()
+
+    def check(self, loss: "Loss", target: Volume, output: Shape) -> None:
+        if self._seen.get(target) != (target._memory.version, output):
+            checked_targets(loss, target.to_numpy(), output)
+            self._seen[target] = (target._memory.version, output)
+
+
+def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[LossValue, Volume]:
+    (y,) = as_volumes(h, [y], loss._label(), "the outputs")
+    if isinstance(target, Volume):
+        as_volumes(h, [target], loss._label(), "the target")
+    if np.shape(target)[:1] != y.shape[:1]:
+        raise ShapeError(f"{loss._label()} needs one target a sample, but got {y.shape} and {np.shape(target)}.")
+    if isinstance(target, Volume):
+        loss._passes.get("checked", CheckedVolumes).check(loss, target, y.shape)
+    else:
+        target = Volume.from_numpy(h, checked_targets(loss, target, y.shape))
+    value, dy = (
+        Volume._empty(h, Form.dense((), FLOAT64)),
+        Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout),
+    )
+
+    def plan() -> Plan:
+        tracer = direct_tracer(h, y.layout, training=True)
+        outputs, targets, mean, gradient = (tracer.trace.argument(x._form) for x in (y, target, value, dy))
+        result = score(loss, tracer, outputs, targets)
+        tracer.trace.write(mean, result.mean)
+        tracer.trace.write(gradient, gradients([(result.terms, result.seed)], [outputs])[0])
+        return tracer.trace.compile(loss._space)
+
+    with h._turn():
+        loss._passes.get((h, y._form, y.layout, target._form), plan).run(y, target, value, dy)
+    return LossValue(lambda: float(value.to_numpy())), dy

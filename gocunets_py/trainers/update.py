@@ -1,0 +1,154 @@
+"""One update of all parameters: the check for non-finite gradients, clipping, penalties and the optimizer's rule."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..backends.handler import Handler, as_handler
+from ..errors import ConfigError
+from ..layers.parameter import Parameter
+from ..ops.elementwise import cast, expm1, full, minimum, sign, sqrt, where, widen
+from ..ops.graph import Value
+from ..ops.markers import keep
+from ..ops.reduction import reduce
+from ..planner.trace import Plan, Plans, Trace
+from ..tensor.dtypes import FLOAT64, wide
+from ..tensor.volume import Volume
+from .counters import Counters, Watch
+from .schedules import Schedule
+
+if TYPE_CHECKING:
+    from .optimizers import Optimizer
+
+COUNTERS = ("updates", "planned_updates", "streak")
+
+
+class Memory:
+    """What an optimizer remembers. Parameters that first come together share a count of their updates."""
+
+    def __init__(self, h: Handler) -> None:
+        self._h = h
+        self.slots: dict[tuple[Parameter, str], Volume] = {}
+        self.ages: dict[Parameter, Volume] = {}
+
+    def admit(self, parameters: Iterable[Parameter]) -> None:
+        if new := [parameter for parameter in parameters if parameter not in self.ages]:
+            self.ages |= dict.fromkeys(new, Volume.zeros(self._h, (), dtype=FLOAT64))
+
+    def slot(self, parameter: Parameter, name: str) -> Volume:
+        if (parameter, name) not in self.slots:
+            like = parameter.value
+            form = like._form._replace(dtype=wide(like.dtype))
+            self.slots[parameter, name] = Volume._empty(self._h, form, like.layout, zeroed=True)
+        return self.slots[parameter, name]
+
+    def forget(self) -> None:
+        with self._h._turn() as backend:
+            for volume in {*self.slots.values(), *self.ages.values()}:
+                backend.fill(volume.pointer, volume._form.nbytes, 0)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What an optimizer's rule gets for one parameter."""
+
+    rate: Value
+    warmed: Callable[[float], Value]  # `1 - decay ** updates`: how much of a running average is not its zero start
+    carry: Callable[[str, Callable[[Value], Value]], Value]  # replaces a remembered value, and gives the new one
+
+
+def check_steps_known(optimizer: "Optimizer", counters: Counters) -> None:
+    """Outside `fit`, a schedule that spans the run must say how long that is."""
+    if getattr(optimizer.rate, "steps", 0) is None and not counters.read()[0]["planned_updates"]:
+        raise ConfigError(f"{optimizer.rate} needs steps=, the run's length, which only fit can supply.")
+
+
+def write_update(
+    trace: Trace, optimizer: "Optimizer", memory: Memory, counters: Counters, gradients: Mapping[Parameter, Value]
+) -> Value:
+    """Adds the update to `trace`, and gives whether it is applied."""
+    memory.admit(gradients)
+    # A product with zero is NaN just for what is not finite, and unlike a sum of squares cannot overflow.
+    parts = [widen(g) * (widen(g) if optimizer.clip_norm else 0) for g in gradients.values()]
+    total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
+    finite = keep(total < math.inf)
+    updates, streak = trace.read(counters["updates"]), trace.read(counters["streak"])
+    trace.write(updates, where(finite, updates + 1, updates))
+    trace.write(streak, where(finite, 0, streak + 1))
+
+    if isinstance(schedule := optimizer.rate, Schedule):
+        steps = getattr(schedule, "steps", None)
+        rate = schedule._rate(updates, full((), steps, FLOAT64) if steps else trace.read(counters["planned_updates"]))
+    else:
+        rate = full((), schedule, FLOAT64)
+
+    for parameter, gradient in gradients.items():
+        weight = widen(trace.read(parameter.value))
+        gradient = cast(gradient, weight.dtype)
+        if optimizer.clip_norm:
+            gradient = gradient * keep(cast(minimum(optimizer.clip_norm / (sqrt(total) + 1e-6), 1), weight.dtype))
+        if optimizer.l1:
+            gradient = gradient + sign(weight) * optimizer.l1
+        if optimizer.l2:
+            gradient = gradient + weight * optimizer.l2
+        step = _step_for(parameter, trace, memory, rate, finite)
+        trace.write(parameter.value, where(finite, optimizer._updated(step, weight, gradient), weight))
+    return finite
+
+
+def _step_for(parameter: Parameter, trace: Trace, memory: Memory, rate: Value, finite: Value) -> Step:
+    dtype, age = wide(parameter.value.dtype), trace.read(memory.ages[parameter])
+    trace.write(age, where(finite, age + 1, age))
+
+    def warmed(decay: float) -> Value:
+        return keep(cast(-expm1((age + 1) * math.log(decay)), dtype)) if decay else full((), 1, dtype)
+
+    def carry(name: str, rule: Callable[[Value], Value]) -> Value:
+        old = trace.read(memory.slot(parameter, name))
+        new = rule(old)
+        trace.write(old, where(finite, new, old))
+        return new
+
+    return Step(keep(cast(rate, dtype)), warmed, carry)
+
+
+def _sum(values: list[Value]) -> Value:
+    """As a tree, so that many parameters do not make a deep expression."""
+    half = len(values) // 2
+    return _sum(values[:half]) + _sum(values[half:]) if half else values[0]
+
+
+class OwnLoop:
+    """The state behind `optimizer.step`."""
+
+    def __init__(self) -> None:
+        self._h: Handler | None = None
+        self._plans, self._watch = Plans[Plan](), Watch()
+
+    def step(self, optimizer: "Optimizer", given: Any) -> None:
+        items = given.values() if isinstance(given, Mapping) else given
+        parameters = list(items) if isinstance(items, Iterable) else [items]
+        if not all(isinstance(parameter, Parameter) for parameter in parameters):
+            raise ConfigError("optimizer.step takes parameters, such as net.parameters() or layer.parameters().")
+        trainable = tuple(dict.fromkeys(parameter for parameter in parameters if parameter._trainable))
+        if not parameters:
+            raise ConfigError("optimizer.step got no parameters. A layer has none until it is built.")
+        if not trainable:
+            return
+        if self._h is None:
+            self._h = as_handler(trainable[0].value._device)
+            self._memory, self._counters = Memory(self._h), Counters(self._h, *COUNTERS)
+        with self._h._turn():
+            self._plans.get(trainable, lambda: self._plan(optimizer, trainable)).run()
+            if self._watch.is_due():
+                self._watch.saw(self._counters, self._counters.read()[0]["streak"])
+
+    def _plan(self, optimizer: "Optimizer", parameters: tuple[Parameter, ...]) -> Plan:
+        assert self._h is not None
+        if any(parameter.value._device is not self._h for parameter in parameters):
+            raise ConfigError("One optimizer cannot update parameters on several handlers. Make one for each.")
+        check_steps_known(optimizer, self._counters)
+        trace = Trace(self._h, self._h._backend.layout)
+        write_update(trace, optimizer, self._memory, self._counters, {p: trace.read(p.grad) for p in parameters})
+        return trace.compile()

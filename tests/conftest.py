@@ -1,0 +1,41 @@
+"""The `handler` fixture runs a test on every backend that works here, or on those named by `--backend`."""
+
+import os
+
+import pytest
+
+from gocunets_py.backends.cudnn import libraries
+from gocunets_py.backends.handler import BACKENDS, Handler
+from tests.emulator import EmulatedBackend
+
+BACKENDS["emulated"] = EmulatedBackend
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", help="test only this backend, which must work; may be repeated")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*backends): run on these backends alone")
+    # Tests neither read nor fill the user's own cache. This one is kept, because compiling dominates their time.
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "kernels")
+
+
+def _backends(config):
+    found = ["reference", "cpu", "emulated", *["cudnn"] * bool(libraries.extra())]
+    return config.getoption("backend") or found
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("only")
+        names = [name for name in _backends(metafunc.config) if not only or name in only.args]
+        absent = pytest.param(None, marks=pytest.mark.skip(reason=f"needs the backend {only and only.args[0]}"))
+        metafunc.parametrize("backend", names or [absent], scope="session")
+
+
+@pytest.fixture(scope="session")
+def handler(backend):
+    """Shared by all tests. One that needs options, a fresh seed or `close` makes its own from `backend`."""
+    with Handler(backend) as h:
+        yield h
