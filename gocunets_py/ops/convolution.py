@@ -1,10 +1,11 @@
 """Convolution's three passes, of any rank."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -82,8 +83,8 @@ class Conv(Op):
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
         g = self.geometry
         n, per_group_in, per_group_out = g.x[0], g.w[1], g.w[0] // g.groups
-        x = np.zeros((n, g.groups, per_group_in, *g.padded[2:]))
-        w = np.zeros((g.groups, per_group_out, *g.w[1:]))
+        x: Any = np.zeros((n, g.groups, per_group_in, *g.padded[2:]))
+        w: Any = np.zeros((g.groups, per_group_out, *g.w[1:]))
         y = np.zeros((n, g.groups, per_group_out, *g.y[2:]))
         interior = x[(..., *g.interior)]
         given = {"forward": (interior, w), "backward_data": (y, w), "backward_weights": (interior, y)}
@@ -91,14 +92,15 @@ class Conv(Op):
             target[...] = array.reshape(target.shape)
         space = list(range(4, 4 + len(g.kernel)))
         x_axes, w_axes, y_axes = [0, 1, 2, *space], [1, 3, 2], [0, 1, 3, *space]
+        contract: Any = functools.partial(np.einsum, optimize=True)
         for tap, cells in g.taps():
             x_tap, w_tap = x[(..., *cells)], w[(..., *tap)]
             if self.direction == "forward":
-                y += np.einsum(x_tap, x_axes, w_tap, w_axes, y_axes, optimize=True)
+                y += contract(x_tap, x_axes, w_tap, w_axes, y_axes)
             elif self.direction == "backward_data":
-                x_tap += np.einsum(y, y_axes, w_tap, w_axes, x_axes, optimize=True)
+                x_tap += contract(y, y_axes, w_tap, w_axes, x_axes)
             else:
-                w_tap += np.einsum(x_tap, x_axes, y, y_axes, w_axes, optimize=True)
+                w_tap += contract(x_tap, x_axes, y, y_axes, w_axes)
         return {"forward": y, "backward_data": interior, "backward_weights": w}[self.direction].reshape(node.shape)
 
     def gradient(self, node: Value, dy: Value) -> Gradients:
