@@ -174,7 +174,7 @@ class Conv(_Convolution):
 class ConvTranspose(_Convolution):
     """The adjoint of `Conv`. `weight` is `(C, out_channels / groups, *kernel)`.
 
-    An axis of n cells becomes `(n - 1) * stride + dilated kernel - padding + output_padding`; with "same", `n * stride`.
+    n cells become `(n - 1) * stride + dilated kernel - padding + output_padding`; with "same", `n * stride`.
 
     >>> ConvTranspose(16, 2, stride=2)  # doubles the height and the width
     """

@@ -45,7 +45,7 @@ class BatchNorm(Layer):
             return (widen(x) - mean) * (scale / sqrt(variance + self.config.eps)) + shift
         if n == 1:
             raise ShapeError(
-                f"needs more than one value a channel to train, but got {x.shape}. Use a larger batch or training=False."
+                f"needs more than one value a channel to train, but got {x.shape}. Use more samples or training=False."
             )
         y, mean, variance = normalize(x, axes, scale, shift, self.config.eps)
         momentum = self.config.momentum

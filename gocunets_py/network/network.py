@@ -167,7 +167,7 @@ class Network:
                 volumes[key].copy_from(array)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the graph, the weights and the classes as one safetensors file. A failure leaves the old file whole."""
+        """Writes the graph, weights and classes as one safetensors file. A failure leaves the old file whole."""
         with self._handler._turn():
             model_file.save(path, self._graph, self._classes)
 
