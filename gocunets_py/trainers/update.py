@@ -69,8 +69,8 @@ def write_update(
 ) -> Value:
     """Adds the update to `trace`, and gives whether it is applied."""
     memory.admit(gradients)
-    # A product with zero is NaN just for what is not finite, and unlike a sum of squares cannot overflow.
-    parts = [widen(g) * (widen(g) if optimizer.clip_norm else 0) for g in gradients.values()]
+    # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
+    parts = [cast(g, FLOAT64) ** 2 if optimizer.clip_norm else widen(g) * 0 for g in gradients.values()]
     total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
     finite = keep(total < math.inf)
     updates, streak = trace.read(counters["updates"]), trace.read(counters["streak"])
