@@ -1,0 +1,117 @@
+"""Optimizers and schedules against hand calculations. tests/peers compares them with PyTorch."""
+
+import numpy as np
+import pytest
+
+import gocunets_py as gn
+
+SGD, Adam, AdamW = gn.optimizers.SGD, gn.optimizers.Adam, gn.optimizers.AdamW
+Cosine, OneCycle, Step = gn.schedules.Cosine, gn.schedules.OneCycle, gn.schedules.Step
+
+
+def parameter(h, values):
+    return gn.Parameter(gn.Volume.from_numpy(h, np.float32(values)))
+
+
+def path(h, optimizer, start, gradients):
+    weight, visited = parameter(h, start), []
+    for gradient in gradients:
+        weight.grad.copy_from(np.float32(gradient))
+        optimizer.step([weight])
+        visited.append(weight.value.to_numpy())
+    return np.array(visited)
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: SGD(0.1), [0.8, 1.2]),
+        (lambda: SGD(0.1, momentum=0.5), [0.8, 1.1]),  # velocities 2, -3
+        (lambda: SGD(0.1, momentum=0.5, nesterov=True), [0.7, 1.25]),
+        (lambda: SGD(0.1, l2=0.5), [0.75, 1.1125]),
+        (lambda: SGD(1, l1=0.5), [-1.5, 3]),
+        (lambda: SGD(0.1, clip_norm=3), [0.8, 1.1]),
+        (lambda: Adam(0.1, betas=(0.5, 0.5)), [0.9, 0.9 + 0.1 * 2 / 12**0.5]),  # corrected: mean -2, square 12
+        (lambda: Adam(0.1, betas=(0, 0), eps=2), [0.95, 0.95 + 0.4 / 6]),
+        (lambda: AdamW(0.1, betas=(0, 0), weight_decay=2), [0.7, 0.66]),
+    ],
+)
+def test_two_updates(handler, make, expected):
+    np.testing.assert_allclose(path(handler, make(), [1], [[2], [-4]])[:, 0], expected, rtol=2e-6)
+
+
+def test_clipping_takes_the_norm_of_all_parameters_together(handler):
+    a, b = parameter(handler, [0]), parameter(handler, [[0, 0]])
+    a.grad.copy_from([3])
+    b.grad.copy_from([[0, 4]])
+    SGD(1, clip_norm=1).step({"a": a, "b": b, "a again": a})
+    np.testing.assert_allclose([*a.value.to_numpy(), *b.value.to_numpy()[0]], [-0.6, 0, -0.8], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        (Step(0.1, every=1), [0.1, 0.01, 0.001, 0.0001]),
+        (Step(1, every=2, factor=0.5), [1, 1, 0.5, 0.5, 0.25]),
+        (Cosine(1, steps=3), [1, 0.75, 0.25, 0, 0]),
+        (Cosine(1, steps=4, warmup=2, final=0.5), [0.5, 1, 1, 0.75, 0.5, 0.5]),
+        (OneCycle(1, steps=10), [0.04, 0.52, 1, 0.950485, 0.811746]),
+    ],
+    ids=str,
+)
+def test_a_replayed_update_follows_its_schedule(handler, schedule, rates):
+    visited = path(handler, SGD(schedule), [1], [[1]] * len(rates))[:, 0]
+    np.testing.assert_allclose(visited, 1 - np.cumsum(rates), atol=2e-6)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 10])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_step_that_is_not_finite_is_as_if_left_out(handler, bad, clip_norm):
+    def visited(*gradients):
+        return path(handler, AdamW(Step(0.1, every=1, factor=0.5), clip_norm=clip_norm), [1, 2], gradients)
+
+    with_it, without = visited([1, 2], [3, bad], [-1, 5]), visited([1, 2], [-1, 5])
+    np.testing.assert_array_equal(with_it, without[[0, 0, 1]])
+
+
+def test_huge_finite_gradients_are_clipped_and_not_skipped(handler):
+    np.testing.assert_allclose(path(handler, SGD(1, clip_norm=1), [0, 0], [[3e30, 4e30]]), [[-0.6, -0.8]], rtol=1e-5)
+
+
+def test_25_bad_steps_in_a_row_raise(handler):
+    bad = [[np.nan]] * 24
+    assert path(handler, SGD(1), [0], [*bad, [1], *bad])[-1] == -1
+    with pytest.raises(gn.DivergedError, match="25 steps"):
+        path(handler, SGD(1), [0], [[1]] * 7 + bad + [[np.nan]])
+
+
+@pytest.mark.only("reference")
+def test_wrong_calls(handler):
+    with pytest.raises(gn.ConfigError, match="steps="):
+        SGD(OneCycle(0.1)).step([parameter(handler, [1])])
+    with pytest.raises(gn.ConfigError, match="takes parameters"):
+        SGD(0.1).step([np.zeros(3)])
+    with pytest.raises(gn.ConfigError, match="until it is built"):
+        SGD(0.1).step(gn.layers.Dense(3).parameters())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: SGD(-1),
+        lambda: SGD("fast"),
+        lambda: SGD(float("nan")),
+        lambda: SGD(0.1, momentum=1),
+        lambda: SGD(0.1, nesterov=True),
+        lambda: SGD(0.1, clip_norm=0),
+        lambda: Adam(0.1, betas=0.9),
+        lambda: Adam(0.1, betas=(0.9, 1)),
+        lambda: AdamW(0.1, weight_decay=-1),
+        lambda: OneCycle(0.1, steps=0),
+        lambda: Cosine(0.1, warmup=0.5),
+        lambda: Step(0.1, every=0),
+    ],
+)
+def test_bad_options(make):
+    with pytest.raises(gn.ConfigError):
+        make()
