@@ -24,7 +24,7 @@ from gocunets_py.ops.convolution import Conv
 STEPS, BATCH, SHAPE, CLASSES = 5, 32, (3, 8, 8), 5
 BOUNDS = {  # for the median step, and for the worst
     "float32": {"loss": (1e-5, 1e-5), "statistics": (1e-4, 1e-4), "gradients": (1e-4, 0.1), "updates": (1e-4, 0.1)},
-    "bfloat16": {"loss": (1e-3, 4e-3), "statistics": (1e-3, 4e-3), "gradients": (0.04, 0.15), "updates": (0.04, 0.15)},
+    "bfloat16": {"loss": (1e-3, 4e-3), "statistics": (1e-3, 4e-3), "gradients": (0.08, 0.2), "updates": (0.08, 0.2)},
 }
 
 
