@@ -32,7 +32,8 @@ class Trial:
         random = np.random.default_rng(0)
         for x, pointer in zip(node.inputs, self._pointers):
             pattern = (random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
-            backend.upload(pointer, np.resize(pattern, x.size).view(np.uint8))
+            for start in range(0, x.nbytes, pattern.nbytes):
+                backend.upload(pointer + start, pattern.view(np.uint8)[: x.nbytes - start])
         self._expected = self._output(trusted)
         sample = self._expected[:: 1 + node.size // PATTERN].astype(np.float64)
         self._typical = math.sqrt(np.mean(sample * sample))
@@ -46,22 +47,29 @@ class Trial:
         return backend.download(out, self._node.nbytes).view(self._node.dtype)
 
     def is_right(self, kernel: Kernel) -> bool:
-        output, dtype = self._output(kernel), wide(self._node.dtype)
+        output, dtype, bits = self._output(kernel), wide(self._node.dtype), f"u{self._node.dtype.itemsize}"
         for start in range(0, output.size, CHUNK):
-            got, want = (array[start : start + CHUNK].astype(dtype) for array in (output, self._expected))
+            got, want = (array[start : start + CHUNK] for array in (output, self._expected))
+            unequal = np.flatnonzero(got.view(bits) != want.view(bits))  # few, in the types that NumPy is slow at
+            got, want = got[unequal].astype(dtype), want[unequal].astype(dtype)
             with np.errstate(invalid="ignore"):
                 if not (abs(got - want) <= self._tolerance * (abs(want) + self._typical)).all():
                     return False
         return True
 
-    def seconds(self, kernel: Kernel, to_beat: float = math.inf) -> float:
-        """One launch's time. A kernel that is far behind `to_beat` gets only a rough figure."""
+    def launcher(self, kernel: Kernel) -> Callable[..., None]:
+        """A function that runs `kernel` on the trial's operands, a given number of times."""
         scratch = self._backend.allocate(kernel.scratch_bytes)
 
         def launch(times: int = 1) -> None:
             for _ in range(times):
                 kernel.launch(self._pointers, scratch.pointer, False)
 
+        return launch
+
+    def seconds(self, kernel: Kernel, to_beat: float = math.inf) -> float:
+        """One launch's time. A kernel that is far behind `to_beat` gets only a rough figure."""
+        launch = self.launcher(kernel)
         launch()  # the first also loads its code
         rough = self._time(launch)
         if rough > 3 * to_beat + 3e-4:

@@ -36,10 +36,14 @@ def pinned(op: Conv, candidates: Sequence[C]) -> list[C]:
     """Those of `candidates` that the operation's pin allows. All of them can serve it, under the handler's limits."""
     allowed = [candidate for candidate in candidates if op.pin in (None, candidate.name, candidate.family)]
     if not allowed:
-        others = ", ".join(f"{candidate.name} ({candidate.family})" for candidate in candidates)
-        asked = "No algorithm can" if op.pin is None else f"The pinned algorithm {op.pin!r} cannot"
-        raise ConfigError(
-            f"{asked} serve the {op.direction} pass of a convolution of {op.geometry.x} with the weights "
-            f"{op.geometry.w}. " + (f"These can: {others}." if others else "Raise the Handler's workspace_limit.")
-        )
+        raise no_algorithm(op, candidates)
     return allowed
+
+
+def no_algorithm(op: Conv, candidates: Sequence[Candidate]) -> ConfigError:
+    others = ", ".join(f"{candidate.name} ({candidate.family})" for candidate in candidates)
+    asked = "No algorithm can" if op.pin is None else f"The pinned algorithm {op.pin!r} cannot"
+    return ConfigError(
+        f"{asked} serve the {op.direction} pass of a convolution of {op.geometry.x} with the weights "
+        f"{op.geometry.w}. " + (f"These can: {others}." if others else "Raise the Handler's workspace_limit.")
+    )

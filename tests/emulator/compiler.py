@@ -20,6 +20,7 @@ from gocunets_py.backends.gpu.tiling import THREADS
 HERE = Path(__file__).parent
 CACHE = platformdirs.user_cache_path("gocunets_py-emulator")
 HEADER = (HERE / "cuda.h").read_text()
+WARPS = (HERE / "warps.h").read_text()
 KERNEL_FLAGS = (
     "-O0 -fwrapv -fvisibility=hidden -fno-exceptions -fno-asynchronous-unwind-tables -fno-plt -nostdlib -lgcc "
     "-fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0 --param=asan-stack=0 "
@@ -68,12 +69,13 @@ def _wrapped(code, key):
     """The kernel after its prelude, with an entry point and its own section for shared memory."""
     types = ["char", "unsigned", *(stored_type(x.dtype) for x in code.buffers)]
     arguments = ", ".join(f"({name}*)ranges[{2 * i}]" for i, name in enumerate(types))
+    body = code.source.removeprefix(prelude()).replace("using Octet =", f"{WARPS}\nusing Octet =")
     return f"""
 #undef __shared__
 #define __shared__ static __attribute__((section("shared_{key}"), used))
 #define {code.name} kernel_{key}
 namespace space_{key} {{
-{code.source.removeprefix(prelude())}
+{body}
 }}
 #undef {code.name}
 extern "C" {{

@@ -1,25 +1,25 @@
 """One NVIDIA GPU."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...errors import BackendError, OutOfMemoryError
 from ...ops.convolution import Conv
-from ...ops.graph import Value
+from ...ops.graph import Value, ancestors
+from ...planner.algorithms import Algorithm
 from ...planner.backend import Options
 from ...planner.bind import Kernel
+from ...planner.lower import is_product
 from ...tensor.device import Memory
-from ..cache import DiskCache
 from ..gpu.backend import Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
-from ..gpu.tiling import THREADS
 from . import cublas, libraries, nvrtc
+from .launching import Loader
 from .plans import DnnHandle
 from .tuning import Tuner
 
@@ -32,7 +32,7 @@ class CudnnBackend(GpuBackend):
         self.options = options
         self._cuda = cuda = libraries.module("cupy").cuda
         cudnn = libraries.frontend()
-        self.failures = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
+        self.failures: tuple[type[Exception], ...] = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         try:
             if options.device >= (count := cuda.runtime.getDeviceCount()):
                 raise BackendError(f"There is no GPU {options.device}: this machine has {count}, counted from 0.")
@@ -44,12 +44,14 @@ class CudnnBackend(GpuBackend):
             raise BackendError(f"GPU {options.device} could not be opened: {error}") from error
         self.processors = properties["multiProcessorCount"]
         self.prefers_bfloat16 = properties["major"] >= 8
-        self._architecture = f"{properties['major']}{properties['minor']}"
+        # Earlier GPUs lack the instructions of our tiled convolutions, and with no room none is offered.
+        self.tile_memory = properties["sharedMemPerBlockOptin"] if properties["major"] >= 8 else 0
+        architecture = f"{properties['major']}{properties['minor']}"
         self.description = "{}, cuDNN {}, NVRTC {}.{}".format(
             properties["name"].decode(), cudnn.backend_version_string(), *nvrtc.version()
         )
         self.pool = cuda.MemoryPool()
-        self._cubins = DiskCache(self._architecture, nvrtc.version())
+        self._loader = Loader(architecture, self._streams, early=properties["major"] >= 9)
         self._functions: dict[str, Function] = {}
         self._tuner = Tuner(self)
 
@@ -115,30 +117,38 @@ class CudnnBackend(GpuBackend):
         self._streams[side].wait_event(event)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return functools.partial(self._graph(work).launch, self._streams[0])
+
+    def kernel_names(self, work: Callable[[], None]) -> str:
+        """A text that holds the name of each kernel that `work` launches."""
+        return self._graph(work).debug_dot_str()
+
+    def _graph(self, work: Callable[[], None]) -> Any:
         stream = self._streams[0]
         stream.begin_capture()
         try:
             work()
         finally:
             graph = stream.end_capture()
-        return functools.partial(graph.launch, stream)
+        return graph
 
     # ---- Kernels
 
     def load(self, codes: Sequence[KernelCode]) -> list[Function]:
-        new = {code.source: code.name for code in codes if code.source not in self._functions}
-        cubins = {source: self._cubins.get(source) for source in new}
-        missing = [source for source, cubin in cubins.items() if cubin is None]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            compiled = threads.map(lambda source: nvrtc.compile_kernel(source, self._architecture), missing)
-            for source, cubin in zip(missing, compiled):
-                cubins[source] = cubin
-                self._cubins.put(source, cubin)
-        for source, name in new.items():
-            module = self._cuda.Module()
-            module.load(cubins[source])
-            self._functions[source] = functools.partial(_launch, module.get_function(name), self._streams)
+        for code in codes:
+            if code.source not in self._functions:
+                self._functions[code.source] = self._loader.load(code)
         return [self._functions[code.source] for code in codes]
+
+    def prepare(self, nodes: Sequence[Value]) -> None:
+        self._tuner.prepare(node for node in nodes if isinstance(node.op, Conv))
+
+    def algorithms(self, node: Value) -> list[Algorithm]:
+        assert isinstance(node.op, Conv)
+        unpinned = replace(node.op, pins=(None, None, None))(*node.inputs)
+        lowered = self.lower(unpinned)
+        convolutions = [x for x in ancestors([] if lowered is None else [lowered], stop=is_product) if is_product(x)]
+        return self._tuner.algorithms(max([unpinned, *convolutions], key=lambda x: x.serial))
 
     @functools.cached_property
     def _blas_handles(self) -> list[cublas.BlasHandle]:
@@ -148,7 +158,3 @@ class CudnnBackend(GpuBackend):
         if isinstance(node.op, Conv):
             return self._tuner.kernel(node)
         return cublas.Gemm(node, self._blas_handles, tf32=self.options.tf32)
-
-
-def _launch(function: Any, streams: Sequence[Any], blocks: int, arguments: Sequence[int], side: bool) -> None:
-    function((blocks,), (THREADS,), tuple(map(np.uint64, arguments)), stream=streams[side])

@@ -9,16 +9,21 @@ from ...errors import BackendError
 
 
 @functools.cache
+def driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
 def driver_version() -> int | None:
     """The newest major CUDA version that the driver runs, or None where it has no GPU to offer."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        cuda = driver()
     except OSError:
         return None
     count, version = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return None
-    driver.cuDriverGetVersion(ctypes.byref(version))
+    cuda.cuDriverGetVersion(ctypes.byref(version))
     return version.value // 1000
 
 

@@ -58,6 +58,8 @@ class Plan:
 
 def plans(node: Value, handle: DnnHandle, *, tf32: bool, deterministic: bool) -> Iterator[Plan]:
     """Each plan that cuDNN can build, in the order of its heuristics. None of them is checked."""
+    if node.ndim > 5:
+        return
     cudnn = frontend()
     notes = cudnn.numerical_note
     barred = [notes.REDUCED_PRECISION_REDUCTION] + [notes.NONDETERMINISTIC] * deterministic

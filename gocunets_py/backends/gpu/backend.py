@@ -7,12 +7,14 @@ from typing import Any
 from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...ops.matrix import Matmul
+from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Program
 from ...planner.bind import Kernel, Task, bind
 from ...planner.fuse import Call
 from ...planner.lower import as_loops, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
 from ...planner.schedule import Bundle, Schedule
+from ...planner.trace import Plans
 from ...tensor.device import Memory
 from ...tensor.layout import Layout
 from .kernel_code import KernelCode, kernel_code
@@ -20,6 +22,9 @@ from .kernel_code import KernelCode, kernel_code
 # A product this small is over before a library's kernel has started, and as loops it fuses with its neighbours.
 SMALL_PRODUCT = 2**19
 MATRIX_UNIT_CHANNELS = 8
+LOOPS = Algorithm("loops", "direct", 0.0, 0, deterministic=True)  # a convolution as generated loops
+RUNS_BEFORE_CAPTURE = 2
+MAX_GRAPHS = 8  # fresh results go round a few addresses
 
 Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
 
@@ -54,6 +59,9 @@ class GpuBackend(ABC):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records `work` without running it, and gives a function that replays it in one launch."""
 
+    def prepare(self, nodes: Sequence[Value]) -> None:  # noqa: B027
+        """Sees all of a program's products before `product` is asked for each."""
+
     def lower(self, node: Value) -> Value | None:
         if isinstance(node.op, Matmul) and node.size * node.inputs[0].shape[not node.op.transpose_a] <= SMALL_PRODUCT:
             return as_loops(node)
@@ -61,6 +69,7 @@ class GpuBackend(ABC):
             return None
         rank = len(node.op.geometry.kernel)
         if rank > 3:
+            pinned(node.op, [LOOPS])
             return as_loops(node)
         if rank == 1:
             return widen_rank(node)
@@ -74,6 +83,7 @@ class GpuBackend(ABC):
         works = [launch.work for launch in schedule.launches]
         codes = {work: kernel_code(work, schedule, self.processors) for work in works if isinstance(work, Bundle)}
         functions = dict(zip(codes, self.load(list(codes.values()))))
+        self.prepare([work.value for work in works if isinstance(work, Call)])
         return [
             (self.product(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()])
             if isinstance(work, Call)
@@ -97,26 +107,30 @@ class LoopKernel:
         self._function(self._blocks, (scratch, self._tickets[side], *pointers), side)
 
 
+class _Graph:
+    runs = 0
+    replay: Callable[[], None] | None = None
+
+
 class GpuExecutable:
-    """Launches its tasks one by one, until it is run twice on the same addresses. From then on it is one graph."""
+    """Launches its tasks one by one, until it meets the same addresses a third time. From then on it is one graph."""
 
     def __init__(self, backend: GpuBackend, tasks: list[Task], workspace_bytes: int) -> None:
         self.tasks, self.workspace_bytes = tasks, workspace_bytes
-        self._backend = backend
-        self._bases: list[int] = []
-        self._replay: Callable[[], None] | None = None
+        self._backend, self._graphs = backend, Plans[_Graph](MAX_GRAPHS)
+        self._is_one_launch = len(tasks) < 2 and all(isinstance(task.kernel, LoopKernel) for task in tasks)
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:
-        bases = [*pointers, workspace]
-        if bases != self._bases or len(self.tasks) < 3:
-            self._bases, self._replay = bases, None
-            self._launch()
-            return
-        if self._replay is None:
-            self._replay = self._backend.capture(self._launch)
-        self._replay()
+        bases = (*pointers, workspace)
+        graph = self._graphs.get(bases, _Graph)
+        if graph.replay is None:
+            graph.runs += 1
+            if graph.runs <= RUNS_BEFORE_CAPTURE or self._is_one_launch:
+                return self._launch(bases)
+            graph.replay = self._backend.capture(lambda: self._launch(bases))
+        graph.replay()
 
-    def _launch(self) -> None:
+    def _launch(self, bases: Sequence[int]) -> None:
         backend = self._backend
         ends: dict[int, Any] = {}
         for position, task in enumerate(self.tasks):
@@ -124,6 +138,6 @@ class GpuExecutable:
                 backend.wait(False, ends.pop(earlier))
             if task.side:
                 backend.wait(True, backend.mark(False))
-            task.launch(self._bases, task.side)
+            task.launch(bases, task.side)
             if task.side:
                 ends[position] = backend.mark(True)

@@ -6,11 +6,11 @@ from ...ops.graph import Input, Value
 from ...planner.backend import Program
 from ...planner.lower import as_loops
 from ...tensor.volume import Form
-from .backend import GpuBackend
+from .backend import LOOPS, GpuBackend
 
 
 class DirectKernel:
-    name = "direct"
+    name = LOOPS.name
 
     def __init__(self, backend: GpuBackend, node: Value) -> None:
         a, b, out = (Input(Form.dense(x.shape, x.dtype, backend.layout))() for x in (*node.inputs, node))

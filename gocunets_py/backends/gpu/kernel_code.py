@@ -28,6 +28,7 @@ class KernelCode:
     blocks: int
     scratch_bytes: int
     tickets: int
+    dynamic_shared_bytes: int = 0
 
 
 def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCode:
@@ -49,13 +50,14 @@ def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCo
     bounds = f"__launch_bounds__(THREADS, {BLOCKS_PER_PROCESSOR})"
     lines.append(f'extern "C" __global__ void {bounds} {name}(char* scratch, unsigned* tickets{parameters}) {{')
     lines.append(f"__shared__ Vector<char, 16> shared[{max(loop.shared_bytes for loop in loops) // 16 + 1}];")
+    lines.append("const unsigned block = block_after_earlier_kernels();")
     blocks = scratch = tickets = 0
     # Reductions go first: they end in a serial fold, which the other loops can hide.
     for loop in sorted(loops, key=lambda loop: not loop.shared_bytes):
         buffers = "".join(f", b{slots[x]}" for x in loop.buffers)
-        arguments = f"blockIdx.x - {blocks}, shared[0].at, scratch + {scratch}, tickets + {tickets}{buffers}"
+        arguments = f"block - {blocks}, shared[0].at, scratch + {scratch}, tickets + {tickets}{buffers}"
         blocks, tickets = blocks + loop.blocks, tickets + loop.tickets
         scratch += -(-loop.scratch_bytes // 16) * 16
-        lines.append(f"if (blockIdx.x < {blocks}) return {spaces[loop.source]}::run({arguments});")
+        lines.append(f"if (block < {blocks}) return {spaces[loop.source]}::run({arguments});")
     lines.append("}")
     return KernelCode(name, "\n".join(lines), list(slots), blocks, scratch, tickets)

@@ -6,6 +6,16 @@
 constexpr unsigned THREADS = 256;
 constexpr unsigned PITCH = THREADS + 4;  // keeps one thread's lanes in different banks of shared memory
 
+// A kernel may be started before the one ahead of it has ended. All that it does hangs on this number, so nothing,
+// not even a load of read-only memory, can be moved ahead of the wait.
+DEVICE unsigned block_after_earlier_kernels() {
+  unsigned block = blockIdx.x;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : "+r"(block) : : "memory");
+#endif
+  return block;
+}
+
 // ---- 16-bit floats are only stored. In registers they are floats that have been rounded.
 
 struct bf16 { unsigned short bits; };

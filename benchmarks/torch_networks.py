@@ -1,0 +1,84 @@
+"""The networks of `networks.py`, in PyTorch."""
+
+import torch
+from torch import nn
+
+
+class Joined(nn.Module):
+    """`join` of what each branch makes of the input."""
+
+    def __init__(self, join, *branches):
+        super().__init__()
+        self.join, self.branches = join, nn.ModuleList(branches)
+
+    def forward(self, x):
+        return self.join(*[branch(x) for branch in self.branches])
+
+
+def concatenated(*parts):
+    return torch.cat(parts, 1)
+
+
+def normed(ins, outs, kernel=3, stride=1, groups=1):
+    return [nn.Conv2d(ins, outs, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outs)]
+
+
+def unit(*arguments):
+    return [*normed(*arguments), nn.ReLU()]
+
+
+def head(channels, classes):
+    return [Joined(lambda x: x.mean((2, 3)), nn.Identity()), nn.Linear(channels, classes)]
+
+
+def fashion_cnn():
+    features = [*unit(1, 32), nn.MaxPool2d(2), *unit(32, 64), nn.MaxPool2d(2), nn.Flatten()]
+    return [*features, nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)]
+
+
+def resnet20():
+    layers, ins = unit(3, 16), 16
+    for outs in [16] * 3 + [32] * 3 + [64] * 3:
+        body = nn.Sequential(*unit(ins, outs, 3, outs // ins), *normed(outs, outs))
+        shortcut = nn.Sequential(*(normed(ins, outs, 1, 2) if outs > ins else []))
+        layers, ins = [*layers, Joined(torch.add, body, shortcut), nn.ReLU()], outs
+    return layers + head(64, 10)
+
+
+def inception_mini():
+    def mix(ins, w):
+        branches = unit(ins, w, 1), unit(ins, w, 1) + unit(w, 2 * w), unit(ins, w // 2, 1) + unit(w // 2, w, 5)
+        return Joined(concatenated, *(nn.Sequential(*branch) for branch in branches))
+
+    return [*unit(3, 32), mix(32, 16), nn.MaxPool2d(2), mix(64, 32), nn.MaxPool2d(2), mix(128, 64), *head(256, 10)]
+
+
+def resnet9():
+    def residual(c):
+        return Joined(torch.add, nn.Identity(), nn.Sequential(*unit(c, c), *unit(c, c)))
+
+    layers = [*unit(3, 64), *unit(64, 128), nn.MaxPool2d(2), residual(128), *unit(128, 256), nn.MaxPool2d(2)]
+    return [*layers, *unit(256, 512), nn.MaxPool2d(2), residual(512), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(512, 10)]
+
+
+def mobile():
+    layers = unit(3, 20, 5, 2)
+    for ins, outs, stride in [(20, 36, 1), (36, 52, 2), (52, 88, 1), (88, 120, 2)]:
+        layers += unit(ins, ins, 3, stride, ins) + unit(ins, outs, 1)
+    return layers + head(120, 7)
+
+
+def unet():
+    def twice(ins, outs):
+        return unit(ins, outs) + unit(outs, outs)
+
+    def around(c, below):
+        down = nn.Sequential(nn.MaxPool2d(2), *twice(c, 2 * c), *below, nn.ConvTranspose2d(2 * c, c, 2, 2))
+        return [Joined(concatenated, down, nn.Identity()), *twice(2 * c, c)]
+
+    return [*twice(3, 16), *around(16, around(32, [])), nn.Conv2d(16, 5, 1)]
+
+
+def build(name):
+    makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet)
+    return nn.Sequential(*{make.__name__: make for make in makers}[name.replace("-", "_")]())

@@ -1,0 +1,88 @@
+"""Compiling kernels in the background, and launching them through the driver."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from ctypes import c_uint, c_uint64, c_void_p
+from typing import Any
+
+from ...errors import BackendError
+from ..cache import DiskCache
+from ..gpu.kernel_code import KernelCode
+from ..gpu.tiling import THREADS
+from . import libraries, nvrtc
+
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_EARLY_LAUNCH = (c_uint64 * 9)(6, 1)  # one CUlaunchAttribute: programmatic stream serialization, on
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("attribute_count", c_uint))
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gocunets-nvrtc")
+
+
+def _check(name: str, status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        libraries.driver().cuGetErrorString(status, ctypes.byref(text))
+        raise BackendError(f"The kernel {name} could not be launched: {(text.value or b'').decode()} ({status}).")
+
+
+class Loader:
+    """With `early`, a kernel's blocks are started while the one before ends, and wait at their first instruction."""
+
+    def __init__(self, architecture: str, streams: Sequence[Any], *, early: bool) -> None:
+        self._architecture, self._streams, self.early = architecture, streams, early
+        self._disk = DiskCache(architecture, nvrtc.version())
+
+    def load(self, code: KernelCode) -> "Function":
+        return Function(code, _compilers().submit(self._cubin, code.source), self._streams, self.early)
+
+    def _cubin(self, source: str) -> bytes:
+        cubin = self._disk.get(source)
+        if cubin is None:
+            cubin = nvrtc.compile_kernel(source, self._architecture)
+            self._disk.put(source, cubin)
+        return cubin
+
+
+class Function:
+    """It waits for the compiler only at its first launch, so that many kernels compile at once."""
+
+    def __init__(self, code: KernelCode, cubin: Future[bytes], streams: Sequence[Any], early: bool) -> None:
+        self._name, self._shared_bytes, self._cubin, self._streams = (
+            code.name,
+            code.dynamic_shared_bytes,
+            cubin,
+            streams,
+        )
+        self._arguments = (c_uint64 * (2 + len(code.buffers)))()
+        self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
+        addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)
+        self._extra = (c_void_p * 5)(_BUFFER_POINTER, addresses[0], _BUFFER_SIZE, addresses[1], None)
+        sizes, attributes = (code.blocks, 1, 1, THREADS, 1, 1, self._shared_bytes), ctypes.addressof(_EARLY_LAUNCH)
+        self._configs = [ctypes.pointer(_LaunchConfig(sizes, stream.ptr, attributes, early)) for stream in streams]
+        self._launch = libraries.driver().cuLaunchKernelEx
+
+    @functools.cached_property
+    def _handle(self) -> c_void_p:
+        self._module = libraries.module("cupy").cuda.Module()
+        self._module.load(self._cubin.result())
+        handle = c_void_p(self._module.get_function(self._name).ptr)
+        if self._shared_bytes:
+            _check(
+                self._name, libraries.driver().cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes)
+            )
+        return handle
+
+    def __call__(self, blocks: int, arguments: Sequence[int], side: bool) -> None:
+        self._arguments[:] = [*arguments]
+        if status := self._launch(self._configs[side], self._handle, None, self._extra):
+            _check(self._name, status)

@@ -1,0 +1,64 @@
+// Stand-ins for the tensor-core instructions, from NVIDIA's description of their fragments. Lanes meet at block-wide
+// barriers, so all warps must run the same sequence. Copies land only when they are awaited, as late as is allowed.
+#undef BLOCK_MEMORY
+#define BLOCK_MEMORY(name) __shared__ Vector<unsigned, 4> name[SHARED_BYTES / 16]
+#undef UNCHECKED
+#define UNCHECKED __attribute__((no_sanitize_address, noinline))
+using Words = Vector<unsigned, 4>;
+
+static struct Copy { Words* to; Words data; unsigned group; } copies[THREADS][160];
+static unsigned copy_count[THREADS], group_count[THREADS];
+static Words posted[THREADS], posted_b[THREADS];
+
+UNCHECKED void queue(Words* to, Words data) { copies[threadIdx.x][copy_count[threadIdx.x]++] = {to, data, group_count[threadIdx.x]}; }
+void start_copy(Words* to, const Words* from, bool real) {
+  Words data = *from;
+  *to = {~0u, ~0u, ~0u, ~0u};
+  queue(to, real ? data : Words{});
+}
+UNCHECKED void end_group_of_copies() { group_count[threadIdx.x]++; }
+template <int LATEST> UNCHECKED void await_all_groups_but() {
+  unsigned kept = 0, me = threadIdx.x;
+  for (unsigned i = 0; i < copy_count[me]; i++)
+    if (Copy copy = copies[me][i]; copy.group + LATEST < group_count[me]) *copy.to = copy.data;
+    else copies[me][kept++] = copy;
+  copy_count[me] = kept;
+}
+
+UNCHECKED const Words* post(Words a, Words b = {}) {
+  __syncthreads();
+  posted[threadIdx.x] = a, posted_b[threadIdx.x] = b;
+  __syncthreads();
+  return posted + threadIdx.x / 32 * 32;
+}
+UNCHECKED unsigned half(const Words& words, unsigned i) { return words.at[i / 2] >> i % 2 * 16 & 0xffff; }
+
+template <bool TRANSPOSED> UNCHECKED Words exchange_rows(Words mine) {
+  const Words* rows = post(mine);
+  unsigned lane = threadIdx.x % 32;
+  Words result = {};
+  for (unsigned matrix = 0; matrix < 4; matrix++)
+    for (unsigned i = 0; i < 2; i++) {
+      unsigned row = lane / 4, column = lane % 4 * 2 + i;
+      result.at[matrix] |= (TRANSPOSED ? half(rows[matrix * 8 + column], row) : half(rows[matrix * 8 + row], column)) << 16 * i;
+    }
+  return result;
+}
+template <bool TRANSPOSED> Words load_matrices(const Words* row) { return exchange_rows<TRANSPOSED>(*row); }
+
+UNCHECKED void multiply_16x16x8(float* sums, Words a, unsigned b0, unsigned b1) {
+  const Words *as = post(a, {b0, b1}), *bs = posted_b + threadIdx.x / 32 * 32;
+  for (unsigned i = 0; i < 4; i++)
+    for (unsigned k = 0; k < 16; k++) {
+      unsigned m = threadIdx.x % 32 / 4 + i / 2 * 8, n = threadIdx.x % 4 * 2 + i % 2;
+      unsigned short left = half(as[m % 8 * 4 + k % 8 / 2], (k / 8 * 2 + m / 8) * 2 + k % 2);
+      unsigned short right = half(bs[n * 4 + k % 8 / 2], k / 8 * 2 + k % 2);
+      sums[i] += decode(Element{left}) * decode(Element{right});
+    }
+}
+
+UNCHECKED unsigned swap_with_lane(unsigned word, unsigned flipped_bits) { return post({word})[threadIdx.x % 32 ^ flipped_bits].at[0]; }
+
+unsigned rounded(float x, bf16 out) { return encode(round_bf16(x), out), out.bits; }
+unsigned rounded(float x, f16 out) { return encode(x, out), out.bits; }
+unsigned round_pair(float first, float second) { return rounded(first, Element()) | rounded(second, Element()) << 16; }
