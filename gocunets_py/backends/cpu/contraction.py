@@ -175,8 +175,8 @@ class _Plan:
                     for strip in code.loops(outer_strips):
                         for row, height in code.blocks(rows.extent, self._height, row_blocks):
                             x, _, out = moved(corner, self._strip_axes, [*strip, row * self._height])
-                            tile = Tile(code, self._kind, height, width, self._lanes)
+                            tile = Tile(code, out, rows.c, height, width, self._lanes)
                             if not self._empty:
                                 tile.add_products(x, factor, walk, rows.a, columns.a, padded=self._packs)
-                            tile.store(out, rows.c, first)
+                            tile.store(first)
         return code.source()

@@ -5,6 +5,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
+from ..host import CACHE_LINE
+
 Int: TypeAlias = "Register | int"  # known when the code runs, or already now
 Span: TypeAlias = tuple[Int, Int]  # a start and a count
 
@@ -131,6 +133,11 @@ class Pointer:
         name = f"llvm.masked.{'gather' if self.address.lanes > 1 else 'load'}.{zeros.suffix}.{self.address.suffix}"
         return self._code.call(name, self.kind, mask.lanes, self.address, alignment, mask, zeros)
 
+    def prefetch(self, count: int = 1) -> None:
+        """Asks for the cache lines of `count` elements. It is only a hint, so any address will do."""
+        for offset in range(0, count, CACHE_LINE // _BYTES[self.kind]):
+            self._code.emit(f"call void @llvm.prefetch.p0({(self + offset).address}, i32 0, i32 3, i32 1)")
+
     def store(self, x: Register, stride: int = 1) -> None:
         """A vector of addresses scatters."""
         if x.lanes == 1 or (stride == 1 and self.address.lanes == 1):
@@ -158,6 +165,7 @@ class Code:
         return "\n".join(
             [
                 f"@zeros = private constant [{ZERO_BYTES} x i8] zeroinitializer, align 64",
+                "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)",
                 *self._declarations.values(),
                 "define void @run(ptr %bases, ptr %operands, i64 %item, i64 %thread) nounwind {",
                 "entry:",

@@ -81,7 +81,7 @@ def _erf_coefficients() -> list[float]:
     """Of the q for which erfc(x) is exp(x * q(x))."""
     q = np.vectorize(lambda x: math.log(math.erfc(x)) / x)
     fit = np.polynomial.Chebyshev.interpolate(q, 11, [0, _ERF_REACH])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return fit.convert(kind=np.polynomial.Polynomial).coef.real.tolist()
 
 
 def _erf(x: Register) -> Register:

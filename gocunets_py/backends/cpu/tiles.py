@@ -49,9 +49,14 @@ def vectors_of(columns: int, lanes: int) -> list[tuple[int, int]]:
 
 
 class Tile:
-    def __init__(self, code: Code, kind: str, rows: int, columns: int, lanes: int) -> None:
+    """Sums that are bound for `c`, whose rows are `c_row` apart."""
+
+    def __init__(self, code: Code, c: Pointer, c_row: int, rows: int, columns: int, lanes: int) -> None:
         self._code, self._rows, self._lanes, self._vectors = code, rows, lanes, vectors_of(columns, lanes)
-        self._sums = [code.constant(kind, 0, lanes)] * (rows * len(self._vectors))
+        self._c, self._c_row = c, c_row
+        self._sums = [code.constant(c.kind, 0, lanes)] * (rows * len(self._vectors))
+        for row in range(rows):
+            (c + row * c_row).prefetch(columns)
 
     def add_products(
         self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True
@@ -68,9 +73,9 @@ class Tile:
                     slot = row * len(factors) + i
                     sums[slot] = code.intrinsic("fmuladd", own, factors[i], sums[slot])
 
-    def store(self, c: Pointer, c_row: int, first: Register | bool = True) -> None:
+    def store(self, first: Register | bool = True) -> None:
         """Overwrites `c` if this is the `first` part of the sum, and else adds to it."""
-        cells = [(c + (row * c_row + start), n) for row in range(self._rows) for start, n in self._vectors]
+        cells = [(self._c + (row * self._c_row + start), n) for row in range(self._rows) for start, n in self._vectors]
         sums = self._sums
         for _ in self._code.when(not first if isinstance(first, bool) else ~first, sums):
             sums[:] = [x + place.load(n).resize(self._lanes) for x, (place, n) in zip(sums, cells)]

@@ -231,11 +231,11 @@ class _Correlation(_Tiling):
                     weights = shared + (panel * (self.points * self._weight_plane) + start * self._width)
                 # The last rows of a short block hold stale numbers. Their products are never read.
                 for point, rows in code.loops([(0, self.points), (0, (count + self._height - 1) // self._height)]):
-                    tile = Tile(code, self.kind, self._height, ceil_div(width, self.lanes) * self.lanes, self.lanes)
                     a = data + (point * self._data_plane + rows * (self._height * pitch) + start)
-                    tile.add_products(a, weights + point * self._weight_plane, [Step(depth, 1, self._width)], pitch)
                     c = results + (point * self._result_plane + rows * (self._height * self._width))
-                    tile.store(c, self._width, _is_first(chunk, 0))
+                    tile = Tile(code, c, self._width, self._height, ceil_div(width, self.lanes) * self.lanes, self.lanes)
+                    tile.add_products(a, weights + point * self._weight_plane, [Step(depth, 1, self._width)], pitch)
+                    tile.store(_is_first(chunk, 0))
             for t in code.loop(0, count):
                 target = self.cells(code, y + panel * self._width, self.result, first + t, outside)
                 restored = self.planes(results + t * self._width, self._result_plane)
@@ -308,14 +308,12 @@ class _Gradient(_Tiling):
             for point in code.loop(0, self.points):
                 for column, n in code.blocks(ins, width):
                     for row, m in code.blocks(outs, height):
-                        tile = Tile(code, self.kind, m, n, lanes)
-                        a, b = (
-                            errors + (point * error_plane + row * height),
-                            data + (point * data_plane + column * width),
-                        )
-                        tile.add_products(a, b, [Step(count, out_pitch, in_pitch)], 1, padded=False)
+                        a = errors + (point * error_plane + row * height)
+                        b = data + (point * data_plane + column * width)
                         c = sums + (point * sum_plane + row * (height * in_pitch) + column * width)
-                        tile.store(c, in_pitch, self.splits.size == 1 or _is_first(run, runs[0]))
+                        tile = Tile(code, c, in_pitch, m, n, lanes)
+                        tile.add_products(a, b, [Step(count, out_pitch, in_pitch)], 1, padded=False)
+                        tile.store(self.splits.size == 1 or _is_first(run, runs[0]))
         for row in code.loop(0, outs):
             for run, n in code.blocks(ins, CHANNEL_RUN):
                 corner = dw + (row * (math.prod(self.taps) * all_ins) + run * CHANNEL_RUN)
