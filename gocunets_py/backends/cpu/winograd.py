@@ -126,6 +126,13 @@ class _Tiling:
             source = self.cells(code, base + run * CHANNEL_RUN, images, tile)
             transform(code, matrices, source, self.planes(to + run * CHANNEL_RUN, plane), n, self.lanes)
 
+    def prefetch(self, base: Pointer, images: Images, tile: Int, tiles: int, step: Int, steps: int) -> None:
+        """Asks for one of `steps` shares of the memory that lies about `tiles` tiles, so that it comes in while we multiply."""
+        row, image = images.width * images.channels, images.height * images.width * images.channels
+        share = ceil_div(tiles * image, self.grid[1] * self.grid[2] * steps)
+        below = (len(self.to_data[0]) - images.top) * row
+        (base + (tile * image // (self.grid[1] * self.grid[2]) + step * share) + below).prefetch(min(share, 128))
+
     def padded(self, channels: int) -> int:
         whole = ceil_div(channels, self.lanes) * self.lanes
         return whole + SKEW * (whole % 256 == 0)
@@ -231,6 +238,10 @@ class _Correlation(_Tiling):
                     weights = shared + (panel * (self.points * self._weight_plane) + start * self._width)
                 # The last rows of a short block hold stale numbers. Their products are never read.
                 for point, rows in code.loops([(0, self.points), (0, (count + self._height - 1) // self._height)]):
+                    step = (panel * self.points + point) * (self._block // self._height) + rows
+                    steps = ceil_div(self.result.channels, self._width) * self.points * (self._block // self._height)
+                    self.prefetch(x, self.source, first + self._block, self._block, step, steps)
+                    self.prefetch(y, self.result, first + self._block, self._block, step, steps)
                     a = data + (point * self._data_plane + rows * (self._height * pitch) + start)
                     c = results + (point * self._result_plane + rows * (self._height * self._width))
                     tile = Tile(code, c, self._width, self._height, ceil_div(width, self.lanes) * self.lanes, self.lanes)
@@ -308,6 +319,10 @@ class _Gradient(_Tiling):
             for point in code.loop(0, self.points):
                 for column, n in code.blocks(ins, width):
                     for row, m in code.blocks(outs, height):
+                        step = (point * ceil_div(ins, width) + column) * ceil_div(outs, height) + row
+                        steps = self.points * ceil_div(ins, width) * ceil_div(outs, height)
+                        self.prefetch(x, self.source, first + count, self._runs.size, step, steps)
+                        self.prefetch(dy, self.result, first + count, self._runs.size, step, steps)
                         a = errors + (point * error_plane + row * height)
                         b = data + (point * data_plane + column * width)
                         c = sums + (point * sum_plane + row * (height * in_pitch) + column * width)
