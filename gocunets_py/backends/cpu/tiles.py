@@ -59,12 +59,17 @@ class Tile:
             (c + row * c_row).prefetch(columns)
 
     def add_products(
-        self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True
+        self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True, ahead: Sequence[tuple[Pointer, int]] = ()
     ) -> None:
-        """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`."""
+        """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`.
+
+        Each of `ahead` is memory that later tiles will read, and how much of it to ask for at each innermost step.
+        """
         code, lanes, sums = self._code, self._lanes, self._sums
         for indices in code.loops([(0, step.trips) for step in steps], sums, UNROLLED_STEPS):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
+            for start, rate in ahead:
+                (start + indices[-1] * rate).prefetch(rate)
             factors = [(b_here + start).load(lanes if padded else n).resize(lanes) for start, n in self._vectors]
             for row in range(self._rows):
                 x = None if a_column else (a_here + row * a_row).load().splat(lanes)

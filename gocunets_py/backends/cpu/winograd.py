@@ -160,8 +160,11 @@ class _Correlation(_Tiling):
         )
         self._block = ceil_div(most, self._height) * self._height
         self._blocks, panels = ceil_div(self.tiles, self._block), ceil_div(outs, self._width)
+        self._strips = ceil_div(self.tiles, self._height)
+        if self._blocks > machine.threads:
+            self._blocks = min(self._strips, ceil_div(self._blocks, machine.threads) * machine.threads)
         self._groups = Chunks([panels], ceil_div(panels, ceil_div(2 * machine.threads, self._blocks)))
-        self._depths = Chunks([ins], 64 if self._own_weights else 256)
+        self._depths = Chunks([ins], 64 if self._own_weights else 512)
         self._data_plane = self._block * self.padded(ins) + SKEW
         self._result_plane = self._block * self._width + SKEW
         self._weight_plane = (self._depths.size if self._own_weights else ins) * self._width + SKEW
@@ -223,8 +226,8 @@ class _Correlation(_Tiling):
         data = scratch + code.thread * own
         results = data + self.points * self._data_plane
         block, group = unflatten(code.item, [self._blocks, self._groups.count])
-        first, pitch = block * self._block, self.padded(ins)
-        count, outside = code.least(self._block, self.tiles - first), code.stack(self.kind, self._width)
+        first, end = (number * self._strips // self._blocks * self._height for number in (block, block + 1))
+        count, pitch, outside = code.least(end, self.tiles) - first, self.padded(ins), code.stack(self.kind, self._width)
         for t in code.loop(0, count):
             self.spread(code, self.to_data, x, self.source, first + t, data + t * pitch, self._data_plane, ins)
         for panel, width in code.blocks(self.result.channels, self._width, self._groups.spans(code, group)[0]):
@@ -245,7 +248,13 @@ class _Correlation(_Tiling):
                     a = data + (point * self._data_plane + rows * (self._height * pitch) + start)
                     c = results + (point * self._result_plane + rows * (self._height * self._width))
                     tile = Tile(code, c, self._width, self._height, ceil_div(width, self.lanes) * self.lanes, self.lanes)
-                    tile.add_products(a, weights + point * self._weight_plane, [Step(depth, 1, self._width)], pitch)
+                    b, ahead = weights + point * self._weight_plane, []
+                    if ins >= 128 and not self._own_weights:
+                        rate = ceil_div(self._width, self._block // self._height)
+                        ahead.append((b + self._weight_plane + rows * (rate * self._depths.size), rate))
+                    if ins >= 128:
+                        ahead.append((a + self._height * pitch, self._height))
+                    tile.add_products(a, b, [Step(depth, 1, self._width)], pitch, ahead=ahead)
                     tile.store(_is_first(chunk, 0))
             for t in code.loop(0, count):
                 target = self.cells(code, y + panel * self._width, self.result, first + t, outside)
