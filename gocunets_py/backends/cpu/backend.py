@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
 from ...planner.algorithms import Algorithm
@@ -14,6 +15,7 @@ from ..host import HostMemory
 from . import machine as machines
 from .algorithms import Chooser, multiplications
 from .compiler import LAYOUT, Planned, plan
+from .direct import padded_early
 from .machine import Machine
 from .pool import Pool
 from .stages import Runner, Stage, stages_of
@@ -39,13 +41,17 @@ class CpuBackend(HostMemory):
         operations = sum(value.size + multiplications(value) for value in ancestors(program.writes.values()))
         machine = replace(self._machine, quick=operations < QUICK_OPERATIONS)
 
-        def lower(node: Value) -> Value | None:
-            small = isinstance(node.op, Matmul) and (machine.quick or multiplications(node) <= SMALL_PRODUCT)
-            return as_loops(node) if small else None
-
         chooser = Chooser(self, self._options, self._pool)
-        planned = plan(apply_rule(program, lower), machine, lambda node: chooser.choose(node, machine))
+        program = apply_rule(program, lambda node: self._lower(node, machine))
+        planned = plan(program, machine, lambda node: chooser.choose(node, machine))
         return CpuExecutable(planned, machine, self._pool)
+
+    def _lower(self, node: Value, machine: Machine) -> Value | None:
+        if isinstance(node.op, Matmul) and (machine.quick or multiplications(node) <= SMALL_PRODUCT):
+            return as_loops(node)
+        if isinstance(node.op, Conv) and not machine.quick and self._options.workspace_limit is None:
+            return padded_early(node)
+        return None
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return Chooser(self, self._options, self._pool).algorithms(node, self._machine)

@@ -3,17 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...ops.convolution import Conv, Geometry
-from ...ops.graph import Value
+from ...ops.graph import Input, Value
 from ...ops.matrix import Matmul
 from ...ops.movement import pad
 from ...ops.windows import overlap_add, windows
-from ...tensor.layout import Shape, dense_strides, memory_order
+from ...tensor.layout import Shape, dense_strides, is_dense, memory_order
 from .contraction import Axis, Contract, Part, contract
 from .machine import Machine
 
 MAX_PHASES = 1024
+FEW_CHANNELS = 4
 
 
 def strides(shape: Shape) -> Shape:
@@ -60,6 +62,21 @@ def direct(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
     n, c, *cells = strides(g.padded)
     steps = [cell * step for cell, step in zip(cells * 2, g.stride + g.dilation)]
     return _from_windows(op, pad(a, g.padding), (n, c, *steps), b, machine)
+
+
+def padded_early(node: Value) -> Value | None:
+    """A convolution that will be direct, with its padding left to the loop that makes its input.
+
+    That spares a copy in the forward pass and another for the weights' gradient.
+    """
+    assert isinstance(node.op, Conv)
+    op, g, (x, other) = node.op, node.op.geometry, node.inputs
+    winograd_suits = {*g.stride, *g.dilation, g.groups} == {1} and g.x[1] > FEW_CHANNELS
+    ready = isinstance(x.op, Input) and is_dense(x.shape, x.op.form.strides, "channels_last")
+    if op.direction == "backward_data" or any(op.pins) or winograd_suits or ready or g.padded == g.x:
+        return None
+    plain = replace(g, x=g.padded, padding=((0, 0),) * len(g.kernel))
+    return Conv(op.direction, plain)(pad(x, g.padding), other)
 
 
 def gemm(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:

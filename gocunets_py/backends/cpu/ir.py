@@ -270,18 +270,13 @@ class Code:
         self.emit(f"br {following.differs(end)}, label %{label}, label %{label}.end")
         self._enter(f"{label}.end")
 
-    def loops(
-        self, spans: Sequence[Span], carried: list[Register] | None = None, unroll: int = 1
-    ) -> Iterator[list[Int]]:
-        """One loop in another. As many inner ones are written out as make at most `unroll` copies of the body."""
+    def loops(self, spans: Sequence[Span], carried: list[Register] | None = None) -> Iterator[list[Int]]:
+        """One loop in another."""
         if not spans:
             yield []
             return
-        inner = 1
-        for _, count in spans[1:]:
-            inner *= count if isinstance(count, int) else unroll + 1
-        for i in self.loop(*spans[0], carried, max(1, unroll // inner)):
-            for others in self.loops(spans[1:], carried, unroll):
+        for i in self.loop(*spans[0], carried):
+            for others in self.loops(spans[1:], carried):
                 yield [i, *others]
 
     def blocks(

@@ -9,7 +9,6 @@ from .chunks import ceil_div, dot
 from .ir import Code, Int, Pointer, Register
 
 FMA_LATENCY = 4.5  # in cycles; two start in each, as do two loads
-UNROLLED_STEPS = 4
 
 
 class Step(NamedTuple):
@@ -56,7 +55,7 @@ class Tile:
         self._c, self._c_row = c, c_row
         self._sums = [code.constant(c.kind, 0, lanes)] * (rows * len(self._vectors))
         for row in range(rows):
-            (c + row * c_row).prefetch(columns)
+            (c + (rows + row) * c_row).prefetch(columns)
 
     def add_products(
         self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True, ahead: Sequence[tuple[Pointer, int]] = ()
@@ -66,7 +65,7 @@ class Tile:
         Each of `ahead` is memory that later tiles will read, and how much of it to ask for at each innermost step.
         """
         code, lanes, sums = self._code, self._lanes, self._sums
-        for indices in code.loops([(0, step.trips) for step in steps], sums, UNROLLED_STEPS):
+        for indices in code.loops([(0, step.trips) for step in steps], sums):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
             for start, rate in ahead:
                 (start + indices[-1] * rate).prefetch(rate)
