@@ -12,6 +12,8 @@ from ...tensor.dtypes import INT32
 from .ir import Code, Int, Pointer, Register
 from .scalars import apply, convert, decode, encode, register_kind, stored_kind
 
+STREAMED_BYTES = 2 << 20
+PREFETCH_ELEMENTS = 1024
 INT64 = np.dtype(np.int64)
 
 
@@ -101,7 +103,10 @@ class Scope:
     # ---- Memory
 
     def _first(self, access: Access) -> Pointer:
-        return self._buffers[access.value] + self._sum(access.address, "i64", 1)
+        first = self._buffers[access.value] + self._sum(access.address, "i64", 1)
+        if access.value.nbytes > STREAMED_BYTES and self._stride(access.address) == 1:
+            (first + PREFETCH_ELEMENTS).prefetch(self.lanes)
+        return first
 
     def _each(self, access: Access) -> Pointer:
         return self._buffers[access.value] + self.index(access.address).splat(self.lanes)
