@@ -25,8 +25,11 @@ from .pool import Pool
 from .stages import Kernel, Runner
 from .winograd import winograd
 
-TIMED_PRODUCTS = 1 << 23  # a pass with fewer multiplications takes less time in a thousand runs than its trial
+# By its multiplications, a pass is simply direct, or gets the best estimate, or is worth a trial.
+ESTIMATED_PRODUCTS = 1 << 20
+TIMED_PRODUCTS = 1 << 23
 SHORTLIST = 1.4  # an algorithm whose estimate is this far behind the best is not timed
+MIN_DEFAULT_WORKSPACE = 1 << 30
 
 Recipe = Callable[[Conv, Value, Value, Machine], Value | None]  # None where it does not apply
 
@@ -73,25 +76,34 @@ class Chooser:
         op, options = node.op, self._options
         if not isinstance(op, Conv):
             return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
-        # Small problems take the first that can serve, which spares planning the others.
-        small = multiplications(node) < TIMED_PRODUCTS
-        if small and op.pin is None:
+        size = multiplications(node)
+        if size < ESTIMATED_PRODUCTS and op.pin is None:
             return next(self._candidates(node, machine, ["loops"] if machine.quick else ["direct", "loops"])).kernel
-        disk = DiskCache(machine, options.deterministic, options.workspace_limit)
-        key = repr((op.direction, op.geometry, op.pin, node.dtype.name))
-        saved = [] if small else [(disk.get(key) or b"").decode()]
         names = [name for name, (family, _) in RECIPES.items() if op.pin in (None, name, family)]
-        for candidate in self._candidates(node, machine, [name for name in saved if name in names]):
-            return candidate.kernel
-        allowed = list(self._candidates(node, machine, names)) or pinned(op, list(self._candidates(node, machine)))
+        if size < ESTIMATED_PRODUCTS or options.deterministic:
+            return self._search(node, machine, names).kernel
+        # Remembering spares planning the others, as well as the trial.
+        disk = DiskCache(machine, options.workspace_limit)
+        key = repr((op.direction, op.geometry, op.pin, node.dtype.name))
+        saved = disk.get(key)
+        best = next(self._candidates(node, machine, [name for name in names if name.encode() == saved]), None)
+        if best is None:
+            best = self._search(node, machine, names)
+            disk.put(key, best.name.encode())
+        return best.kernel
+
+    def _search(self, node: Value, machine: Machine, names: list[str]) -> Candidate:
+        assert isinstance(node.op, Conv)
+        allowed = list(self._candidates(node, machine, names)) or pinned(node.op, list(self._candidates(node, machine)))
+        if self._options.deterministic:
+            # Estimates change with the number of threads, and the choice must not.
+            typical = replace(machine, threads=2)
+            return min(allowed, key=lambda c: (kernel(c.name, node, typical) or c.kernel).cycles)
         best, *others = sorted(allowed, key=lambda candidate: candidate.kernel.cycles)
         rivals = [other for other in others if other.kernel.cycles < SHORTLIST * best.kernel.cycles]
-        if small:
-            return best.kernel
-        if rivals and not options.deterministic:
-            best = self._timed(node, machine, [best, *rivals])[0][1]
-        disk.put(key, best.name.encode())
-        return best.kernel
+        if multiplications(node) < TIMED_PRODUCTS or not rivals:
+            return best
+        return self._timed(node, machine, [best, *rivals])[0][1]
 
     def algorithms(self, node: Value, machine: Machine) -> list[Algorithm]:
         timed = self._timed(node, machine, list(self._candidates(node, machine)))
@@ -99,9 +111,11 @@ class Chooser:
 
     def _candidates(self, node: Value, machine: Machine, names: list[str] | None = None) -> Iterator[Candidate]:
         limit = self._options.workspace_limit
+        if limit is None:
+            limit = max(MIN_DEFAULT_WORKSPACE, 4 * sum(x.nbytes for x in (*node.inputs, node)))
         for name in RECIPES if names is None else names:
             made = kernel(name, node, machine)
-            if made and (limit is None or made.scratch_bytes <= limit):
+            if made and made.scratch_bytes <= limit:
                 yield Candidate(name, RECIPES[name][0], made)
 
     def _timed(self, node: Value, machine: Machine, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:

@@ -21,6 +21,7 @@ from .pool import Pool
 from .stages import Runner, Stage, stages_of
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
+HOT_RUNS = 1000  # until it has run this often
 SMALL_PRODUCT = 1 << 12
 DETERMINISTIC_SHARES = 32
 PAUSE_CYCLES = 3e8
@@ -73,9 +74,13 @@ class CpuExecutable:
                 pauses, cycles = [*pauses, len(stages)], 0.0
             stages += (more := stages_of(task))
             cycles += sum(stage.cycles for stage in more)
-        self._runner = Runner(stages, machine, pool, pauses)
+        self._runner, self._runs = Runner(stages, machine, pool, pauses), 0
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:
+        self._runs += 1
+        if self._machine.quick and self._runs == HOT_RUNS:
+            # The same source gives the same bits, sooner.
+            self._runner = Runner(self._runner.stages, replace(self._machine, quick=False), self._pool)
         self._runner.run(pointers, workspace)
 
     def profile(self, pointers: Sequence[int], workspace: int, repeats: int = 5) -> list[float]:

@@ -159,7 +159,7 @@ class _Plan:
             return [pointer + dot(indices, (axis[1 + i] for axis in axes)) for i, pointer in enumerate(pointers)]
 
         for chunk in code.loop(*chunks):
-            first = self._splits.size == 1 or code.alike(chunk)[0].equals(chunks[0])
+            first = code.same(chunk, chunks[0])
             starts, counts = zip(*self.depths.spans(code, chunk))
             origin = moved([a, b, c + split * self._size], self._depth, starts)
             steps = [Step(count, axis.a, axis.b) for count, axis in zip(counts, self._depth)]

@@ -219,6 +219,9 @@ class Code:
     def least(self, a: Int, b: Int) -> Int:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.intrinsic("smin", a, b)
 
+    def same(self, a: Int, b: Int) -> Register | bool:
+        return a == b if a is b or (isinstance(a, int) and isinstance(b, int)) else self.alike(a)[0].equals(b)
+
     def operand(self, number: int, kind: str) -> Pointer:
         entry = Pointer(Register(self, "ptr", 1, "%operands"), "i64") + 2 * number
         base = (Pointer(Register(self, "ptr", 1, "%bases"), "ptr") + entry.load()).load()

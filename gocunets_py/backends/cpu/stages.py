@@ -64,7 +64,7 @@ class Runner:
     """Compiled stages. Python gets a turn, and so sees Ctrl-C, only before each of `pauses` and at the end."""
 
     def __init__(self, stages: Sequence[Stage], machine: Machine, pool: Pool, pauses: Sequence[int] = ()) -> None:
-        self._pool, self._stages = pool, stages
+        self._pool, self.stages = pool, stages
         self._libraries = {
             number: jit.load(stage.work, machine.processor, not machine.quick)
             for number, stage in enumerate(stages)

@@ -54,11 +54,19 @@ class Tile:
         self._code, self._rows, self._lanes, self._vectors = code, rows, lanes, vectors_of(columns, lanes)
         self._c, self._c_row = c, c_row
         self._sums = [code.constant(c.kind, 0, lanes)] * (rows * len(self._vectors))
-        for row in range(rows):
-            (c + (rows + row) * c_row).prefetch(columns)
+        for row in range(rows):  # where the tile after the next will probably go
+            (c + (2 * rows + row) * c_row).prefetch(columns)
 
     def add_products(
-        self, a: Pointer, b: Pointer, steps: Sequence[Step], a_row: int, a_column: int = 0, *, padded: bool = True, ahead: Sequence[tuple[Pointer, int]] = ()
+        self,
+        a: Pointer,
+        b: Pointer,
+        steps: Sequence[Step],
+        a_row: int,
+        a_column: int = 0,
+        *,
+        padded: bool = True,
+        ahead: Sequence[tuple[Pointer, int]] = (),
     ) -> None:
         """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`.
 
@@ -67,8 +75,8 @@ class Tile:
         code, lanes, sums = self._code, self._lanes, self._sums
         for indices in code.loops([(0, step.trips) for step in steps], sums):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
-            for start, rate in ahead:
-                (start + indices[-1] * rate).prefetch(rate)
+            for stream, rate in ahead:
+                (stream + indices[-1] * rate).prefetch(rate)
             factors = [(b_here + start).load(lanes if padded else n).resize(lanes) for start, n in self._vectors]
             for row in range(self._rows):
                 x = None if a_column else (a_here + row * a_row).load().splat(lanes)

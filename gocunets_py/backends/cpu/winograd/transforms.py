@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ir import Code, Int, Pointer, Register
+from ..ir import Code, Int, Pointer, Register
 
 Matrix = np.ndarray
 Cell = Callable[[Int, Int], Pointer]  # the first channel at a row and a column
