@@ -10,10 +10,14 @@ from .joining import Add, Concat, Multiply, Split
 from .layer import Layer
 from .normalization import BatchNorm
 from .pooling import AvgPool, MaxPool
+from .recurrent import GRU, LSTM, RNN
 from .reduction import Reduce
 from .shaping import Flatten
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Add",
     "AvgPool",
     "BatchNorm",

@@ -8,6 +8,7 @@ from ..ops.graph import Op, Value
 from ..ops.markers import keep
 from ..ops.matrix import Matmul
 from ..ops.movement import flip, pad, transpose
+from ..ops.recurrent import Recurrence, RecurrenceGradient
 from ..ops.reduction import fold
 from ..ops.reshaping import reshape
 from ..ops.windows import reach, windows
@@ -19,7 +20,7 @@ class Opaque(Op):
 
 def is_product(value: Value) -> bool:
     """Whether this is work for a library, where all else becomes generated loops."""
-    return isinstance(value.op, Conv | Matmul | Opaque)
+    return isinstance(value.op, Conv | Matmul | Recurrence | RecurrenceGradient | Opaque)
 
 
 def skip_empty(node: Value) -> Value | None:

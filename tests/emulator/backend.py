@@ -14,6 +14,7 @@ from gocunets_py.planner.algorithms import Algorithm, pinned
 from gocunets_py.tensor.volume import ALIGNMENT, Form
 
 from .compiler import KernelFault, compile_kernels
+from .recurrent import NumpyRoutines
 
 POISON = 0xFF  # NaN in every float type
 ALGORITHM = Algorithm("numpy", "direct", 0.0, 0, True)
@@ -128,6 +129,9 @@ class EmulatedBackend(HostMemory, GpuBackend):
         if isinstance(node.op, Conv):
             pinned(node.op, [ALGORITHM])
         return NumpyProduct(self, node)
+
+    def recurrence(self, stack, dtype):
+        return NumpyRoutines(self, stack, dtype)
 
     def algorithms(self, node):
         start = time.perf_counter()

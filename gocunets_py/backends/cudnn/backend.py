@@ -11,16 +11,19 @@ import numpy as np
 from ...errors import BackendError, OutOfMemoryError
 from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
+from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm
 from ...planner.backend import Options
 from ...planner.bind import Kernel
 from ...planner.lower import is_product
 from ...tensor.device import Memory
+from ...tensor.dtypes import DType
 from ..gpu.backend import Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
 from . import cublas, libraries, nvrtc
 from .launching import Loader
 from .plans import DnnHandle
+from .rnn import CudnnRoutines
 from .tuning import Tuner
 
 
@@ -81,9 +84,9 @@ class CudnnBackend(GpuBackend):
             self.synchronize()
             self.pool.free_all_blocks()
 
-    def fill(self, pointer: int, nbytes: int, byte: int) -> None:
+    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None:
         if nbytes:
-            self._cuda.runtime.memsetAsync(pointer, byte, nbytes, self._streams[0].ptr)
+            self._cuda.runtime.memsetAsync(pointer, byte, nbytes, self._streams[side].ptr)
 
     def upload(self, pointer: int, data: np.ndarray) -> None:
         self._copy(pointer, data.ctypes.data, data.nbytes, self._cuda.runtime.memcpyHostToDevice)
@@ -153,6 +156,9 @@ class CudnnBackend(GpuBackend):
     @functools.cached_property
     def _blas_handles(self) -> list[cublas.BlasHandle]:
         return [cublas.BlasHandle(stream.ptr, self.allocate(cublas.WORKSPACE_BYTES)) for stream in self._streams]
+
+    def recurrence(self, stack: Stack, dtype: DType) -> CudnnRoutines:
+        return CudnnRoutines(self, stack, dtype)
 
     def product(self, node: Value) -> Kernel:
         if isinstance(node.op, Conv):

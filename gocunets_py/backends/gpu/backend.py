@@ -7,6 +7,7 @@ from typing import Any
 from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...ops.matrix import Matmul
+from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Program
 from ...planner.bind import Kernel, Task, bind
@@ -16,8 +17,10 @@ from ...planner.rewrite import apply_rule
 from ...planner.schedule import Bundle, Schedule
 from ...planner.trace import Plans
 from ...tensor.device import Memory
+from ...tensor.dtypes import DType
 from ...tensor.layout import Layout
 from .kernel_code import KernelCode, kernel_code
+from .recurrent import RecurrentCall, Routines, lower_recurrences
 
 # A product this small is over before a library's kernel has started, and as loops it fuses with its neighbours.
 SMALL_PRODUCT = 2**19
@@ -49,6 +52,9 @@ class GpuBackend(ABC):
         """A convolution or matrix product that `lower` left, on dense operands: `launch([a, b, out], ...)`."""
 
     @abstractmethod
+    def recurrence(self, stack: Stack, dtype: DType) -> Routines: ...
+
+    @abstractmethod
     def mark(self, side: bool) -> Any:
         """An event after all that the stream has been given."""
 
@@ -76,8 +82,11 @@ class GpuBackend(ABC):
         return pad_channels(node, MATRIX_UNIT_CHANNELS) if node.dtype.itemsize == 2 else None
 
     def compile(self, program: Program) -> "GpuExecutable":
-        program = apply_rule(apply_rule(program, skip_empty), self.lower)
+        program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)
         return GpuExecutable(self, *bind(program, Schedule(program, self.layout), self._choose, two_streams=True))
+
+    def _library_kernel(self, node: Value) -> Kernel:
+        return node.op if isinstance(node.op, RecurrentCall) else self.product(node)
 
     def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:
         works = [launch.work for launch in schedule.launches]
@@ -85,7 +94,7 @@ class GpuBackend(ABC):
         functions = dict(zip(codes, self.load(list(codes.values()))))
         self.prepare([work.value for work in works if isinstance(work, Call)])
         return [
-            (self.product(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()])
+            (self._library_kernel(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()])
             if isinstance(work, Call)
             else (LoopKernel(self, codes[work], functions[work]), codes[work].buffers)
             for work in works

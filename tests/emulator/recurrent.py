@@ -1,0 +1,66 @@
+"""A NumPy stand-in for a library's recurrent calls, with an awkward weight layout and a reserve that is used up."""
+
+import hashlib
+import math
+
+import numpy as np
+
+from gocunets_py.backends.host import bytes_at
+from gocunets_py.ops.recurrent import Recurrence, RecurrenceGradient
+from gocunets_py.tensor.volume import ALIGNMENT
+
+from .compiler import KernelFault
+
+GAP = 3
+
+
+class NumpyRoutines:
+    reserve_bytes = hashlib.sha1().digest_size
+
+    def __init__(self, backend, stack, dtype):
+        assert stack.bias and not stack.skip_input
+        self._backend, self.stack, self.dtype = backend, stack, dtype
+        self.offsets, self.weight_size = {}, GAP
+        for name, shape in sorted(stack.parameters().items()):
+            self.offsets[name] = self.weight_size
+            self.weight_size += math.prod(shape) + GAP
+
+    def scratch_bytes(self, training):
+        return 100 + 900 * training
+
+    def _array(self, pointer, shape):
+        if pointer % ALIGNMENT:
+            raise KernelFault("An operand of a recurrence is misaligned.")
+        return bytes_at(pointer, math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
+
+    def _operands(self, x, w):
+        flat, shapes = self._array(w, (self.weight_size,)), self.stack.parameters()
+        parts = [flat[self.offsets[name] :][: math.prod(shape)].reshape(shape) for name, shape in shapes.items()]
+        return [self._array(x, self.stack.x), *parts]
+
+    def _note(self, x, w, y):
+        arrays = [*self._operands(x, w), self._array(y, self.stack.y)]
+        return np.frombuffer(hashlib.sha1(b"".join(array.tobytes() for array in arrays)).digest(), np.uint8)
+
+    def forward(self, x, w, y, reserve, scratch, side):
+        @np.errstate(all="ignore")
+        def run():
+            bytes_at(scratch, self.scratch_bytes(reserve is not None))[:] = 0xFF
+            self._array(y, self.stack.y)[...] = Recurrence(self.stack).evaluate(None, *self._operands(x, w))
+            if reserve is not None:
+                bytes_at(reserve, self.reserve_bytes)[:] = self._note(x, w, y)
+
+        self._backend.submit(side, run)
+
+    def backward(self, x, w, y, reserve, dy, dx, dw, scratch, side):
+        @np.errstate(all="ignore")
+        def run():
+            bytes_at(scratch, self.scratch_bytes(True))[:] = 0xFF
+            if (bytes_at(reserve, self.reserve_bytes) != self._note(x, w, y)).any():
+                raise KernelFault("The reserve is not what the forward call left for these operands.")
+            bytes_at(reserve, self.reserve_bytes)[:] = 0
+            packed = RecurrenceGradient(self.stack).evaluate(None, self._array(dy, self.stack.y), *self._operands(x, w))
+            for target in self._operands(dx, dw):
+                target[...], packed = packed[: target.size].reshape(target.shape), packed[target.size :]
+
+        self._backend.submit(side, run)
