@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 from ctypes import byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 MAX_STEPS = 65_535
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
 _CELLS = {"relu": 0, "tanh": 1, "lstm": 2, "gru": 3}
+_NOT_SUPPORTED = range(3000, 4000)
 _STANDARD, _PERSISTENT_SMALL = 0, 3
 _DEFAULT_MATH, _TENSOR_OP_MATH, _FMA_MATH = 0, 1, 3
 _DOUBLE_BIAS, _LINEAR_INPUT, _UNPADDED, _STEP_MAJOR_PACKED, _ADD_GRADIENTS = 2, 0, 0, 1, 0
@@ -25,11 +27,16 @@ _DOUBLE_BIAS, _LINEAR_INPUT, _UNPADDED, _STEP_MAJOR_PACKED, _ADD_GRADIENTS = 2, 
 _PERSISTENT_WIDTHS = {"relu": 256, "tanh": 256, "lstm": 128, "gru": 128}
 
 
+class _Unsupported(BackendError):
+    pass
+
+
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library("cudnn"), name)(*arguments):
         reason = ctypes.create_string_buffer(512)
         library("cudnn").cudnnGetLastErrorString(reason, c_size_t(len(reason)))
-        raise BackendError(f"{name} failed with status {status}. {reason.value.decode(errors='replace')}".strip())
+        error = _Unsupported if status in _NOT_SUPPORTED else BackendError
+        raise error(f"{name} failed with status {status}. {reason.value.decode(errors='replace')}".strip())
 
 
 def _ints(*numbers: int) -> Any:
@@ -54,16 +61,17 @@ class CudnnRoutines:
         self._backend, self.stack = backend, stack
         # cuDNN has bfloat16 recurrences only on GPUs that compute in it.
         self.dtype = FLOAT32 if dtype == BFLOAT16 and not backend.prefers_bfloat16 else dtype
-        self._describe()
+        persistent = self.dtype != FLOAT64 and stack.hidden <= _PERSISTENT_WIDTHS[stack.cell]
+        self._describe_operands()
+        try:
+            self._describe_recurrence(_PERSISTENT_SMALL if persistent else _STANDARD)
+        except _Unsupported:  # not every GPU can run the persistent algorithm
+            self._describe_recurrence(_STANDARD)
 
-        handle, weight_bytes = self._handle(False), c_size_t()
-        _call("cudnnGetRNNWeightSpaceSize", handle, self._rnn, byref(weight_bytes))
-        self._weight_bytes, self.weight_size = weight_bytes, -(-weight_bytes.value // self.dtype.itemsize)
+        self._weight_bytes = c_size_t()
+        _call("cudnnGetRNNWeightSpaceSize", self._handle(False), self._rnn, byref(self._weight_bytes))
+        self.weight_size = -(-self._weight_bytes.value // self.dtype.itemsize)
         self.offsets = self._find_parameters()
-        self._scratch, self._reserve = [c_size_t(), c_size_t()], [c_size_t(), c_size_t()]  # without and with training
-        for training, sizes in enumerate(zip(self._scratch, self._reserve)):
-            _call("cudnnGetRNNTempSpaceSizes", handle, self._rnn, training, self._x, *map(byref, sizes))
-        self.reserve_bytes = self._reserve[True].value
 
         self._lengths = backend.allocate(4 * stack.batch)
         lengths = np.full(stack.batch, stack.steps, np.int32)
@@ -72,9 +80,8 @@ class CudnnRoutines:
     def _handle(self, side: bool) -> c_void_p:
         return c_void_p(self._backend.dnn_handles[side].pointer)
 
-    def _describe(self) -> None:
+    def _describe_recurrence(self, algorithm: int) -> None:
         stack, data = self.stack, _DATA_TYPES[self.dtype.name]
-        persistent = self.dtype != FLOAT64 and stack.hidden <= _PERSISTENT_WIDTHS[stack.cell]
         math = _TENSOR_OP_MATH if self.dtype.itemsize == 2 else _DEFAULT_MATH
         if self.dtype == FLOAT32 and not self._backend.options.tf32:
             math = _FMA_MATH
@@ -82,13 +89,21 @@ class CudnnRoutines:
         self._no_dropout = _Descriptor("Dropout", self._handle(False), c_float(0), None, c_size_t(0), c_ulonglong(0))
         self._rnn = _Descriptor(
             "RNN",
-            _PERSISTENT_SMALL if persistent else _STANDARD,
+            algorithm,
             *(_CELLS[stack.cell], _DOUBLE_BIAS, stack.directions - 1, _LINEAR_INPUT),
             *(data, _DATA_TYPES[wide(self.dtype).name], math),
             *(stack.features, stack.hidden, stack.hidden, stack.layers),  # a projection as wide as the state is none
             *(self._no_dropout, _UNPADDED),
             setter="cudnnSetRNNDescriptor_v8",
         )
+        self._scratch, reserve = [c_size_t(), c_size_t()], c_size_t()  # scratch without training, and with
+        for training, scratch in enumerate(self._scratch):
+            sizes = byref(scratch), byref(reserve)
+            _call("cudnnGetRNNTempSpaceSizes", self._handle(False), self._rnn, training, self._x, *sizes)
+        self.reserve_bytes: int = reserve.value
+
+    def _describe_operands(self) -> None:
+        stack, data = self.stack, _DATA_TYPES[self.dtype.name]
         lengths = _ints(*[stack.steps] * stack.batch)
         self._x, self._y = (
             _Descriptor("RNNData", data, _STEP_MAJOR_PACKED, stack.steps, stack.batch, width, lengths, None)
@@ -112,7 +127,7 @@ class CudnnRoutines:
                 for kind, address in (("weight", matrix), ("bias", bias)):
                     name = f"{kind}_{'hh' if of_state else 'ih'}{suffix}"
                     offset = ((address.value or 0) - weights.pointer) // self.dtype.itemsize
-                    start = offset - gate * int(np.prod(shapes[name])) // stack.gates
+                    start = offset - gate * prod(shapes[name]) // stack.gates
                     if start < 0 or offsets.setdefault(name, start) != start:
                         raise BackendError(f"This cuDNN does not keep the gates of {name} one after another.")
         return offsets

@@ -1,7 +1,7 @@
 """Recurrences as calls of a vendor's library, which wants its weights in one vector and keeps notes for backward."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -23,7 +23,7 @@ class Routines(Protocol):
 
     stack: Stack
     dtype: DType  # of every operand: the one asked for, or a wider one
-    offsets: Mapping[str, int]  # where each parameter starts among the weights, in elements
+    offsets: dict[str, int]  # where each parameter starts among the weights, in elements
     weight_size: int
     reserve_bytes: int
 
