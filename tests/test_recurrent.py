@@ -147,7 +147,7 @@ def test_blends_and_replays(handler):
     plain_y, plain_dx = read(layer.forward(handler, x)), read(layer.backward(handler, dy))
     plain_dw = read(layer.weight_hh_l0.grad)
     layer.forward_blend, layer.backward_blend, layer.weights_blend = gn.Blend(2, 0.5), gn.Blend(-1, 2), gn.Blend(3, 1)
-    for _ in range(3):  # a GPU launches, captures, then replays
+    for _ in range(4):  # a GPU launches, captures, then replays
         want = 2 * plain_y + 0.5 * read(y), 2 * read(dx) - plain_dx, 3 * plain_dw + read(layer.weight_hh_l0.grad)
         layer.forward(handler, x, out=y)
         layer.backward(handler, dy, out=dx)
@@ -176,7 +176,7 @@ def test_a_training_step_with_one_layer_called_twice_on_one_input(handler):
     net = gn.Network(node, L.Concat()([layer(node), layer(node)]), handler=handler)
     trainer = gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.5), precision="float32")
     x, target = random.normal(size=(3, 2, 4)).astype(np.float32), random.normal(size=(3, 6)).astype(np.float32)
-    for _ in range(3):
+    for _ in range(4):
         arrays = {"x": x.astype(np.float64)} | {name: read(p.value) for name, p in layer.parameters().items()}
         error = np.tile(loops("lstm", layer.config, arrays).real, 2) - target
         assert float(trainer.step(x, target)) == pytest.approx((error**2).mean(), rel=1e-5)
