@@ -62,7 +62,7 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
     if len(parts) > 1 and not all(y.ndim for y in parts[0]):
         raise ShapeError("This network reduces the batch to one number, so give predict a batch_size that covers it.")
     results = parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
-    return results if output == "raw" else [_classify(y, node, output) for y, node in zip(results, graph.outputs)]
+    return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
 
 
 def _samples(x: Any, node: Node) -> np.ndarray:
@@ -92,7 +92,7 @@ def _default_batch(net: "Network", arrays: list[np.ndarray]) -> int:
     return max(1, min(MAX_DEFAULT_BATCH, MAX_DEFAULT_ACTIVATION // max(elements, 1)))
 
 
-def _classify(y: np.ndarray, node: Node, output: str) -> np.ndarray:
+def classify(y: np.ndarray, node: Node, output: str) -> np.ndarray:
     """Outputs are logits, unless the last layer says that it gives probabilities. One channel is two classes."""
     if y.ndim < 2:
         raise ShapeError(

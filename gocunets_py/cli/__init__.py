@@ -1,0 +1,50 @@
+"""The `gocunets` command. Each command is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import DivergedError, Error
+from . import doctor, evaluate, predict, summary, train
+from .output import note
+
+__all__ = ["main"]
+
+COMMANDS = (train, evaluate, predict, summary, doctor)
+FAILED, MISTAKE = 1, 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and gives its exit status."""
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            status = args.run(args)
+        sys.stdout.flush()
+        return status or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        note("Interrupted.")
+        return 128 + signal.SIGINT
+    except (Error, OSError) as error:
+        named = isinstance(error, OSError) and error.filename and f"Cannot use '{error.filename}': {error.strerror}."
+        note(f"gocunets {args.command}: error: {named or error}")
+        return FAILED if isinstance(error, DivergedError) else MISTAKE
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a script that relied on one would break when a flag is added.
+    parser = argparse.ArgumentParser("gocunets", description="Train and use small CNNs.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for module in COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,28 @@
+"""Measure a saved model's loss and accuracy on labelled data."""
+
+import argparse
+
+from ..trainers.optimizers import SGD
+from ..trainers.trainer import PRECISIONS, Trainer
+from . import data_options, model_options, options
+from .output import report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    model_options.add_saved(parser)
+    add = parser.add_argument
+    add("--part", choices=["train", "test"], help="default: test if the data has it, else all of the data")
+    add("--batch-size", type=options.count, default=128, metavar="N", help="default: %(default)s")
+    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
+    options.add_json(parser)
+    data_options.add(parser)
+    options.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with options.open_handler(args) as h:
+        net = model_options.load(args, h)
+        data, part = data_options.for_evaluation(args, net)
+        loss = model_options.loss_for(net, classifies=bool(data.classes))
+        figures = Trainer(net, loss, SGD(1.0), batch_size=args.batch_size, precision=args.precision).evaluate(data)
+        report({"backend": h.backend, "part": part, "samples": len(data), **figures}, as_json=args.json)

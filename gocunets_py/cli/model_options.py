@@ -1,0 +1,39 @@
+"""From a name or a path on the command line to a network, and the loss that suits it."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import models
+from ..backends.handler import Handler
+from ..errors import ConfigError
+from ..network.network import Network
+from ..trainers import losses
+
+MODEL_FILE = "model.safetensors"
+READY = {name.replace("_", "-"): getattr(models, name) for name in models.__all__}
+
+
+def is_ready(name: str) -> bool:
+    return name.replace("_", "-") in READY
+
+
+def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Handler) -> Network:
+    if not is_ready(name):
+        raise ConfigError(f"There is no model {name!r}. The ready ones are: {', '.join(READY)}.")
+    return READY[name.replace("_", "-")](input_shape, classes, handler=h)
+
+
+def add_saved(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=f"a saved model, or a folder that holds {MODEL_FILE}")
+
+
+def load(args: argparse.Namespace, h: Handler) -> Network:
+    return Network.load(Path(args.model, MODEL_FILE) if os.path.isdir(args.model) else args.model, handler=h)
+
+
+def loss_for(net: Network, *, classifies: bool) -> losses.Loss:
+    if not classifies:
+        return losses.MSE()
+    return losses.BinaryCrossEntropy() if net._graph.outputs[0].shape[:1] == (1,) else losses.CrossEntropy()

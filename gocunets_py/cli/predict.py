@@ -1,0 +1,76 @@
+"""Run a saved model on files, and write CSV to standard output."""
+
+import argparse
+import csv
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..data.inputs import read_inputs
+from ..errors import ConfigError
+from ..network.network import Network
+from ..network.predicting import classify
+from . import model_options, options
+from .output import cell, note
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    model_options.add_saved(parser)
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="IDX or npy files, or folders of IDX files")
+    parser.add_argument(
+        "--output",
+        choices=["labels", "probabilities", "raw"],
+        help="labels gives the likeliest class and its probability (the default for a classifier); "
+        "the others give a column for each output",
+    )
+    parser.add_argument("--batch-size", type=options.count, metavar="N", help="default: by the model's size")
+    options.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with options.open_handler(args) as h:
+        net = model_options.load(args, h)
+        output = _choose_output(net, args.output)
+        paths: list[str] = []
+        results = []
+        for path in args.inputs:
+            x = read_inputs(path, net._graph.inputs[0].shape)
+            paths += [f"{path}[{row}]" for row in range(len(x))]
+            results.append(net.predict(x, batch_size=args.batch_size))
+    header, rows = _table(net, np.concatenate(results), output)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", *header])
+    writer.writerows([cell(path), *row] for path, row in zip(paths, rows))
+
+
+def _choose_output(net: Network, asked: str | None) -> str:
+    if net._graph.several_inputs or net._graph.several_outputs:
+        raise ConfigError(f"{net!r} has a list of inputs or outputs, which one table cannot hold. Use net.predict.")
+    shape = net._graph.outputs[0].shape
+    per_sample = math.prod(shape[1:]) == 1
+    output = asked or ("labels" if per_sample and (net.classes or math.prod(shape) > 1) else "raw")
+    if output != "raw" and not per_sample:
+        raise ConfigError(f"--output {output} needs one class a sample, but the model gives {shape}. Use --output raw.")
+    if output == "labels" and not asked and not net.classes:
+        note("The model names no classes, so labels are indices. If it is not a classifier, pass --output raw.")
+    return output
+
+
+def _table(net: Network, y: np.ndarray, output: str) -> tuple[list[str], Iterable[Iterable[Any]]]:
+    if output == "raw":
+        y = y.reshape(len(y), -1)
+        return [f"output{column}" for column in range(y.shape[1])], y
+    node = net._graph.outputs[0]
+    chances = classify(y, node, "probabilities").reshape(len(y), -1)
+    if chances.shape[1] == 1:
+        chances = np.hstack([1 - chances, chances])
+    if net.classes and len(net.classes) != chances.shape[1]:
+        raise ConfigError(f"The model names {len(net.classes)} classes, but gives {chances.shape[1]}. Use --output raw.")
+    names = [cell(str(name)) for name in net.classes or range(chances.shape[1])]
+    if output == "probabilities":
+        return names, ([f"{chance:.6f}" for chance in row] for row in chances)
+    labels = classify(y, node, "labels").ravel()
+    return ["label", "probability"], ([names[label], f"{row[label]:.6f}"] for label, row in zip(labels, chances))
