@@ -1,12 +1,13 @@
 """The `handler` fixture runs a test on every backend that works here, or on those named by `--backend`."""
 
 import os
+import shutil
 
 import pytest
 
 from gocunets_py.backends.cudnn import libraries
 from gocunets_py.backends.handler import BACKENDS, Handler
-from tests.emulator import EmulatedBackend
+from tests.emulator import EmulatedBackend, compiler
 
 BACKENDS["emulated"] = EmulatedBackend
 
@@ -19,6 +20,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only(*backends): run on these backends alone")
     # Tests neither read nor fill the user's own cache. This one is kept, because compiling dominates their time.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "kernels")
+    if not shutil.which("g++") and "emulated" not in (config.getoption("backend") or ()):
+        compiler._build = lambda *_: pytest.skip("the emulated backend needs g++")
 
 
 def _backends(config):

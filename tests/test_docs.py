@@ -22,7 +22,9 @@ def script(text):
 
 
 def test_blocks_keep_their_line_numbers():
-    assert script("# A\n```python\na = 1\n```\n```sh\nls\n```\n```python\nb = 2\n```\n") == "\n\na = 1\n\n\n\n\n\nb = 2\n"
+    assert (
+        script("# A\n```python\na = 1\n```\n```sh\nls\n```\n```python\nb = 2\n```\n") == "\n\na = 1\n\n\n\n\n\nb = 2\n"
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

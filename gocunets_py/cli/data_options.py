@@ -4,7 +4,7 @@ import argparse
 
 from ..data import loading
 from ..data.dataset import Dataset
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from ..network.network import Network
 from .output import note
 
@@ -20,6 +20,8 @@ def add(parser: argparse.ArgumentParser) -> None:
 def for_training(args: argparse.Namespace, net: Network | None = None) -> tuple[Dataset, Dataset]:
     """The training and validation sets. With `net`, one that was trained before, they are read as it needs them."""
     train = _load(args, "train", net)
+    if train.classes and len(train.classes) < 2:
+        raise DataError(f"'{args.data}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
     if loading.has_part(args.data, "test"):
         return train, loading.load(args.data, part="test", classes=train.classes)
     train, validation = train.split(HELD_OUT, seed=args.seed)

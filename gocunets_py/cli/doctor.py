@@ -51,6 +51,10 @@ def _convolve(h: Handler) -> None:
     y = conv.forward(h, Volume.from_numpy(h, np.arange(9, dtype=np.float32).reshape(1, 1, 3, 3)))
     dx = conv.backward(h, Volume.from_numpy(h, np.ones(y.shape, np.float32)))
     sums, counts = [8, 12, 20, 24], [1, 2, 1, 2, 4, 2, 1, 2, 1]
-    for what, volume, right in (("result", y, sums), ("input gradient", dx, counts), ("gradient", conv.weight.grad, sums)):
+    for what, volume, right in (
+        ("result", y, sums),
+        ("input gradient", dx, counts),
+        ("gradient", conv.weight.grad, sums),
+    ):
         if not np.allclose(found := volume.to_numpy().ravel(), right, atol=1e-3):
             raise BackendError(f"A convolution's {what} is {found.tolist()}, not {right}. Use another backend.")

@@ -2,6 +2,9 @@
 
 import argparse
 
+from ..data.dataset import Dataset
+from ..network.network import Network
+from ..trainers.losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from ..trainers.optimizers import SGD
 from ..trainers.trainer import PRECISIONS, Trainer
 from . import data_options, model_options, options
@@ -23,6 +26,17 @@ def run(args: argparse.Namespace) -> None:
     with options.open_handler(args) as h:
         net = model_options.load(args, h)
         data, part = data_options.for_evaluation(args, net)
-        loss = model_options.loss_for(net, classifies=bool(data.classes))
+        net, loss, data = _objective(net, data)
         figures = Trainer(net, loss, SGD(1.0), batch_size=args.batch_size, precision=args.precision).evaluate(data)
         report({"backend": h.backend, "part": part, "samples": len(data), **figures}, as_json=args.json)
+
+
+def _objective(net: Network, data: Dataset) -> tuple[Network, Loss, Dataset]:
+    if not data.classes:
+        return net, MSE(), data
+    node = net._graph.outputs[0]
+    if node._call and node._call.layer._gives_probabilities and not net._graph.several_outputs:
+        net = Network(net.inputs, node._call.inputs[0], handler=net.handler)  # the losses take logits
+    if node.shape[:1] == (1,):
+        return net, BinaryCrossEntropy(), Dataset(data.x, data.y.reshape(len(data), 1, *data.y.shape[1:]))
+    return net, CrossEntropy(), data

@@ -1,4 +1,4 @@
-"""From a name or a path on the command line to a network, and the loss that suits it."""
+"""From a name or a path on the command line to a network."""
 
 import argparse
 import os
@@ -9,7 +9,6 @@ from .. import models
 from ..backends.handler import Handler
 from ..errors import ConfigError
 from ..network.network import Network
-from ..trainers import losses
 
 MODEL_FILE = "model.safetensors"
 READY = {name.replace("_", "-"): getattr(models, name) for name in models.__all__}
@@ -31,9 +30,3 @@ def add_saved(parser: argparse.ArgumentParser) -> None:
 
 def load(args: argparse.Namespace, h: Handler) -> Network:
     return Network.load(Path(args.model, MODEL_FILE) if os.path.isdir(args.model) else args.model, handler=h)
-
-
-def loss_for(net: Network, *, classifies: bool) -> losses.Loss:
-    if not classifies:
-        return losses.MSE()
-    return losses.BinaryCrossEntropy() if net._graph.outputs[0].shape[:1] == (1,) else losses.CrossEntropy()

@@ -68,7 +68,9 @@ def _table(net: Network, y: np.ndarray, output: str) -> tuple[list[str], Iterabl
     if chances.shape[1] == 1:
         chances = np.hstack([1 - chances, chances])
     if net.classes and len(net.classes) != chances.shape[1]:
-        raise ConfigError(f"The model names {len(net.classes)} classes, but gives {chances.shape[1]}. Use --output raw.")
+        raise ConfigError(
+            f"The model names {len(net.classes)} classes, but gives {chances.shape[1]}. Use --output raw."
+        )
     names = [cell(str(name)) for name in net.classes or range(chances.shape[1])]
     if output == "probabilities":
         return names, ([f"{chance:.6f}" for chance in row] for row in chances)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from ..errors import ConfigError
+from ..trainers.losses import MSE, CrossEntropy
 from ..trainers.optimizers import Adam
 from ..trainers.schedules import OneCycle
 from ..trainers.trainer import PRECISIONS, Trainer
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     with options.open_handler(args, args.seed) as h:
         train, validation = data_options.for_training(args)
         net = model_options.build(args.model, train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2]), h)
-        loss, optimizer = model_options.loss_for(net, classifies=bool(train.classes)), Adam(OneCycle(args.rate))
+        loss, optimizer = CrossEntropy() if train.classes else MSE(), Adam(OneCycle(args.rate))
         trainer = Trainer(net, loss, optimizer, batch_size=args.batch_size, precision=args.precision, seed=args.seed)
         note(
             f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
