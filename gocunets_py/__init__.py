@@ -1,6 +1,6 @@
 """Small convolutional networks, trained as one fused CUDA graph or on a CPU. These names are the public ones."""
 
-from . import data, layers, models, ops
+from . import data, layers, models, ops, testing
 from .backends.handler import Handler
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
 from .layers.config import register_layer
@@ -35,4 +35,5 @@ __all__ = [
     "optimizers",
     "register_layer",
     "schedules",
+    "testing",
 ]

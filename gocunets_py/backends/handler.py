@@ -71,7 +71,7 @@ class Handler:
         if not isinstance(backend, str) or (backend != "auto" and backend not in BACKENDS):
             raise ConfigError(f"backend must be 'auto' or one of {', '.join(BACKENDS)}, not {backend!r}.")
         self._seed = whole_number("seed", seed)
-        options = Options(
+        self._options = options = Options(
             whole_number("device", device),
             bool(deterministic),
             bool(tf32),

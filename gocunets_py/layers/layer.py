@@ -13,7 +13,7 @@ from ..tensor.dtypes import DType, as_dtype
 from ..tensor.layout import Shape, as_shape, check_limits
 from ..tensor.volume import Form, Volume
 from . import config as configs
-from .context import Sketch, float_type, labelled
+from .context import Sketch, Tracer, float_type, labelled
 from .node import Call, Node, as_nodes
 from .parameter import Parameter, Variable
 from .passes import Pass, Recording, Volumes, as_volumes, latest
@@ -163,12 +163,18 @@ class Layer:
 
     # ---- Direct calls
 
+    def _traced(self, tracer: Tracer, inputs: list[Value]) -> Value | list[Value]:
+        result = tracer.apply(self, inputs)
+        if self.trainable:  # a parameter that this pass leaves out has a gradient of zero, not a stale one
+            tracer.parameters |= {each: tracer.trace.read(each.value) for each in self._parameters.values()}
+        return result
+
     def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
         def make() -> Pass:
             if not inputs:
                 raise ShapeError(f"{self._label()} needs at least one input.")
             self._build(h, [placeholder(x.shape, x.dtype) for x in inputs])
-            return Pass(h, lambda tracer, xs: tracer.apply(self, xs), inputs, inputs[0].layout, training, self._label())
+            return Pass(h, self._traced, inputs, inputs[0].layout, training, self._label())
 
         key = (h, training, self.trainable, self._pins, *[(x._form, x._layout) for x in inputs])
         return self._passes.get(key, make)

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ConfigError, ShapeError
 from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float, wide
 from ..tensor.layout import Shape
-from .elementwise import absolute, cast, full, positions, sqrt, where, widen
+from .elementwise import absolute, cast, full, positions, sign, sqrt, where, widen
 from .graph import Gradients, Op, Value
 from .markers import custom_gradient
 from .movement import broadcast
@@ -111,6 +111,13 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return reshape(fold("add", x, [axis for axis, extent in enumerate(aligned) if extent == 1]), shape)
 
 
+def _largest_magnitude(x: Value, axes: tuple[int, ...], *, skip_nan: bool) -> Value:
+    """The derived gradient would multiply a losing NaN's zero by its sign, which is NaN."""
+    sizes = absolute(x)
+    y, index = fold("max", sizes, axes, skip_nan=skip_nan), winner("max", sizes, axes, skip_nan=skip_nan)
+    return custom_gradient(y, x, lambda dy: to_winner(dy * sign(x), index, x.shape, axes))
+
+
 def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propagate_nan: bool = True) -> Value:
     """Reduces `axes` (None is all) by add, mul, min, max, amax, avg, norm1, norm2 or mul_no_zeros.
 
@@ -127,7 +134,7 @@ def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propa
         case "add" | "mul" | "min" | "max":
             y = fold(op, x, axes, skip_nan=not propagate_nan and op in ("min", "max"))
         case "amax":
-            y = fold("max", absolute(x), axes, skip_nan=not propagate_nan) if x.size else fold("add", x, axes)
+            y = _largest_magnitude(x, axes, skip_nan=not propagate_nan) if x.size else fold("add", x, axes)
         case "avg":
             y = fold("add", x, axes) / count(x.shape, axes)
         case "norm1":

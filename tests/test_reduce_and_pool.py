@@ -1,0 +1,161 @@
+"""Reduce, pooling, Concat and Split against plain loops, with ties, NaN and nothing at all."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+
+import gocunets_py as gn
+from gocunets_py import layers as L
+from tests import oracles
+from tests.layer_support import (
+    REDUCTIONS,
+    assert_close,
+    assert_matches,
+    normal,
+    random_pool,
+    random_reduction,
+    seeds,
+    storage,
+    volume,
+    whole,
+)
+
+
+def awkward(random, shape, extras=()):
+    """Few different values, so that ties and zeros are common."""
+    return random.choice([-1.5, -1, -0.5, 0, 0.5, 1, 1.5, *extras], shape)
+
+
+@pytest.mark.parametrize("op", REDUCTIONS)
+def test_random_reductions(handler, backend, op):
+    for seed in seeds(backend, 4, 48):
+        random = np.random.default_rng([seed, REDUCTIONS.index(op)])
+        (shape, axes), keepdims = random_reduction(random), bool(seed % 3)
+        choosing, skip_nan = op in ("min", "max", "amax"), bool(whole(random, 0, 1))
+        x = awkward(random, shape, [math.nan, math.inf, -math.inf] if choosing else [])
+        indices = f"uint{8 << seed % 4}" if choosing else None
+        named = [axis - len(shape) * whole(random, 0, 1) for axis in axes]
+        layer = L.Reduce(op, named, keepdims=keepdims, indices=indices, propagate_nan=not skip_nan)
+        oracle = functools.partial(oracles.reduce, op=op, axes=axes, keepdims=keepdims, skip_nan=skip_nan)
+        assert_matches(handler, layer, [x], oracle, random, *storage(seed + REDUCTIONS.index(op)))
+        if choosing:
+            assert layer.indices.dtype == indices
+            np.testing.assert_array_equal(layer.indices.to_numpy(), oracle(x)[2])
+
+
+def test_the_first_of_tied_maxima_wins(handler):
+    layer = L.Reduce("max", indices="uint8")
+    assert layer.forward(handler, volume(handler, [2, 3, 0, 3, 3])).to_numpy() == [3]
+    assert layer.indices.to_numpy() == [1]
+    assert layer.backward(handler, volume(handler, [7])).to_numpy().tolist() == [0, 7, 0, 0, 0]
+
+
+@pytest.mark.parametrize("propagate_nan", [True, False])
+def test_rows_of_nothing_but_infinity_or_nan(handler, propagate_nan):
+    inf, nan = math.inf, math.nan
+    layer = L.Reduce("max", 1, keepdims=False, indices="uint32", propagate_nan=propagate_nan)
+    y = layer.forward(handler, volume(handler, [[-inf] * 3, [nan] * 3, [nan, -inf, -inf], [1, nan, nan]]))
+    assert_close(y, [-inf, nan, nan, nan] if propagate_nan else [-inf, nan, -inf, 1])
+    assert layer.indices.to_numpy().tolist() == ([0, 0, 0, 1] if propagate_nan else [0, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "x", "y"),
+    [
+        ("add", "float16", [40000, 40000, -40000, -40000], 0),
+        ("avg", "float16", [1] * 70000, 1),
+        ("add", "bfloat16", [1] * 512, 512),
+        ("norm2", "float16", [3000, 4000], 5000),
+    ],
+    ids=["overflow", "mean", "stall", "squares"],
+)
+def test_16_bit_floats_accumulate_in_32(handler, op, dtype, x, y):
+    assert L.Reduce(op).forward(handler, volume(handler, x, dtype)).to_numpy() == [y]
+
+
+def test_compute_dtype(handler):
+    y = L.Reduce("mul", compute_dtype="float64").forward(handler, volume(handler, [2.0**100] * 2 + [2.0**-100] * 2))
+    assert (y.dtype, y.to_numpy().tolist()) == ("float32", [1])
+
+
+def test_the_gradient_of_a_product_with_zeros(handler):
+    x, dy = volume(handler, [[0, 2, 3], [0, 0, 3]]), volume(handler, [[1], [1]])
+    for op, y, dx in [("mul", [0, 0], [[6, 0, 0], [0, 0, 0]]), ("mul_no_zeros", [6, 3], [[0, 3, 2], [0, 0, 1]])]:
+        layer = L.Reduce(op, 1)
+        assert layer.forward(handler, x).to_numpy().ravel().tolist() == y
+        assert layer.backward(handler, dy).to_numpy().tolist() == dx
+
+
+def test_an_empty_reduction_gives_the_identity(handler):
+    x = gn.Volume.zeros(handler, (2, 0))
+    for op, identity in zip(REDUCTIONS, [0, 1, math.inf, -math.inf, 0, math.nan, 0, 0, 1]):
+        layer = L.Reduce(op, 1)
+        assert_close(y := layer.forward(handler, x), [[identity]] * 2, note=op)
+        assert layer.backward(handler, y).shape == (2, 0)
+    assert L.Reduce("max", 0).forward(handler, x).shape == (1, 0)
+
+
+def test_alpha_scales_the_result_and_not_the_indices(handler):
+    layer, out = L.Reduce("max", indices="uint8"), volume(handler, [10])
+    layer.forward_blend = gn.Blend(-2, 1)
+    assert layer.forward(handler, volume(handler, [1, 2, 3]), out=out).to_numpy() == [4]
+    assert layer.indices.to_numpy() == [2]
+
+
+def test_indices_at_the_edge_of_their_type(handler):
+    layer = L.Reduce("max", indices="uint8")
+    layer.forward(handler, volume(handler, np.arange(256).reshape(2, 8, 16), layout="channels_last"))
+    assert layer.indices.to_numpy() == 255
+    with pytest.raises(gn.ConfigError, match=r"257 cells.*uint16"):
+        layer.forward(handler, volume(handler, np.arange(257)))
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+def test_random_pooling(handler, backend, kind, rank):
+    for seed in seeds(backend, 4 if rank < 3 else 2, 40 if rank < 4 else 8):
+        random = np.random.default_rng([seed, rank, kind == "max"])
+        shape, options = random_pool(random, rank, kind)
+        x = awkward(random, shape, [[], [math.nan], [-math.inf] * 20][seed % 3] if kind == "max" else [])
+        layer, oracle = {"max": L.MaxPool, "avg": L.AvgPool}[kind](**options), oracles.pool
+        oracle = functools.partial(oracle, kind=kind, **options)
+        assert_matches(handler, layer, [x], oracle, random, *storage(seed + 2 * rank))
+
+
+def test_ceil_mode_keeps_no_window_outside_the_input(handler):
+    average, maximum = L.AvgPool(1, stride=2, ceil_mode=True), L.MaxPool(2, stride=2, padding=1, ceil_mode=True)
+    assert average.forward(handler, volume(handler, [[[1, 2, 3, 4]]])).to_numpy().tolist() == [[[1, 3]]]
+    assert maximum.forward(handler, volume(handler, [[[1, 2, 3, 4, 5]]])).to_numpy().tolist() == [[[1, 3, 5]]]
+
+
+def test_random_concat_and_split(handler, backend):
+    for seed in seeds(backend, 4, 40):
+        random, (dtype, layout) = np.random.default_rng(seed), storage(seed)
+        rank = whole(random, 1, 5)
+        shape, axis, sizes = list(whole(random, 1, 3, rank)), whole(random, -rank, rank - 1), []
+        parts = []
+        for _ in range(whole(random, 1, 6)):
+            sizes.append(whole(random, 0, 3))
+            shape[axis] = sizes[-1]
+            parts.append(normal(random, shape, dtype))
+        joined = np.concatenate(parts, axis)
+        concat, split = L.Concat(axis), L.Split(sizes, axis)
+        concat.backward_blend, split.forward_blend = gn.Blend(2, 1), gn.Blend(-1, 0)
+        xs = [volume(handler, part, dtype, storage(seed + i)[1]) for i, part in enumerate(parts)]
+        assert_close(concat.forward(handler, xs), joined, "float64")
+        for got, part in zip(split.forward(handler, volume(handler, joined, dtype, layout)), parts, strict=True):
+            assert_close(got, -part, "float64")
+        assert_close(split.backward(handler, xs), joined, "float64")
+        dy = normal(random, joined.shape, dtype)
+        concat.backward(handler, volume(handler, dy, dtype, layout), out=xs)  # it does not need its inputs
+        for got, part, share in zip(xs, parts, np.split(dy, np.cumsum(sizes)[:-1], axis)):
+            assert_close(got, 2 * share + part, dtype)
+
+
+def test_concat_of_many_inputs_and_of_one_input_twice(handler):
+    x, layer = volume(handler, [[1, 2]]), L.Concat()
+    assert layer.forward(handler, [x] * 40).to_numpy().tolist() == [[1, 2] * 40]
+    gradients = layer.backward(handler, volume(handler, [np.arange(80)]))
+    assert [dx.to_numpy().tolist() for dx in gradients] == [[[i, i + 1]] for i in range(0, 80, 2)]
