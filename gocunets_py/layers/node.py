@@ -53,8 +53,8 @@ class Call:
     def __init__(self, layer: "Layer", inputs: list[Node], scope: str = "") -> None:
         self.layer, self.inputs, self.scope, self.serial = layer, inputs, scope, next(_serials)
 
-    def outputs(self, name: str | None = None) -> Node | list[Node]:
-        result = Sketch().apply(self.layer, [node._like for node in self.inputs], name)
+    def outputs(self, name: str | None = None, sketch: Sketch | None = None) -> Node | list[Node]:
+        result = (sketch or Sketch()).apply(self.layer, [node._like for node in self.inputs], name)
         if isinstance(result, list):
             return [Node(y, self, position) for position, y in enumerate(result)]
         return Node(result, self)

@@ -11,12 +11,16 @@ from ..backends.handler import Handler
 from ..errors import ConfigError, DataError, Error, OutOfMemoryError
 from ..layers.config import from_config
 from ..layers.context import Sketch
+from ..layers.layer import Layer
 from ..layers.node import Call, Input, Node
-from ..tensor.dtypes import FLOAT32
+from ..layers.parameter import Variable
+from ..ops.graph import Value
+from ..tensor.dtypes import FLOAT32, DType
 from . import state, tensor_file
 from .graph import MAX_CALLS, Graph, as_list
 
 KIND, VERSION = "model", 1
+MAX_NODES, MAX_ENTRIES = 50_000, 10_000
 
 
 class _Record(pydantic.BaseModel, extra="forbid", defer_build=True):
@@ -63,7 +67,7 @@ def describe(graph: Graph, classes: list[str] | None) -> Description:
         return [next(numbers) for _ in as_list(call.outputs())]
 
     outputs = graph.walk(range(len(graph.inputs)), step)
-    return Description(
+    description = Description(
         inputs=[list(node.shape) for node in graph.inputs],
         layers=layers,
         calls=calls,
@@ -72,17 +76,19 @@ def describe(graph: Graph, classes: list[str] | None) -> Description:
         several_outputs=graph.several_outputs,
         classes=classes,
     )
+    _check_limits(description, next(numbers))
+    return description
 
 
 def save(path: str | os.PathLike[str], graph: Graph, classes: list[str] | None) -> None:
     description = describe(graph, classes).model_dump()
     tensors = {key: volume.to_numpy() for key, volume in state.named_volumes(graph).items()}
-    tensor_file.write(path, kind=KIND, version=VERSION, description=description, tensors=tensors)
+    tensor_file.write(_as_path(path), kind=KIND, version=VERSION, description=description, tensors=tensors)
 
 
 def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, list[str] | None]:
     """The network's inputs, outputs and classes, with its layers built."""
-    contents = tensor_file.read(path, kind=KIND, newest_version=VERSION)
+    contents = tensor_file.read(_as_path(path), kind=KIND, newest_version=VERSION)
     try:
         description = Description.model_validate(contents.description)
         return (*rebuild(description, contents.tensors, h), description.classes)
@@ -92,6 +98,8 @@ def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, list[str] 
         raise DataError(f"Cannot read '{path}': its description is corrupt at {where!r} ({first['msg']}).") from None
     except IndexError:
         raise DataError(f"Cannot read '{path}': its description names a layer or a node that it lacks.") from None
+    except (ArithmeticError, MemoryError) as error:
+        raise DataError(f"Cannot read '{path}': its description holds an impossible number ({error}).") from error
     except (ValueError, OutOfMemoryError) as error:
         if not isinstance(error, Error):
             raise
@@ -101,24 +109,66 @@ def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, list[str] 
 
 def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tuple[Any, Any]:
     """Every shape is checked against `tensors` before anything is allocated."""
-    if max(len(description.layers), len(description.calls), len(description.inputs)) > MAX_CALLS:
-        raise DataError(f"it has more than {MAX_CALLS:,} layers, which is the limit.")
+    _check_limits(description, len(description.inputs))
     layers = [from_config(record.config) for record in description.layers]
     for layer, record in zip(layers, description.layers):
         layer.name, layer.trainable = None if record.numbered else record.name, record.trainable
+    sketch = _Stored({layer: record.name for layer, record in zip(layers, description.layers)}, tensors)
     nodes: list[Node] = [Input(shape) for shape in description.inputs]
     inputs = list(nodes)
     for call in description.calls:
-        sources = [nodes[number] for number in call.inputs]
-        nodes += as_list(Call(layers[call.layer], sources).outputs(description.layers[call.layer].name))
+        layer, sources = layers[call.layer], [nodes[number] for number in call.inputs]
+        nodes += as_list(Call(layer, sources).outputs(sketch.names[layer], sketch))
+        if len(nodes) > MAX_NODES:
+            _check_limits(description, len(nodes))
     outputs = [nodes[number] for number in description.outputs]
-    ends = (inputs if description.several_inputs else inputs[0], outputs if description.several_outputs else outputs[0])
+    ends = (_one_or_all(inputs, description.several_inputs), _one_or_all(outputs, description.several_outputs))
+    Graph(*ends)  # refuses what a Network would
 
-    graph, sketch = Graph(*ends), Sketch()
-    graph.apply(sketch, [node._like for node in graph.inputs])
-    saved_as = {layer: record.name for layer, record in zip(layers, description.layers)}
-    shapes = {f"{saved_as[layer]}.{key}": x.shape for layer, own in sketch.declared.items() for key, x in own.items()}
+    keys = {layer: {key: f"{sketch.names[layer]}.{key}" for key in own} for layer, own in sketch.declared.items()}
+    shapes = {keys[layer][key]: x.shape for layer, own in sketch.declared.items() for key, x in own.items()}
+    if len(shapes) < sum(map(len, keys.values())):
+        raise DataError("its description is corrupt: two layers' weights have the same name.")
     arrays = state.fitting(shapes, tensors, strict=True)
     for layer, own in sketch.declared.items():
-        layer._create(h, own, FLOAT32, {key: arrays[f"{saved_as[layer]}.{key}"] for key in own})
+        layer._create(h, own, FLOAT32, {key: arrays[keys[layer][key]] for key in own})
     return ends
+
+
+class _Stored(Sketch):
+    """Stops at the first variable that the file lacks, so that an option cannot ask for millions of them."""
+
+    def __init__(self, names: dict[Layer, str], tensors: dict[str, Any]) -> None:
+        super().__init__()
+        self.names, self._tensors = names, tensors
+
+    def variable(self, layer: Layer, name: str, variable: Variable, dtype: DType) -> Value:
+        if (key := f"{self.names[layer]}.{name}") not in self._tensors:
+            raise DataError(f"needs the tensor {key!r}, which is missing.")
+        return super().variable(layer, name, variable, dtype)
+
+
+def _one_or_all(nodes: list[Node], several: bool) -> Node | list[Node]:
+    if not several and len(nodes) != 1:
+        raise DataError(f"its description is corrupt: it lists {len(nodes)} nodes where it says that there is one.")
+    return nodes if several else nodes[0]
+
+
+def _check_limits(description: Description, nodes: int) -> None:
+    uses = len(description.outputs) + sum(len(call.inputs) for call in description.calls)
+    lists = [
+        len(option) for layer in description.layers for option in layer.config.values() if isinstance(option, list)
+    ]
+    for what, count, most in (
+        ("layers", max(len(description.layers), len(description.calls)), MAX_CALLS),
+        ("nodes or links", max(nodes, uses), MAX_NODES),
+        ("entries in one option", max(lists, default=0), MAX_ENTRIES),
+    ):
+        if count > most:
+            raise DataError(f"The network has {count:,} {what}, but a model file's limit is {most:,}.")
+
+
+def _as_path(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"A model file is given by its path, not by a {type(path).__name__}.")
+    return os.fspath(path)

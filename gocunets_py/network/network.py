@@ -70,6 +70,8 @@ class Network:
 
         >>> Network.chain((1, 28, 28), [Conv(8, 3), ReLU(), Flatten(), Dense(10)])
         """
+        if not isinstance(layers, Iterable):
+            raise ConfigError(f"A chain needs a list of layers, not {layers!r}.")
         x = y = Input(input_shape)
         for position, layer in enumerate(layers):
             if not isinstance(layer, Layer | Network):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -52,15 +52,18 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
     graph = net._graph
     arrays = [_samples(each, node) for each, node in zip(each_input(graph, x), graph.inputs)]
     check_batches(graph.inputs, arrays, any_size=True)
-    size = _default_batch(net, arrays) if batch_size is None else whole_number("batch_size", batch_size, 1)
+    sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
+    size = sizing.batch if batch_size is None else whole_number("batch_size", batch_size, 1)
+    if len(arrays[0]) > size and not sizing.by_sample:
+        raise ShapeError(
+            "This network does not give one result a sample, so predict needs a batch_size that covers all."
+        )
     settings, parts = net._settings(), []
     for start in range(0, max(1, len(arrays[0])), size):
         batch = [as_samples(array[start : start + size]) for array in arrays]
         with net.handler._turn():
             key = (settings, *[(x.shape, x.dtype) for x in batch])
             parts.append(net._predictors.get(key, lambda: _Batch(net, batch)).run(batch))  # noqa: B023
-    if len(parts) > 1 and not all(y.ndim for y in parts[0]):
-        raise ShapeError("This network reduces the batch to one number, so give predict a batch_size that covers it.")
     results = parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
     return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
 
@@ -82,14 +85,23 @@ def _samples(x: Any, node: Node) -> np.ndarray:
     return x if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.dtype.isnative else as_samples(x)
 
 
-def _default_batch(net: "Network", arrays: list[np.ndarray]) -> int:
-    def largest() -> list[int]:
-        inputs = [placeholder((2, *x.shape[1:]), FLOAT32) for x in arrays]
-        values: list[Value] = ancestors(net._graph.apply(Sketch(training=False), inputs))
-        return [max(math.prod(value.shape[1:]) for value in values if value.shape[:1] == (2,))]
+class _Sizing(NamedTuple):
+    batch: int  # the default
+    by_sample: bool  # whether batches' results may be joined
 
-    (elements,) = net._predictors.get(tuple(x.shape[1:] for x in arrays), largest)
-    return max(1, min(MAX_DEFAULT_BATCH, MAX_DEFAULT_ACTIVATION // max(elements, 1)))
+
+def _sizing(net: "Network", arrays: list[np.ndarray]) -> _Sizing:
+    def outputs(samples: int) -> list[Value]:
+        return net._graph.apply(Sketch(training=False), [placeholder((samples, *x.shape[1:]), FLOAT32) for x in arrays])
+
+    try:
+        two, four = outputs(2), outputs(4)
+    except ShapeError:
+        check_batches(net._graph.inputs, arrays)  # another spatial size is the likelier cause, and the clearer message
+        raise
+    largest = max((math.prod(value.shape[1:]) for value in ancestors(two) if value.shape[:1] == (2,)), default=1)
+    by_sample = all(a.ndim and 2 * a.shape[0] == b.shape[0] for a, b in zip(two, four))
+    return _Sizing(max(1, min(MAX_DEFAULT_BATCH, MAX_DEFAULT_ACTIVATION // max(largest, 1))), by_sample)
 
 
 def classify(y: np.ndarray, node: Node, output: str) -> np.ndarray:

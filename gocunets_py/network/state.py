@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, DataError, ShapeError
+from ..layers.context import labelled
 from ..tensor.dtypes import as_numbers
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
@@ -32,7 +33,10 @@ def fitting(shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bo
     """The arrays of `state` that `shapes` asks for. If any is amiss, one error lists them all."""
     if not isinstance(state, Mapping):
         raise ConfigError(f"A state is a dictionary of arrays by name, not a {type(state).__name__}.")
-    arrays = {key: as_numbers(state[key]) for key in shapes if key in state}
+    arrays = {}
+    for key in filter(state.__contains__, shapes):
+        with labelled(f"The value of {key!r}"):
+            arrays[key] = as_numbers(state[key])
     missing = [repr(key) for key in shapes if key not in state and strict]
     extra = [
         repr(key) for key in state if key not in shapes and strict and not str(key).endswith("num_batches_tracked")
