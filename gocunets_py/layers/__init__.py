@@ -1,6 +1,20 @@
 """Every layer. Import it as `from gocunets_py import layers as L`."""
 
-from .activations import ReLU
+from .activations import (
+    ELU,
+    GELU,
+    ClippedReLU,
+    HardSwish,
+    LeakyReLU,
+    PReLU,
+    ReLU,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+    Threshold,
+)
+from .blocks import DilatedBlock, Residual
 from .config import Config, from_config
 from .context import Context
 from .convolution import Conv, ConvTranspose
@@ -8,33 +22,55 @@ from .dense import Bias, Dense
 from .dropout import Dropout
 from .joining import Add, Concat, Multiply, Split
 from .layer import Layer
-from .normalization import BatchNorm
-from .pooling import AvgPool, MaxPool
+from .normalization import BatchNorm, GroupNorm
+from .pooling import AvgPool, MaxPool, MaxUnpool
 from .recurrent import GRU, LSTM, RNN
 from .reduction import Reduce
-from .shaping import Flatten
+from .shaping import BatchToShape, DepthToSpace, Flatten, Pad, Reshape, ShapeToBatch, SpaceToDepth, Upsample
 
 __all__ = [
+    "ELU",
+    "GELU",
     "GRU",
     "LSTM",
     "RNN",
     "Add",
     "AvgPool",
     "BatchNorm",
+    "BatchToShape",
     "Bias",
+    "ClippedReLU",
     "Concat",
     "Config",
     "Context",
     "Conv",
     "ConvTranspose",
     "Dense",
+    "DepthToSpace",
+    "DilatedBlock",
     "Dropout",
     "Flatten",
+    "GroupNorm",
+    "HardSwish",
     "Layer",
+    "LeakyReLU",
     "MaxPool",
+    "MaxUnpool",
     "Multiply",
+    "PReLU",
+    "Pad",
     "ReLU",
     "Reduce",
+    "Reshape",
+    "Residual",
+    "ShapeToBatch",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "SpaceToDepth",
     "Split",
+    "Tanh",
+    "Threshold",
+    "Upsample",
     "from_config",
 ]

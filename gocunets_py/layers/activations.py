@@ -1,10 +1,26 @@
-"""Functions of single elements. NaN passes through all of them."""
+"""Functions of single elements, and softmax. NaN passes through all of them. At a kink, the slope is PyTorch's."""
 
-from ..ops.elementwise import relu
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ..ops.convolution import require_float
+from ..ops.elementwise import clip, erf, expm1, relu, sigmoid, tanh, where, widen
 from ..ops.graph import Value
+from ..ops.normalization import softmax
+from ..ops.reshaping import as_axis, per_channel, reshape
+from . import config as configs
 from .config import register_layer
 from .context import Context
+from .dense import channels
 from .layer import Layer
+
+
+def _floats(x: Value) -> Value:
+    """`x` in at least float32, so that a layer rounds once, at its end."""
+    require_float(x)
+    return widen(x)
 
 
 @register_layer
@@ -13,3 +29,134 @@ class ReLU(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         return relu(x)
+
+
+@register_layer
+class LeakyReLU(Layer):
+    """`x` above zero, and `negative_slope * x` elsewhere."""
+
+    class Config(configs.Config):
+        negative_slope: float = 0.01
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        return where(x > 0, x, x * self.config.negative_slope)
+
+
+@register_layer
+class ClippedReLU(Layer):
+    """`min(max(x, 0), ceiling)`. The default is ReLU6."""
+
+    class Config(configs.Config):
+        ceiling: Annotated[float, Field(gt=0)] = 6.0
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        return where(x >= self.config.ceiling, self.config.ceiling, relu(x))
+
+
+@register_layer
+class PReLU(Layer):
+    """`x` above zero, and `weight * x` elsewhere. `weight` is one trained number, or one for each channel."""
+
+    _positional = 0
+
+    class Config(configs.Config):
+        per_channel: bool = False
+        init: float = 0.25
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x, c = _floats(x), self.config
+        weight = ctx.parameter("weight", (channels(x) if c.per_channel else 1,), c.init)
+        negative = where(x > 0, 0, x)  # so that an infinite cell above zero adds nothing to the weight's gradient
+        return where(x > 0, x, negative * (per_channel(weight, x) if c.per_channel else reshape(weight, ())))
+
+
+@register_layer
+class Threshold(Layer):
+    """`x` above `threshold`, and `value` elsewhere."""
+
+    class Config(configs.Config):
+        threshold: float = 1.0
+        value: float = 0.0
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        return where(x <= self.config.threshold, self.config.value, x)
+
+
+@register_layer
+class ELU(Layer):
+    """`x` above zero, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    class Config(configs.Config):
+        alpha: float = 1.0
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        negative = where(x > 0, 0, x)  # an overflow in the branch not taken would still make the gradient NaN
+        return where(x > 0, x, expm1(negative) * self.config.alpha)
+
+
+@register_layer
+class GELU(Layer):
+    """`x` times the normal distribution function at `x`, or that function's "tanh" approximation."""
+
+    class Config(configs.Config):
+        approximate: Literal["none", "tanh"] = "none"
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        if self.config.approximate == "none":
+            return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+        near = clip(x, -30, 30)  # the gate is 0 or 1 long before, and the cube must not overflow
+        return x * sigmoid(math.sqrt(8 / math.pi) * (near + 0.044715 * near**3))
+
+
+@register_layer
+class SiLU(Layer):
+    """`x * sigmoid(x)`."""
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        return x * sigmoid(x)
+
+
+@register_layer
+class HardSwish(Layer):
+    """`x * min(max(x + 3, 0), 6) / 6`."""
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        x = _floats(x)
+        return x * where(x <= -3, 0, where(x >= 3, 1, (x + 3) * (1 / 6)))
+
+
+@register_layer
+class Sigmoid(Layer):
+    """`1 / (1 + exp(-x))`."""
+
+    _gives_probabilities = True
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return sigmoid(_floats(x))
+
+
+@register_layer
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return tanh(_floats(x))
+
+
+@register_layer
+class Softmax(Layer):
+    """`exp(x)`, scaled to sum to one along `axis`. `CrossEntropy` takes logits, so it needs none before it."""
+
+    _gives_probabilities = True
+
+    class Config(configs.Config):
+        axis: int = 1
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return softmax(_floats(x), as_axis(self.config.axis, x.shape))

@@ -6,14 +6,14 @@ from pydantic import Field
 
 from ..errors import ShapeError
 from ..ops.convolution import require_float
-from ..ops.elementwise import cast, sqrt, widen
+from ..ops.elementwise import cast, full, sqrt, widen
 from ..ops.graph import Value
 from ..ops.normalization import normalize
 from ..ops.reduction import count
 from ..ops.reshaping import per_channel, reshape
 from ..tensor.dtypes import wide
 from . import config as configs
-from .config import register_layer
+from .config import Positive, register_layer
 from .context import Context
 from .dense import channels
 from .layer import Layer
@@ -52,3 +52,29 @@ class BatchNorm(Layer):
         for old, new in ((running_mean, mean), (running_var, variance * (n / (n - 1)))):
             ctx.update(old, old * (1 - momentum) + reshape(new, shape) * momentum)
         return y
+
+
+@register_layer
+class GroupNorm(Layer):
+    """Standardises each sample's `groups` groups of channels, then scales and shifts each channel of `(N, C, ...)`.
+
+    It keeps no statistics, so training and evaluation are alike.
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        groups: Positive
+        eps: Annotated[float, Field(ge=0)] = 1e-5
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        width, groups, y = channels(x), self.config.groups, widen(x)
+        if width % groups:
+            raise ShapeError(f"has {groups} groups, which must divide the {width} channels of its input {x.shape}.")
+        weight, bias = ctx.parameter("weight", (width,), 1.0), ctx.parameter("bias", (width,), 0.0)
+        if x.size:
+            y = reshape(y, (x.shape[0], groups, width // groups, *x.shape[2:]))
+            one, zero = (full((1,) * y.ndim, number, y.dtype) for number in (1, 0))
+            y = reshape(normalize(y, range(2, y.ndim), one, zero, self.config.eps)[0], x.shape)
+        return y * per_channel(weight, x) + per_channel(bias, x)

@@ -1,8 +1,9 @@
 """Pooling of any spatial rank."""
 
+from ..errors import ShapeError
 from ..ops.convolution import require_float
 from ..ops.graph import Value
-from ..ops.pooling import Pooling, avg_pool, max_pool
+from ..ops.pooling import Pooling, avg_pool, max_pool, max_unpool
 from . import config as configs
 from .config import Padding, Sizes, register_layer
 from .context import Context
@@ -31,6 +32,29 @@ class MaxPool(Layer):
         require_float(x)
         c = self.config
         return max_pool(x, Pooling.over(x.shape, c.window, c.stride, c.padding, c.dilation, c.ceil_mode))
+
+
+@register_layer
+class MaxUnpool(Layer):
+    """On `[y, x]`, puts each cell of `y` where a `MaxPool` with these options finds its maximum in `x`.
+
+    The result has the shape of `x`, and is zero elsewhere. Where windows share a maximum, it gets the mean of their
+    cells. `x` gets no gradient.
+
+    >>> MaxUnpool(2)([Conv(8, 1)(MaxPool(2)(x)), x])
+    """
+
+    _positional = 1
+    Config = MaxPool.Config
+
+    def apply(self, ctx: Context, y: Value, x: Value) -> Value:
+        require_float(y)
+        require_float(x)
+        c = self.config
+        pooling = Pooling.over(x.shape, c.window, c.stride, c.padding, c.dilation, c.ceil_mode)
+        if y.shape != (pooled := x.shape[:2] + pooling.counts):
+            raise ShapeError(f"takes [y, the pool's input]. The input {x.shape} pools to {pooled}, but y is {y.shape}.")
+        return max_unpool(y, x, pooling)
 
 
 @register_layer

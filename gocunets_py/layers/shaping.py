@@ -1,20 +1,203 @@
-"""Layers that rearrange cells."""
+"""Layers that rearrange, pad or enlarge. They follow the logical order, whatever the layout."""
 
 import math
+from typing import Annotated, Literal, Self
 
-from ..errors import ShapeError
+import numpy as np
+from pydantic import Field, model_validator
+
+from ..errors import ConfigError, ShapeError
+from ..ops.convolution import require_float
 from ..ops.graph import Value
+from ..ops.movement import pad
+from ..ops.resampling import Border, bordered, cut_blocks, interpolate, join_blocks, repeat_cells, swap_axes
 from ..ops.reshaping import reshape
-from .config import register_layer
+from ..ops.windows import explicit_pairs, per_axis
+from ..tensor.dtypes import convert, is_float
+from . import config as configs
+from .config import Positive, Sizes, register_layer
 from .context import Context
 from .layer import Layer
 
 
+def _features(x: Value) -> int:
+    if not x.ndim:
+        raise ShapeError("needs an input with a batch axis, but got a single number.")
+    return math.prod(x.shape[1:])
+
+
 @register_layer
 class Flatten(Layer):
-    """`(N, ...)` to `(N, features)`, in the logical order whatever the layout."""
+    """`(N, ...)` to `(N, features)`."""
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        if not x.ndim:
-            raise ShapeError("needs an input with a batch axis, but got a single number.")
-        return reshape(x, (x.shape[0], math.prod(x.shape[1:])))
+        features = _features(x)
+        return reshape(x, (x.shape[0], features))
+
+
+@register_layer
+class Reshape(Layer):
+    """`(N, ...)` to `(N, *shape)`. One extent may be -1, which stands for whatever is left.
+
+    >>> Reshape((-1, 7, 7))
+    """
+
+    class Config(configs.Config):
+        shape: Annotated[
+            tuple[Positive | Literal[-1], ...], Field(description="one sample's extents: positive, or -1 for the rest")
+        ]
+
+        @model_validator(mode="after")
+        def _one_unknown(self) -> Self:
+            if self.shape.count(-1) > 1:
+                raise ValueError(f"can have only one -1 in its shape, but got {self.shape}")
+            return self
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        features, asked = _features(x), self.config.shape
+        shape = [features // -math.prod(asked) if extent == -1 else extent for extent in asked]
+        if math.prod(shape) != features:
+            raise ShapeError(
+                f"cannot make {asked} of a sample of {x.shape}, which has {features:,} elements. "
+                "The shape leaves out the batch."
+            )
+        return reshape(x, (x.shape[0], *shape))
+
+
+@register_layer
+class Pad(Layer):
+    """Pads the spatial axes of `(N, C, *spatial)`, by one number or one `(before, after)` an axis. Negative ones crop.
+
+    Around `abc`, two cells of "constant" (`value`), "reflect", "replicate" and "circular" give `00abc00`, `cbabcba`,
+    `aaabccc` and `bcabcab`.
+
+    >>> Pad([(1, 0), (2, -1)], mode="reflect")
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        padding: Annotated[
+            int | tuple[int | tuple[int, int], ...],
+            Field(description="a whole number, or one number or (before, after) pair for each spatial axis"),
+        ]
+        mode: Literal["constant", Border] = "constant"
+        value: Annotated[float, Field(allow_inf_nan=True)] = 0.0
+
+        @model_validator(mode="after")
+        def _value_fits(self) -> Self:
+            if math.isnan(self.value):
+                raise ValueError("cannot pad with NaN")
+            if self.value and self.mode != "constant":
+                raise ValueError(f"takes a value only in mode 'constant', not in {self.mode!r}")
+            return self
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        c = self.config
+        pairs = explicit_pairs(c.padding, x.shape)
+        if any(n + min(before, 0) + min(after, 0) < min(n, 1) for n, (before, after) in zip(x.shape[2:], pairs)):
+            raise ShapeError(f"crops away a whole axis of the input {x.shape} with the padding {list(pairs)}.")
+        if c.mode != "constant":
+            return bordered(x, pairs, c.mode)
+        if not is_float(x.dtype):
+            try:
+                convert(np.array(c.value), x.dtype)
+            except ValueError:
+                raise ConfigError(f"cannot pad an input of {x.dtype} with the value {c.value}.") from None
+        return pad(x, pairs, fill=c.value)
+
+
+@register_layer
+class Upsample(Layer):
+    """Enlarges each spatial axis by a whole `scale`. "linear" is PyTorch's, of any rank, with `align_corners=False`.
+
+    >>> Upsample((2, 3), mode="linear")
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        scale: Sizes
+        mode: Literal["nearest", "linear"] = "nearest"
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        scales = per_axis("scale", self.config.scale, x.shape)
+        if self.config.mode == "nearest":
+            return repeat_cells(x, scales)
+        require_float(x)
+        return interpolate(x, scales)
+
+
+@register_layer
+class SpaceToDepth(Layer):
+    """Moves each `block` of cells into the channels, in the order of PyTorch's `pixel_unshuffle`.
+
+    >>> SpaceToDepth(2)  # (N, C, H, W) to (N, 4 * C, H / 2, W / 2)
+    """
+
+    class Config(configs.Config):
+        block: Sizes
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        block = per_axis("block", self.config.block, x.shape)
+        y = cut_blocks(x, block)
+        shape = (x.shape[0], x.shape[1] * math.prod(block), *y.shape[2 : x.ndim])
+        return reshape(swap_axes(y, 2, x.ndim, y.ndim), shape)
+
+
+@register_layer
+class DepthToSpace(Layer):
+    """The inverse of `SpaceToDepth`: PyTorch's `pixel_shuffle`, of any rank."""
+
+    class Config(configs.Config):
+        block: Sizes
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        block = per_axis("block", self.config.block, x.shape)
+        channels, rest = divmod(x.shape[1], math.prod(block))
+        if rest:
+            raise ShapeError(
+                f"needs a multiple of {math.prod(block)} channels for blocks of {block}, but got {x.shape}."
+            )
+        y = reshape(x, (x.shape[0], channels, *block, *x.shape[2:]))
+        return join_blocks(swap_axes(y, 2, x.ndim, y.ndim))
+
+
+@register_layer
+class ShapeToBatch(Layer):
+    """Cuts each sample into tiles, which become samples: `(N, C, *spatial)` to `(N * tiles, C, *tile)`.
+
+    One sample's tiles stay together, in row-major order.
+    """
+
+    class Config(configs.Config):
+        tile: Sizes
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        tile = per_axis("tile", self.config.tile, x.shape)
+        y = swap_axes(cut_blocks(x, tile), 1, 2, x.ndim)
+        return reshape(y, (math.prod(y.shape[: x.ndim - 1]), x.shape[1], *tile))
+
+
+@register_layer
+class BatchToShape(Layer):
+    """The inverse of `ShapeToBatch`: joins consecutive samples, as tiles, into samples of the spatial `shape`.
+
+    >>> BatchToShape((32, 32))  # (16 * N, C, 8, 8) to (N, C, 32, 32)
+    """
+
+    class Config(configs.Config):
+        shape: Sizes
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        whole, tile = per_axis("shape", self.config.shape, x.shape), x.shape[2:]
+        if any(not size or n % size for n, size in zip(whole, tile)):
+            raise ShapeError(f"cannot fill {whole} with whole tiles of {tile}, from the input {x.shape}.")
+        grid = [n // size for n, size in zip(whole, tile)]
+        samples, rest = divmod(x.shape[0], math.prod(grid))
+        if rest:
+            raise ShapeError(
+                f"joins {math.prod(grid)} tiles into each sample, but the input {x.shape} has {rest} over."
+            )
+        y = reshape(x, (samples, *grid, *x.shape[1:]))
+        return join_blocks(swap_axes(y, 1, x.ndim - 1, x.ndim))

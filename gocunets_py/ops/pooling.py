@@ -7,12 +7,13 @@ import numpy as np
 
 from ..errors import ShapeError
 from ..tensor.layout import Shape
-from .elementwise import as_value, cast, maximum
+from .elementwise import as_value, cast, full, maximum, widen
 from .graph import Value
 from .markers import custom_gradient
 from .movement import pad
 from .reduction import drop_axes, fold, to_winner, winner
-from .windows import Padding, Pairs, PerAxis, padding_pairs, per_axis, reach, window_counts, windows
+from .reshaping import reshape
+from .windows import Padding, Pairs, PerAxis, overlap_add, padding_pairs, per_axis, reach, window_counts, windows
 
 
 @dataclass(frozen=True)
@@ -75,17 +76,41 @@ class Pooling:
         return result
 
 
-def max_pool(x: Value, pooling: Pooling) -> Value:
+def _winners(taps: Value, pooling: Pooling) -> Value:
+    """Which tap of each window is its first maximum."""
     real = pooling.real_taps()
-    taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
-    y = fold("max", taps, axes)
-    index = winner("max", taps, axes)
+    index = winner("max", taps, pooling.tap_axes)
     if any(first.any() for first, _ in real):
         # In a window of nothing but -inf the padding ties with the input, and must not take the gradient.
         offsets = [first * math.prod(pooling.kernel[i + 1 :]) for i, (first, _) in enumerate(real)]
         first_real, *others = (as_value(offset.astype(index.dtype)) for offset in offsets)
         index = maximum(index, sum(others, first_real))
+    return index
+
+
+def max_pool(x: Value, pooling: Pooling) -> Value:
+    taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
+    y = fold("max", taps, axes)
+    index = _winners(taps, pooling)
     return drop_axes(custom_gradient(y, taps, lambda dy: to_winner(dy, index, taps.shape, axes)), axes)
+
+
+def max_unpool(y: Value, x: Value, pooling: Pooling) -> Value:
+    """Zeros in the shape of `x`, with each cell of `y` where its window's maximum is. Cells that meet are averaged."""
+    taps, axes, pairs = pooling.taps(x, -math.inf), pooling.tap_axes, pooling.full_padding
+    index, padded = _winners(taps, pooling), pad(x, pairs).shape
+
+    def scatter(cells: Value) -> Value:
+        total = overlap_add(to_winner(cells, index, taps.shape, axes), padded, pooling.stride, pooling.dilation)
+        return pad(total, [(-before, -after) for before, after in pairs])
+
+    def gather(dy: Value) -> Value:
+        return fold("add", to_winner(pooling.taps(dy, 0), index, taps.shape, axes), axes)
+
+    cells = reshape(widen(y), index.shape)
+    result = custom_gradient(scatter(cells), cells, gather)
+    overlapping = any(span > step for span, step in zip(reach(pooling.kernel, pooling.dilation), pooling.stride))
+    return result / maximum(scatter(full(cells.shape, 1, cells.dtype)), 1) if overlapping else result
 
 
 def avg_pool(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
