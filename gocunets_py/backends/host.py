@@ -34,6 +34,7 @@ def require_room(nbytes: int) -> None:
 
 class HostMemory:
     prefers_bfloat16 = False
+    is_host = True
     failures: tuple[type[Exception], ...] = ()
 
     def activate(self) -> None:
@@ -43,6 +44,12 @@ class HostMemory:
         require_room(nbytes)
         block = np.empty(nbytes + CACHE_LINE, np.uint8)
         return Memory(-(-block.ctypes.data // CACHE_LINE) * CACHE_LINE, block)
+
+    def free_bytes(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        return np.empty(nbytes, np.uint8)
 
     def fill(self, pointer: int, nbytes: int, byte: int) -> None:
         ctypes.memset(pointer, byte, nbytes)

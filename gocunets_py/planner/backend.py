@@ -47,12 +47,18 @@ class Backend(Protocol):
     description: str
     layout: Layout  # the one its convolutions like
     prefers_bfloat16: bool
+    is_host: bool  # its programs can read NumPy's arrays where they lie
     failures: tuple[type[Exception], ...]  # what its libraries raise, for the Handler to turn into BackendError
 
     def activate(self) -> None:
         """Makes this the calling thread's device. Called at the start of every turn."""
 
     def allocate(self, nbytes: int) -> Memory: ...
+
+    def free_bytes(self) -> int: ...
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Host bytes that upload at full speed. After an upload they must stay as they are until `synchronize`."""
 
     def fill(self, pointer: int, nbytes: int, byte: int) -> None: ...
 

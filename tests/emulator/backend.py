@@ -29,6 +29,7 @@ class EmulatedBackend(HostMemory, GpuBackend):
     name = "emulated"
     description = "generated GPU kernels, run on the host"
     prefers_bfloat16 = True
+    is_host = False
 
     def __init__(self, options, processors=4):
         self.options, self.processors = options, processors

@@ -29,6 +29,7 @@ from .tuning import Tuner
 
 class CudnnBackend(GpuBackend):
     name = "cudnn"
+    is_host = False
 
     def __init__(self, options: Options) -> None:
         libraries.require_gpu()
@@ -74,6 +75,12 @@ class CudnnBackend(GpuBackend):
                 "Use a smaller batch, network or data set."
             ) from None
         return Memory(block.ptr, block)
+
+    def free_bytes(self) -> int:
+        return self._cuda.runtime.memGetInfo()[0] + self.pool.free_bytes()
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
     @contextmanager
     def temporary_memory(self) -> Iterator[None]:
