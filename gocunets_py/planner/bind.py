@@ -7,8 +7,9 @@ from typing import Protocol
 from ..ops.graph import Value
 from .backend import Program
 from .fuse import Call
+from .launches import Launch
 from .place import Lifetime, place
-from .schedule import Launch, Schedule
+from .schedule import Schedule
 
 MIN_OVERLAP = 3  # launches that a call must leave room for before it is worth a second stream
 MAX_SIDE_CALLS = 2  # under way at once: each holds its operands, so more would cost memory

@@ -1,7 +1,7 @@
 """Step 4: gather everything between the library calls into as few loops as will do."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..ops.elementwise import Map
@@ -27,8 +27,19 @@ class Call:
         return [self.value]
 
 
-def fuse(order: Sequence[Value], storage: Storage, outputs: set[Value]) -> list[Loop | Call]:
-    steps = [_recomputing(step, storage) if isinstance(step, Loop) else step for step in _group(order, storage)]
+def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]) -> list[Loop | Call]:
+    # A result that replaces something the program reads, and that nothing else needs, waits for all those readers.
+    used = {x for value in order for x in value.inputs}
+    replaces = {x: place for place, x in writes.items() if place in used and x not in used and not is_product(x)}
+    outputs = set(writes.values())
+
+    def urgency(value: Value) -> int:
+        # Loops on nothing but inputs, such as casts of weights, all go first and so share a launch.
+        on_inputs = not is_product(value) and all(isinstance(x.op, Input) for x in storage.recipes[value].reads)
+        return 2 if value in replaces else 0 if on_inputs and value not in outputs else 1
+
+    grouped = _group(sorted(order, key=urgency), storage, replaces)
+    steps = [_recomputing(step, storage) if isinstance(step, Loop) else step for step in grouped]
     # A value that only its own loop uses never leaves the registers.
     needed = set(outputs)
     for step in reversed(steps):
@@ -38,21 +49,24 @@ def fuse(order: Sequence[Value], storage: Storage, outputs: set[Value]) -> list[
     return [step for step in steps if step.writes()]
 
 
-def _group(order: Sequence[Value], storage: Storage) -> list[Loop | Call]:
+def _group(order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Value]) -> list[Loop | Call]:
     """Each job joins the first loop that shares its data and comes after all that it needs, or starts a new one."""
     steps: list[Loop | Call] = []
     ready: dict[Value, int] = defaultdict(int)  # the last step that makes a value
+    last_read: dict[Value, int] = defaultdict(int)
     touching: dict[Value, set[int]] = defaultdict(set)
 
     for value in order:
         if is_product(value):
             ready[value] = len(steps)
+            last_read.update(dict.fromkeys(value.inputs, len(steps)))
             steps.append(Call(value))
         elif value in storage.stored and not isinstance(value.op, Input):
-            for job in _jobs(value, storage):
+            for job in _jobs(value, storage, value in replaces):
                 sources = (storage.recipes[value] if job.source is value else storage.use(job.source)).reads
                 large = [x for x in sources if x.size * NEGLIGIBLE >= value.size]
                 earliest = max((ready[x] for x in sources), default=0)
+                earliest = max(earliest, last_read[replaces[value]]) if value in replaces else earliest
                 for position in sorted({p for x in large for p in touching[x] if p >= earliest}):
                     if isinstance(loop := steps[position], Loop) and loop.join(job):
                         break
@@ -60,14 +74,15 @@ def _group(order: Sequence[Value], storage: Storage) -> list[Loop | Call]:
                     position = len(steps)
                     steps.append(Loop([job], storage.stored))
                 ready[value] = max(ready[value], position)
+                last_read.update({x: max(last_read[x], position) for x in sources})
                 for x in [*large, value]:
                     touching[x].add(position)
     return steps
 
 
-def _jobs(value: Value, storage: Storage) -> Iterator[Job]:
+def _jobs(value: Value, storage: Storage, in_place: bool) -> Iterator[Job]:
     if not isinstance(value.op, Concat):
-        yield Job.making(value, storage.stored)
+        yield Job.making(value, storage.stored, in_place=in_place)
         return
     # Each part is computed straight into its place.
     corner = [0] * value.ndim

@@ -14,6 +14,7 @@ from .index import ZERO, counter, flatten, reindex, shifted
 # A loop that goes on from a reduction's result, as softmax does, keeps each row with one group of threads.
 MAX_REVISITED_ROW = 1024
 MAX_REDUCTIONS = 4
+MAX_REDUCTIONS_OF_SHORT_ROWS = 8
 MAX_TERMS = 1000
 MAX_BUFFERS = 160
 
@@ -24,14 +25,15 @@ class Job(NamedTuple):
     target: Value
     source: Value
     corner: Shape | None = None
+    in_place: bool = False  # meant to overwrite what it is made from, so its loop should sweep only once
 
     @classmethod
-    def making(cls, value: Value, stored: Container[Value]) -> "Job":
+    def making(cls, value: Value, stored: Container[Value], *, in_place: bool = False) -> "Job":
         # A reshape is folded into the store, which leaves the loop free to join the one that makes its source.
         source = value
         while isinstance(source.op, Reshape) and (source is value or source not in stored):
             source = source.inputs[0]
-        return cls(value, source)
+        return cls(value, source, None, in_place)
 
     @property
     def reduction(self) -> Reduce | None:
@@ -95,7 +97,9 @@ class Loop:
         terms = self.body.terms
         if len(terms) > MAX_TERMS or len(self.stores) + sum(term.kind == "load" for term in terms) > MAX_BUFFERS:
             return False
-        if job.reduction and sum(other.reduction is not None for other in self.jobs) >= MAX_REDUCTIONS:
+        short = count(self.extents, self.reduced) <= MAX_REVISITED_ROW
+        most = MAX_REDUCTIONS_OF_SHORT_ROWS if short else MAX_REDUCTIONS
+        if job.reduction and sum(other.reduction is not None for other in self.jobs) >= most:
             return False
         try:
             return self._add(job)
@@ -125,7 +129,10 @@ class Loop:
             number = self.body.compute(job.source, at)
         else:
             number = self.body.element(job.source, at)
-        if self.body.phases[number] + per_cell > 1 and count(self.extents, reduced) > MAX_REVISITED_ROW:
+        revisits = self.body.phases[number] + per_cell > 1
+        if revisits and count(self.extents, reduced) > MAX_REVISITED_ROW:
+            return False
+        if (revisits or self.revisits_rows()) and any(other.in_place for other in (*self.jobs, job)):
             return False
 
         if job.corner is None:

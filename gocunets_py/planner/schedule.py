@@ -2,50 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..ops.elementwise import copy
 from ..ops.graph import Input, Value, ancestors
 from ..ops.markers import Keep
 from ..ops.matrix import Matmul
+from ..ops.movement import Concat
 from ..tensor.layout import Layout, is_dense
 from ..tensor.volume import Form
 from .backend import Program
 from .fuse import Call, fuse
+from .launches import Bundle, Launch, bundled
 from .loop import Job, Loop
 from .lower import is_product
 from .rewrite import apply_rule
 from .storage import Storage
-
-MAX_BUNDLED_BUFFERS = 400  # a GPU kernel's arguments must fit in 4 KB
-
-
-@dataclass(eq=False)
-class Bundle:
-    """Independent loops that share one launch, such as the updates of all parameters."""
-
-    loops: list[Loop]
-
-    @property
-    def name(self) -> str:
-        """For profiles: the largest loop's kind and extents, and how many others there are."""
-        main = max(self.loops, key=lambda loop: loop.size)
-        others = f"_and_{len(self.loops) - 1}" if len(self.loops) > 1 else ""
-        return f"{'reduce' if main.reduced else 'map'}_{'x'.join(map(str, main.extents or [1]))}{others}"
-
-
-@dataclass(eq=False)
-class Launch:
-    work: Bundle | Call
-    reads: set[Value]
-    writes: set[Value]
-
-    def conflicts(self, other: "Launch") -> bool:
-        return not (
-            self.writes.isdisjoint(other.reads)
-            and self.writes.isdisjoint(other.writes)
-            and self.reads.isdisjoint(other.writes)
-        )
 
 
 class Schedule:
@@ -59,14 +30,14 @@ class Schedule:
         self._copies: dict[tuple[Value, Layout], Value] = {}
 
         program = apply_rule(program, self._prepare)
-        writes = {place: copy(x) if isinstance(x.op, Input) else x for place, x in program.writes.items()}
-        outputs = set(writes.values())
+        writes, outputs = dict(program.writes), set[Value]()
+        for place, x in writes.items():
+            writes[place] = copy(x) if isinstance(x.op, Input) or x in outputs else x
+            outputs.add(writes[place])
         order = ancestors(outputs)
-        steps = fuse(order, Storage(order, outputs | self._kept), outputs)
-        # Loops on nothing but inputs, such as casts of weights, all go first and so share a launch.
-        steps.sort(key=lambda step: not self._is_preparation(step, outputs))
+        steps = fuse(order, Storage(order, outputs | self._kept), writes)
         steps += [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
-        self.launches = self._bundle(steps)
+        self.launches = bundled(map(self._launch, steps))
 
     def buffer(self, value: Value) -> Value:
         return self._homes.get(value, value)
@@ -95,12 +66,6 @@ class Schedule:
         self._required[node] = layout
         return node
 
-    @staticmethod
-    def _is_preparation(step: Loop | Call, outputs: set[Value]) -> bool:
-        if isinstance(step, Call) or not outputs.isdisjoint(step.writes()):
-            return False
-        return all(isinstance(x.op, Input) for x in step.reads())
-
     def _settle(self, steps: Sequence[Loop | Call], writes: dict[Value, Value]) -> list[tuple[Value, Value]]:
         """Computes each result straight into its destination where that is safe, and returns the others."""
         readers, makers = defaultdict(list), defaultdict(list)
@@ -123,25 +88,10 @@ class Schedule:
                 unsettled.append((place, value))
         return unsettled
 
-    def _bundle(self, steps: Sequence[Loop | Call]) -> list[Launch]:
-        launches: list[Launch] = []
-        for step in steps:
-            work = Bundle([step]) if isinstance(step, Loop) else step
-            new = Launch(work, set(map(self.buffer, step.reads())), set(map(self.buffer, step.writes())))
-            last = launches[-1] if launches else None
-            if (
-                last
-                and isinstance(last.work, Bundle)
-                and isinstance(step, Loop)
-                and not last.conflicts(new)
-                and len(last.reads | last.writes | new.reads | new.writes) <= MAX_BUNDLED_BUFFERS
-            ):
-                last.work.loops.append(step)
-                last.reads |= new.reads
-                last.writes |= new.writes
-            else:
-                launches.append(new)
-        return launches
+    def _launch(self, step: Loop | Call) -> Launch:
+        work = Bundle([step]) if isinstance(step, Loop) else step
+        parts = {self.buffer(x) for x in step.writes() if isinstance(x.op, Concat)}
+        return Launch(work, set(map(self.buffer, step.reads())), set(map(self.buffer, step.writes())), parts)
 
 
 def _suits(form: Form, layout: Layout) -> bool:

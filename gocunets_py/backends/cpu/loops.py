@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from ...ops.graph import Value
+from ...planner.launches import Bundle
 from ...planner.nest import Dimension, Nest
 from ...planner.reductions import running_reductions
-from ...planner.schedule import Bundle, Schedule
+from ...planner.schedule import Schedule
 from ...tensor.dtypes import FLOAT32, FLOAT64
 from .chunks import Chunks, ceil_div, dot, unflatten
 from .ir import Code, Int, Pointer, Register, Span

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
 LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 8, "large": 24}
-TILINGS_TRIED = {"small": 1, "middling": 4, "large": 4}
+TILINGS_TRIED = {"small": 1, "middling": 5, "large": 2}
+WIDE = 64 * 64  # input by output channels, past which cuDNN is usually faster than our tiled kernels
 MIN_DEFAULT_WORKSPACE = 16 << 20
 # cuDNN does not say what an engine does, but the names of its kernels do.
 FAMILIES: dict[Family, str] = {
@@ -123,7 +124,7 @@ class Tuner:
         if limit is None:
             limit = max(MIN_DEFAULT_WORKSPACE, own[-1].scratch_bytes, sum(x.nbytes for x in (*node.inputs, node)))
         offered = plans(node, self._backend.dnn_handles[0], tf32=self._options.tf32, deterministic=deterministic)
-        ours = [] if _size(node) == "large" else own[:-1]
+        ours = [] if math.prod(_conv(node).geometry.w[:2]) > WIDE else own[:-1]
         kernels = itertools.chain(ours, offered, own[len(ours) :])
         return (kernel for kernel in kernels if kernel.scratch_bytes <= limit)
 

@@ -12,9 +12,10 @@ from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Program
 from ...planner.bind import Kernel, Task, bind
 from ...planner.fuse import Call
+from ...planner.launches import Bundle, delayed
 from ...planner.lower import as_loops, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
-from ...planner.schedule import Bundle, Schedule
+from ...planner.schedule import Schedule
 from ...planner.trace import Plans
 from ...tensor.device import Memory
 from ...tensor.dtypes import DType
@@ -83,7 +84,9 @@ class GpuBackend(ABC):
 
     def compile(self, program: Program) -> "GpuExecutable":
         program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)
-        return GpuExecutable(self, *bind(program, Schedule(program, self.layout), self._choose, two_streams=True))
+        schedule = Schedule(program, self.layout)
+        schedule.launches = delayed(schedule.launches)
+        return GpuExecutable(self, *bind(program, schedule, self._choose, two_streams=True))
 
     def _library_kernel(self, node: Value) -> Kernel:
         return node.op if isinstance(node.op, RecurrentCall) else self.product(node)

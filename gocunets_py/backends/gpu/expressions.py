@@ -50,6 +50,14 @@ _FUNCTIONS = {
     "hash": "mix({0} + mix({1} + 0x9e3779b9u))",
     "fraction": "({0} >> 8) * 0x1p-24f",
 } | {name: name + "{f}({0})" for name in ("floor", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")}
+# Integers wrap, as NumPy's do. In C++ only unsigned ones may.
+_WRAPPING = {
+    "add": "U{0} + U{1}",
+    "sub": "U{0} - U{1}",
+    "mul": "U{0} * U{1}",
+    "neg": "-U{0}",
+    "abs": "{0} < 0 ? -U{0} : U{0}",
+}
 
 
 def stored_type(dtype: DType) -> str:
@@ -71,8 +79,9 @@ def literal(number: float, dtype: DType) -> str:
 def function(term: Term, operands: Sequence[Term], names: Sequence[str]) -> str:
     """A map term's value, rounded to its type."""
     template = _FUNCTIONS[term.detail]
-    if term.detail == "abs" and not is_float(term.dtype):
-        template = "{0} < 0 ? -{0} : {0}"
+    if term.dtype.kind in "iu" and term.detail in _WRAPPING:
+        unsigned = "(unsigned long long)" if term.dtype.itemsize == 8 else "(unsigned)"
+        template = f"({{T}})({_WRAPPING[term.detail].replace('U', unsigned)})"
     code = template.format(*names, f="f" if wide(term.dtype) == FLOAT32 else "", T=register_type(term.dtype))
     if term.dtype not in (BFLOAT16, FLOAT16):
         return code

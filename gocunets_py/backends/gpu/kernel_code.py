@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from importlib import resources
 
 from ...ops.graph import Value
+from ...planner.launches import Bundle
 from ...planner.nest import Nest
-from ...planner.schedule import Bundle, Schedule
+from ...planner.schedule import Schedule
 from .expressions import stored_type
 from .loop_code import LoopCode
 from .tiling import BLOCKS_PER_PROCESSOR
@@ -52,12 +53,21 @@ def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCo
     lines.append(f"__shared__ Vector<char, 16> shared[{max(loop.shared_bytes for loop in loops) // 16 + 1}];")
     lines.append("const unsigned block = block_after_earlier_kernels();")
     blocks = scratch = tickets = 0
+    calls = []
     # Reductions go first: they end in a serial fold, which the other loops can hide.
     for loop in sorted(loops, key=lambda loop: not loop.shared_bytes):
         buffers = "".join(f", b{slots[x]}" for x in loop.buffers)
         arguments = f"block - {blocks}, shared[0].at, scratch + {scratch}, tickets + {tickets}{buffers}"
+        calls.append((blocks, f"{spaces[loop.source]}::run({arguments});"))
         blocks, tickets = blocks + loop.blocks, tickets + loop.tickets
         scratch += -(-loop.scratch_bytes // 16) * 16
-        lines.append(f"if (block < {blocks}) return {spaces[loop.source]}::run({arguments});")
-    lines.append("}")
+    lines.append(f"if (block < {blocks}) {_dispatch(calls)}\n}}")
     return KernelCode(name, "\n".join(lines), list(slots), blocks, scratch, tickets)
+
+
+def _dispatch(calls: list[tuple[int, str]]) -> str:
+    """By halves, given each call's first block: a jump past a loop's code is a miss in the instruction cache."""
+    half = len(calls) // 2
+    if not half:
+        return calls[0][1]
+    return f"{{ if (block < {calls[half][0]}) {_dispatch(calls[:half])}\nelse {_dispatch(calls[half:])} }}"

@@ -151,6 +151,19 @@ template <unsigned COLUMNS, unsigned ROWS, int N, class State> DEVICE void acros
   EACH(l, N) state[l] = shared[l * PITCH + threadIdx.x / (ROWS * COLUMNS) * ROWS * COLUMNS + threadIdx.x % COLUMNS];
 }
 
+// Publishes what the block wrote before its last barrier, and sees what the holders of earlier tickets published.
+DEVICE unsigned take_ticket(unsigned* counter, unsigned last) {
+  unsigned ticket;
+#if __CUDA_ARCH__ >= 700
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(counter), "r"(last) : "memory");
+#else
+  __threadfence();
+  ticket = atomicInc(counter, last);
+  __threadfence();
+#endif
+  return ticket;
+}
+
 // SPLITS blocks of one team each leave their totals in memory, and the last to arrive folds them all.
 // Only that block gets true. The ticket wraps to zero by itself, ready for the next launch.
 template <unsigned COLUMNS, unsigned SPLITS, int N, class State>
@@ -164,13 +177,9 @@ DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsign
     Totals mine;
     EACH(l, N) mine.at[l] = state[l];
     totals[split * COLUMNS] = mine;
-    __threadfence();
   }
   __syncthreads();
-  if (threadIdx.x == 0) {
-    is_last = atomicInc(ticket + group, SPLITS - 1) == SPLITS - 1;
-    __threadfence();
-  }
+  if (threadIdx.x == 0) is_last = take_ticket(ticket + group, SPLITS - 1) == SPLITS - 1;
   __syncthreads();
   if (!is_last) return false;
   EACH(l, N) state[l] = State();
