@@ -2,6 +2,7 @@
 
 from . import data, layers, models, ops, testing
 from .backends.handler import Handler
+from .data.preprocess import Preprocess
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
 from .layers.config import register_layer
 from .layers.node import Input
@@ -24,6 +25,7 @@ __all__ = [
     "Network",
     "OutOfMemoryError",
     "Parameter",
+    "Preprocess",
     "ShapeError",
     "Trainer",
     "Volume",

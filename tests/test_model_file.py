@@ -45,6 +45,7 @@ def tangle(h):
     left, right = L.Split([5, 3])(inner(conv(conv(image))))
     net = gn.Network([image, extra], [L.Dense(2)(L.Concat()([left, extra])), L.Add()([right, Tower(2)(extra)])])
     net.classes, net["both"].trainable = ["é猫", "=1+1"], False
+    net.preprocess = gn.Preprocess(4, crop=0.5, interpolation="bicubic", mean=(0.25, 0.5), std=2, pixels=True)
     generator = np.random.default_rng(0)
     net.load_state_dict({key: generator.uniform(0.1, 1, x.shape) for key, x in net.state_dict().items()})
     return net
@@ -64,7 +65,7 @@ def test_a_network_comes_back_whole_on_any_backend(h, handler, path):
     net = tangle(h)
     net.save(path)
     loaded = gn.Network.load(path, handler=handler)
-    assert loaded.handler is handler and loaded.classes == net.classes
+    assert loaded.handler is handler and (loaded.classes, loaded.preprocess) == (net.classes, net.preprocess)
     assert loaded.summary() == net.summary()
     assert [layer.config for layer in loaded.layers.values()] == [layer.config for layer in net.layers.values()]
     assert_equal(loaded.state_dict(), net.state_dict())

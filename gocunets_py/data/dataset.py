@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gocunets_py.errors import ConfigError, DataError
+from ..errors import ConfigError, DataError
+from .preprocess import Preprocess, as_preprocess
 
 _ELEMENTS_CHECKED_AT_ONCE = 1 << 20
 
@@ -21,16 +22,17 @@ class Dataset:
         x: Inputs, `(N, C, *spatial)` or `(N, features)`.
         y: Targets, `(N, ...)`. For a classifier, indices into `classes`.
         classes: The classes' names in label order, or `None` when this is not a classifier's set.
+        preprocess: How the samples were read. Like `classes`, `fit` gives it to a network that has none.
     """
 
-    def __init__(self, x: ArrayLike, y: ArrayLike, classes: Iterable[str] | None = None) -> None:
+    def __init__(
+        self, x: ArrayLike, y: ArrayLike, classes: Iterable[str] | None = None, *, preprocess: Preprocess | None = None
+    ) -> None:
         self.x = _as_samples(x, "x")
         self.y = _as_samples(y, "y")
         if len(self.x) != len(self.y):
             raise DataError(f"A data set needs one target a sample, but x is {self.x.shape} and y is {self.y.shape}.")
-        if classes is not None and (isinstance(classes, str) or not isinstance(classes, Iterable)):
-            raise ConfigError(f"classes must be a list of names, but is {classes!r}.")
-        self.classes = None if classes is None else [str(name) for name in classes]
+        self.classes, self.preprocess = as_classes(classes), as_preprocess(preprocess)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -64,6 +66,12 @@ class Dataset:
         held_out = np.zeros(total, bool)
         held_out[order[picks]] = True
         return Dataset(*self[~held_out], self.classes), Dataset(*self[held_out], self.classes)
+
+
+def as_classes(names: Any) -> list[str] | None:
+    if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
+        raise ConfigError(f"classes must be a list of names or None, not {names!r}.")
+    return None if names is None else [str(name) for name in names]
 
 
 def as_dataset(data: object) -> Dataset:

@@ -21,6 +21,8 @@ _serials = itertools.count()
 class Node:
     """An input of a network, or an output of one of its layers."""
 
+    _preprocess: Any = None  # for the networks that start here
+
     def __init__(self, like: Value, call: "Call | None" = None, position: int = 0) -> None:
         self._like, self._call, self._position = placeholder(like.shape, like.dtype), call, position
 

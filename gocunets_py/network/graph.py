@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ..data.preprocess import Preprocess
 from ..errors import ConfigError
 from ..layers.context import Sketch
 from ..layers.layer import Layer
@@ -24,6 +25,7 @@ class Graph:
         self.several_inputs, self.several_outputs = not isinstance(inputs, Node), not isinstance(outputs, Node)
         if len({_source(node) for node in self.inputs}) < len(self.inputs):
             raise ConfigError("Network got the same node twice among its inputs.")
+        self.preprocess: Preprocess | None = self.inputs[0]._preprocess
         self.calls = self._find_calls()
         self.names = self._name_layers()
         self.layers = {name: layer for layer, name in self.names.items()}

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..data.preprocess import Preprocess
 from ..errors import DataError, ShapeError
 from ..layers.node import Node
-from ..ops.elementwise import cast
+from ..ops.elementwise import as_value, cast, widen
 from ..ops.graph import Value
+from ..ops.reshaping import per_channel
 from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, as_numbers, convert, is_float
 from ..tensor.layout import Shape
 from .graph import Graph
@@ -59,7 +61,15 @@ def as_samples(x: Any) -> np.ndarray:
     return convert(array, FLOAT32) if array.dtype == FLOAT64 else array
 
 
-def activations(x: Value, dtype: DType) -> Value:
-    if is_float(x.dtype):
-        return cast(x, dtype)
-    return cast(cast(x, FLOAT32) / _FULL_SCALE[x.dtype], dtype)
+def activations(x: Value, dtype: DType, preprocess: Preprocess | None = None) -> Value:
+    if not is_float(x.dtype):
+        x = cast(x, FLOAT32) / _FULL_SCALE[x.dtype]
+    if preprocess and preprocess.mean:
+        x = widen(x) - _by_channel(preprocess.mean, widen(x))
+    if preprocess and preprocess.std:
+        x = widen(x) / _by_channel(preprocess.std, widen(x))
+    return cast(x, dtype)
+
+
+def _by_channel(numbers: tuple[float, ...], x: Value) -> Value | float:
+    return numbers[0] if len(numbers) == 1 else per_channel(as_value(np.array(numbers), x.dtype), x)

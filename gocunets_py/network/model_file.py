@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..backends.handler import Handler
+from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, Error, OutOfMemoryError
 from ..layers.config import from_config
 from ..layers.context import Sketch
@@ -39,6 +40,16 @@ class _Call(_Record):
     inputs: list[NonNegativeInt]
 
 
+class _Preprocess(_Record):
+    size: list[int] | None
+    crop: float
+    interpolation: str
+    mean: list[float] | None
+    std: list[float] | None
+    pixels: bool | None
+    interleaved: bool
+
+
 class Description(_Record):
     """Nodes are numbered in order: the inputs, then each call's outputs."""
 
@@ -49,6 +60,7 @@ class Description(_Record):
     several_inputs: bool
     several_outputs: bool
     classes: list[str] | None
+    preprocess: _Preprocess | None
 
 
 def describe(graph: Graph, classes: list[str] | None) -> Description:
@@ -75,6 +87,7 @@ def describe(graph: Graph, classes: list[str] | None) -> Description:
         several_inputs=graph.several_inputs,
         several_outputs=graph.several_outputs,
         classes=classes,
+        preprocess=_Preprocess(**vars(graph.preprocess)) if graph.preprocess else None,
     )
     _check_limits(description, next(numbers))
     return description
@@ -116,6 +129,9 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
     sketch = _Stored({layer: record.name for layer, record in zip(layers, description.layers)}, tensors)
     nodes: list[Node] = [Input(shape) for shape in description.inputs]
     inputs = list(nodes)
+    if description.preprocess:
+        inputs[0]._preprocess = Preprocess(**dict(description.preprocess))
+        inputs[0]._preprocess._check_fits(inputs[0].shape)
     for call in description.calls:
         layer, sources = layers[call.layer], [nodes[number] for number in call.inputs]
         nodes += as_list(Call(layer, sources).outputs(sketch.names[layer], sketch))

@@ -1,5 +1,6 @@
 """A graph of layers, planned as a whole."""
 
+import dataclasses
 import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from ..backends.handler import Handler, as_handler
+from ..data.dataset import as_classes
+from ..data.preprocess import Preprocess, as_preprocess
 from ..errors import ConfigError
 from ..layers.context import Sketch, Tracer, float_type, labelled
 from ..layers.layer import Layer
@@ -87,6 +90,10 @@ class Network:
             raise ConfigError(f"This network has {len(graph.inputs)} input(s), but was called on {len(nodes)}.")
         scope = f"{self.name}." if self.name else ""
         outputs = graph.walk(nodes, lambda call, xs: Call(call.layer, xs, scope + call.scope).outputs())
+        first, own = nodes[0], graph.preprocess
+        if own and isinstance(first, Input) and first._preprocess is None:
+            resized = own.size and first.shape != graph.inputs[0].shape
+            first._preprocess = dataclasses.replace(own, size=first.shape[1:]) if resized else own  # type: ignore[arg-type]
         return outputs if graph.several_outputs else outputs[0]
 
     def __repr__(self) -> str:
@@ -111,9 +118,19 @@ class Network:
 
     @classes.setter
     def classes(self, names: Iterable[str] | None) -> None:
-        if names is not None and (isinstance(names, str) or not isinstance(names, Iterable)):
-            raise ConfigError(f"classes must be a list of names or None, not {names!r}.")
-        self._classes = None if names is None else [str(name) for name in names]
+        self._classes = as_classes(names)
+
+    @property
+    def preprocess(self) -> Preprocess | None:
+        """What is done to the first input. It is saved, and passes to new networks that start where this one does."""
+        return self._graph.preprocess
+
+    @preprocess.setter
+    def preprocess(self, preprocess: Preprocess | None) -> None:
+        first = self._graph.inputs[0]
+        if preprocess := as_preprocess(preprocess):
+            preprocess._check_fits(first.shape)
+        self._graph.preprocess = first._preprocess = preprocess
 
     def __getitem__(self, name: str) -> Layer:
         layers = self._graph.layers
@@ -169,7 +186,7 @@ class Network:
                 volumes[key].copy_from(array)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the graph, weights and classes as one safetensors file. A failure leaves the old file whole."""
+        """Writes the graph, weights, classes and preprocess as one safetensors file, whole or not at all."""
         with self._handler._turn():
             model_file.save(path, self._graph, self._classes)
 
@@ -218,11 +235,13 @@ class Network:
     def _apply(self, tracer: Tracer, inputs: Sequence[Value], dtype: DType) -> list[Value]:
         """The outputs, with activations of `dtype`."""
         self._refuse_blends()
-        return self._graph.apply(tracer, [activations(x, dtype) for x in inputs])
+        first, *others = inputs
+        xs = [activations(first, dtype, self._graph.preprocess), *(activations(x, dtype) for x in others)]
+        return self._graph.apply(tracer, xs)
 
     def _settings(self) -> tuple[Any, ...]:
         """Differs whenever plans must."""
-        return tuple([layer._settings for layer in self._graph.names])
+        return (self._graph.preprocess, *[layer._settings for layer in self._graph.names])
 
     def _refuse_blends(self) -> None:
         for layer, name in self._graph.names.items():

@@ -1,0 +1,110 @@
+"""How files become samples, and samples a network's first activations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConfigError
+from .decoder import INTERPOLATIONS, MAX_PIXELS
+
+MIN_CROP = 0.01
+
+
+@dataclass(frozen=True, init=False)
+class Preprocess:
+    """Set as `net.preprocess`, it is saved with the network, and training, evaluation and prediction all use it.
+
+    Integer pixels are scaled to 0..1 by their bit depth. Then every input becomes `(x - mean) / std`, inside the
+    network's plan. The other options apply as files are read.
+
+    Args:
+        size: A side, or `(height, width)`. An image is scaled to cover it, and its middle is kept.
+        crop: The share of that middle which is kept, along each side.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
+        mean: One number, or one for each channel. So is `std`.
+        pixels: Whether a file's numbers are 8-bit pixels, where it has no type that tells. None judges by the values.
+        interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
+
+    >>> net.preprocess = Preprocess(224, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    """
+
+    size: tuple[int, int] | None
+    crop: float
+    interpolation: str
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+    pixels: bool | None
+    interleaved: bool
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        *,
+        crop: float = 1.0,
+        interpolation: str = "bilinear",
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        pixels: bool | None = None,
+        interleaved: bool = False,
+    ) -> None:
+        _require(isinstance(crop, Real) and MIN_CROP <= crop <= 1, "crop", crop, f"from {MIN_CROP} to 1")
+        known = isinstance(interpolation, str) and interpolation in INTERPOLATIONS
+        _require(known, "interpolation", interpolation, f"one of {', '.join(INTERPOLATIONS)}")
+        _require(isinstance(pixels, bool | None), "pixels", pixels, "True, False or None")
+        _require(isinstance(interleaved, bool), "interleaved", interleaved, "True or False")
+        vars(self).update(
+            size=None if size is None else _size(size),
+            crop=float(crop),
+            interpolation=interpolation,
+            mean=None if mean is None else _per_channel("mean", mean),
+            std=None if std is None else _per_channel("std", std),
+            pixels=pixels,
+            interleaved=interleaved,
+        )
+        _require(min(self.std or (1,)) > 1e-30, "std", std, "above 0")
+
+    @property
+    def _channels(self) -> int | None:
+        """How many channels `mean` and `std` imply."""
+        return next((len(numbers) for numbers in (self.mean, self.std) if numbers and len(numbers) > 1), None)
+
+    def _check_fits(self, shape: tuple[int, ...]) -> None:
+        for name, numbers in (("mean", self.mean), ("std", self.std)):
+            fits = numbers is None or len(numbers) in (1, shape[0])
+            _require(fits, name, numbers, f"one number, or one for each channel of the input {shape}")
+        _require(self.size is None or len(shape) == 3, "size", self.size, f"None for {shape}, which is not an image")
+
+
+def as_preprocess(given: Any) -> Preprocess | None:
+    if not isinstance(given, Preprocess | None):
+        raise ConfigError(f"preprocess must be a gn.Preprocess or None, not {given!r}.")
+    return given
+
+
+def _require(holds: bool, name: str, value: Any, rule: str) -> None:
+    if not holds:
+        raise ConfigError(f"Preprocess cannot take {name}={value!r}: it must be {rule}.")
+
+
+def _items(given: Any) -> list[Any]:
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _size(size: Any) -> tuple[int, int]:
+    sides = _items(size)
+    whole = all(isinstance(side, Integral) and not isinstance(side, bool) and int(side) > 0 for side in sides)
+    _require(whole and len(sides) in (1, 2), "size", size, "a positive whole number, or (height, width)")
+    height, width = int(sides[0]), int(sides[-1])
+    _require(height * width <= MAX_PIXELS, "size", size, f"within the limit of {MAX_PIXELS // 10**6} megapixels")
+    return height, width
+
+
+def _per_channel(name: str, given: Any) -> tuple[float, ...]:
+    numbers = _items(given)
+    finite = all(isinstance(number, Real) and abs(number) < 1e30 for number in numbers)
+    _require(finite and bool(numbers), name, given, "a finite number, or one for each channel")
+    return tuple(map(float, numbers))
