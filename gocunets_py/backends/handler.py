@@ -15,6 +15,7 @@ from ..errors import BackendError, ConfigError, OutOfMemoryError
 from ..planner.backend import Backend, Options
 from ..tensor import device as default_hook
 from ..tensor.device import Memory
+from ..tensor.dlpack import settle_loans
 from ..tensor.dtypes import UINT32
 from ..tensor.volume import Form, Volume
 from .cpu.backend import CpuBackend
@@ -92,6 +93,7 @@ class Handler:
         """Waits until the device has done all that it was given."""
         with self._turn() as backend:
             backend.synchronize()
+        settle_loans()
 
     def close(self) -> None:
         """Ends the handler. Using it, or its volumes, raises from then on."""
@@ -112,6 +114,9 @@ class Handler:
 
     def _turn(self) -> "_Turns":
         return self._turns
+
+    def _busy(self) -> bool:
+        return self._turns.lock._is_owned()  # type: ignore[attr-defined]
 
     def _allocate(self, nbytes: int, *, zeroed: bool = False) -> Memory:
         with self._turns as backend:

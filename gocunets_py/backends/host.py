@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import OutOfMemoryError
 from ..tensor.device import Memory
+from ..tensor.dlpack import CPU
 
 CACHE_LINE = 64
 
@@ -35,6 +36,8 @@ def require_room(nbytes: int) -> None:
 class HostMemory:
     prefers_bfloat16 = False
     is_host = True
+    dlpack_device = (CPU, 0)
+    stream: int | None = None
     failures: tuple[type[Exception], ...] = ()
 
     def activate(self) -> None:
@@ -59,6 +62,9 @@ class HostMemory:
 
     def download(self, pointer: int, nbytes: int) -> np.ndarray:
         return bytes_at(pointer, nbytes).copy()
+
+    def order_streams(self, first: int, then: int) -> None:
+        pass
 
     def synchronize(self) -> None:
         pass

@@ -48,6 +48,8 @@ class Backend(Protocol):
     layout: Layout  # the one its convolutions like
     prefers_bfloat16: bool
     is_host: bool  # its programs can read NumPy's arrays where they lie
+    dlpack_device: tuple[int, int]  # DLPack's device type, and the device's number
+    stream: int | None  # the main stream's address; None on the host
     failures: tuple[type[Exception], ...]  # what its libraries raise, for the Handler to turn into BackendError
 
     def activate(self) -> None:
@@ -70,6 +72,9 @@ class Backend(Protocol):
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         """Times every right way to run a convolution pass that the options allow, whatever its pin."""
+
+    def order_streams(self, first: int, then: int) -> None:
+        """Makes the stream at the address `then` wait for all that `first` has been given. Either may be foreign."""
 
     def synchronize(self) -> None: ...
 

@@ -1,7 +1,8 @@
 """What a Volume needs from a Handler."""
 
 from collections.abc import Callable
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,18 +10,24 @@ import numpy as np
 class Memory:
     """A block of device memory, alive for as long as this object is.
 
-    `version` counts writes, so that `backward` can tell when its input was overwritten.
+    `version` counts writes, so that `backward` can tell when its input was overwritten. Once the block has been
+    sliced, `writes` holds the version at which each view, by its address and form, was last written.
+    A `borrowed` block is someone else's, so another may lie over it.
     """
 
-    __slots__ = ("__weakref__", "owner", "pointer", "version")
+    __slots__ = ("__weakref__", "borrowed", "owner", "pointer", "version", "writes")
 
-    def __init__(self, pointer: int, owner: object) -> None:
-        self.pointer, self.owner, self.version = pointer, owner, 0
+    def __init__(self, pointer: int, owner: object, borrowed: bool = False) -> None:
+        self.pointer, self.owner, self.borrowed, self.version = pointer, owner, borrowed, 0
+        self.writes: dict[tuple[int, Any], int] | None = None
 
 
 class Device(Protocol):
     @property
     def backend(self) -> str: ...
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        """Keeps other threads out."""
 
     def _allocate(self, nbytes: int, *, zeroed: bool = False) -> Memory: ...
 
@@ -29,6 +36,9 @@ class Device(Protocol):
 
     def _download(self, pointer: int, nbytes: int) -> np.ndarray:
         """A flat array of bytes, once earlier work has finished."""
+
+    def _busy(self) -> bool:
+        """Whether the calling thread is in the middle of a turn."""
 
 
 # Checks a handler, and turns None into the shared one. `backends` sets it, since imports point only the other way.

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import ConfigError, ShapeError
 from . import device as devices
+from . import dlpack
 from .device import Device, Memory
 from .dtypes import DType, as_dtype, as_numbers, convert
 from .layout import Layout, Shape, as_layout, as_shape, check_limits, dense_strides, memory_order, span
@@ -114,6 +115,27 @@ class Volume:
         last = len(extents) > 2 and extents[1] > 1 and steps[1] < steps[-1]
         layout: Layout = "channels_last" if last else "channels_first"
         return cls._wrap(devices.resolve(h), Memory(address, owner), Form(extents, dtype, steps), layout)
+
+    @classmethod
+    def from_dlpack(cls, h: Device | None, other: Any) -> "Volume":
+        """A view of a NumPy, CuPy or PyTorch array on `h`'s device, which it keeps alive. It never copies.
+
+        `h`'s work waits for what has been queued on the lender's current stream so far.
+        """
+        return cls.from_pointer(h, **dlpack.borrow(devices.resolve(h), other))
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        """Lends the memory, which lives until the consumer lets go. `stream` waits for the work queued so far."""
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._device)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return dlpack.cuda_array_interface(self)
 
     @property
     def shape(self) -> Shape:

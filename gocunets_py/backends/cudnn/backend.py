@@ -17,6 +17,7 @@ from ...planner.backend import Options
 from ...planner.bind import Kernel
 from ...planner.lower import is_product
 from ...tensor.device import Memory
+from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import DType
 from ..gpu.backend import Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
@@ -46,6 +47,8 @@ class CudnnBackend(GpuBackend):
             self.dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
         except RuntimeError as error:
             raise BackendError(f"GPU {options.device} could not be opened: {error}") from error
+        self.dlpack_device = (CUDA, options.device)
+        self.stream: int | None = self._streams[0].ptr
         self.processors = properties["multiProcessorCount"]
         self.prefers_bfloat16 = properties["major"] >= 8
         # Earlier GPUs lack the instructions of our tiled convolutions, and with no room none is offered.
@@ -125,6 +128,11 @@ class CudnnBackend(GpuBackend):
 
     def wait(self, side: bool, event: Any) -> None:
         self._streams[side].wait_event(event)
+
+    def order_streams(self, first: int, then: int) -> None:
+        event = self._cuda.Event(disable_timing=True)
+        self._cuda.runtime.eventRecord(event.ptr, first)
+        self._cuda.runtime.streamWaitEvent(then, event.ptr)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return functools.partial(self._graph(work).launch, self._streams[0])
