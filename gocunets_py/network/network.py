@@ -22,6 +22,7 @@ from ..planner.trace import Plans, Workspace
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
 from . import model_file, predicting
+from .folding import Prepared
 from .graph import Graph
 from .inputs import activations, check_batches, each_input
 from .state import fitting, named_volumes
@@ -57,6 +58,7 @@ class Network:
         self._classes: list[str] | None = None
         self._space, self._predictors, self._passes = Workspace(), Plans[Any](), Plans[Pass](most=4)
         self._recording: Recording | None = None
+        self._prepared = Prepared()
 
         sketch = Sketch()
         graph.apply(sketch, [node._like for node in graph.inputs])

@@ -14,9 +14,9 @@ from ..layers.context import Sketch
 from ..layers.node import Node
 from ..layers.passes import direct_tracer
 from ..ops.graph import Value, ancestors, placeholder
-from ..planner.trace import Plan
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
+from .folding import InferencePlan
 from .inputs import as_samples, check_batches, each_input
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class _Batch:
         self._outputs = [Volume._empty(h, Form.dense(y.shape, y.dtype)) for y in ys]
         for volume, y in zip(self._outputs, ys):
             tracer.trace.write(volume, y)
-        self._plan: Plan = tracer.trace.compile(net._space)
+        self._plan = InferencePlan(tracer.trace, self._inputs, net._prepared, net._space)
 
     def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for volume, array in zip(self._inputs, arrays):

@@ -63,6 +63,7 @@ class Plan:
         slots = {value: slot for slot, value in enumerate(program.inputs)}
         self._slots = {position: slots[value] for position, value in enumerate(arguments) if value in slots}
         self._written = [position for position, value in enumerate(arguments) if value in program.writes]
+        self._overwritten = list({bound[value]._memory for value in program.writes if value in bound})
 
     def uses(self, position: int) -> bool:
         """Whether the argument at `position` is needed at all."""
@@ -73,6 +74,8 @@ class Plan:
             for position, slot in self._slots.items():
                 self._pointers[slot] = arguments[position]._pointer
             self.executable.run(self._pointers, self._space.reserve(self._h, self.executable.workspace_bytes))
+        for memory in self._overwritten:
+            memory.version += 1
         for position in self._written:
             arguments[position]._memory.version += 1
 
