@@ -82,3 +82,26 @@ def unet():
 def build(name):
     makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet)
     return nn.Sequential(*{make.__name__: make for make in makers}[name.replace("-", "_")]())
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, ins, outs):
+        super().__init__()
+        self.conv1, self.bn1 = normed(ins, outs, 3, outs // ins)
+        self.conv2, self.bn2 = normed(outs, outs)
+        self.downsample = nn.Sequential(*(normed(ins, outs, 1, 2) if outs > ins else []))
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def resnet18(classes=1000):
+    """With timm's keys."""
+    net = nn.Sequential()
+    net.conv1, net.bn1 = normed(3, 64, 7, 2)
+    net.act1, net.maxpool = nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
+    for stage, (ins, outs) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], 1):
+        net.add_module(f"layer{stage}", nn.Sequential(BasicBlock(ins, outs), BasicBlock(outs, outs)))
+    net.global_pool, net.flatten, net.fc = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)
+    return net

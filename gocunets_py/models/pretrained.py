@@ -1,0 +1,70 @@
+"""Other people's weights, from a file or the Hugging Face hub, and the preprocessing that they expect."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from ..errors import ConfigError, DataError
+from ..extras import require
+from ..network import tensor_file
+
+WEIGHTS, SETTINGS = "model.safetensors", "config.json"  # timm's names
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop": 0.875, "interpolation": "bilinear"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".onnx")
+
+
+def fetch(weights: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays by name, and the options of a `Preprocess`: those of a config.json beside them, else ImageNet's."""
+    if not isinstance(weights, str | os.PathLike):
+        raise ConfigError(f"weights must be a safetensors file or a name on the hub, not a {type(weights).__name__}.")
+    path = Path(weights)
+    if path.is_dir():
+        path /= WEIGHTS
+    elif isinstance(weights, str) and not path.exists() and _is_hub_name(weights):
+        path = _download(weights)
+    return _arrays(path), IMAGENET | _settings(path.with_name(SETTINGS))
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not name.endswith(_FILE_ENDINGS)
+
+
+def _download(name: str) -> Path:
+    hub = require("huggingface_hub", "hub", f"Downloading {name!r}")
+    try:
+        hub.hf_hub_download(name, SETTINGS)
+        return Path(hub.hf_hub_download(name, WEIGHTS))
+    except Exception as error:  # the client, and the HTTP library under it, share no base of their own
+        raise DataError(f"There is no file {name!r}, and the hub did not give weights of that name: {error}") from error
+
+
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        tensor_file._check_start(path)
+        with safetensors.safe_open(path, framework="np") as file:
+            names = file.keys()
+            return {name: tensor_file._tensor(file, name) for name in names}
+    except DataError as error:
+        raise DataError(f"Cannot read '{path}': {error}") from None
+    except safetensors.SafetensorError as error:
+        raise DataError(f"Cannot read '{path}': it is truncated or corrupt ({error}).") from error
+    except OSError as error:
+        raise DataError(f"Cannot read '{path}': {error.strerror or error}.") from error
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"Cannot read '{path}': it is not JSON ({error}).") from None
+    given = record.get("pretrained_cfg") if isinstance(record, dict) else None
+    names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
+    return {ours: given[theirs] for theirs, ours in names.items() if isinstance(given, dict) and theirs in given}
