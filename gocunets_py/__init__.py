@@ -10,12 +10,14 @@ from .layers.parameter import Parameter
 from .network.network import Network
 from .tensor.blend import Blend
 from .tensor.volume import Volume
-from .trainers import losses, optimizers, schedules
+from .trainers import augment, losses, optimizers, schedules
+from .trainers.callbacks import Callback
 from .trainers.trainer import Trainer
 
 __all__ = [
     "BackendError",
     "Blend",
+    "Callback",
     "ConfigError",
     "DataError",
     "DivergedError",
@@ -29,6 +31,7 @@ __all__ = [
     "ShapeError",
     "Trainer",
     "Volume",
+    "augment",
     "data",
     "layers",
     "losses",

@@ -7,6 +7,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from gocunets_py.trainers import steps
 from tests.training import assert_same, blobs, classifier, line
 
 SGD, Adam, MSE = gn.optimizers.SGD, gn.optimizers.Adam, gn.losses.MSE
@@ -125,6 +126,72 @@ def test_planning_and_tuning_change_no_state(handler):
     np.testing.assert_allclose(state["batchnorm1.bias"], 0.5 / 8, rtol=1e-5)
 
 
+def test_accumulated_batches_make_one_large_batch(handler):
+    """Of unequal sizes, and with class weights, so that a plain mean of the batches' gradients would differ."""
+
+    def trained(data, **options):
+        net = gn.Network.chain((4,), [L.Dense(3, bias=False, init=0.0)], handler=handler)
+        loss, optimizer = gn.losses.CrossEntropy(weight=[1, 5, 0.2]), SGD(gn.schedules.Cosine(1), momentum=0.5)
+        history = gn.Trainer(net, loss, optimizer, precision="float32", **options).fit(data, epochs=4, progress=False)
+        return [*history["train_loss"], *net.state_dict()["dense1.weight"].flat]
+
+    expected = trained(blobs(11), batch_size=11)
+    np.testing.assert_allclose(trained(blobs(11), batch_size=4, accumulate=3), expected, rtol=1e-4)
+    np.testing.assert_allclose(trained(blobs(11), batch_size=4, accumulate=50), expected, rtol=1e-4)
+
+
+def test_step_accumulates_and_leaves_a_bad_batch_out(handler):
+    trainer, weights = line(handler, SGD(0.01), loss=gn.losses.L1(), accumulate=2), []
+    for x in [1, 3, np.inf, 4, 6, np.inf, 7, 8]:
+        trainer.step([[float(x)]], [[-9.0]])
+        weights.append(trainer.net.state_dict()["dense1.weight"].item())
+    assert weights == pytest.approx([1, 0.98, 0.98, 0.94, 0.94, 0.94, 0.94, 0.87])
+
+
+def test_float16_scales_the_loss_by_powers_of_two(handler, monkeypatch):
+    monkeypatch.setattr(steps, "STEPS_TO_DOUBLE_SCALE", 3)
+    trainer, scales = line(handler, SGD(0), loss=gn.losses.L1(), precision="float16"), []
+    for _ in range(9):
+        trainer.step([[3.0]], [[0.0]])  # the scaled gradient is 3 * scale, and float16 ends at 65504
+        scales.append(math.log2(trainer._steps.counters.read()["loss_scale"]))
+    assert scales == [14, 14, 14, 15, 14, 14, 14, 15, 14]
+
+
+def test_float16_keeps_gradients_that_are_too_small_for_it(handler):
+    trainer = line(handler, SGD(0), precision="float16")
+    trainer.step([[2.0**-14]], [[0.0]])
+    assert trainer.net["dense1"].weight.grad.to_numpy().item() == 2.0**-27
+
+
+class Recorder(gn.Callback):
+    def __init__(self, stop_at=None):
+        self.logs, self.stop_at = [], stop_at
+
+    def on_epoch_end(self, trainer, logs):
+        self.logs.append(logs | {"evaluated": trainer.evaluate(blobs(8))["loss"]})
+        if logs["epoch"] == self.stop_at:
+            trainer.stop()
+
+
+@pytest.mark.only("reference")
+def test_a_callback_sees_each_epoch_and_may_stop_the_run(handler):
+    trainer, callback = classifier(handler), Recorder(stop_at=2)
+    history = trainer.fit(blobs(32), epochs=9, validation=blobs(8), callbacks=[callback], progress=False)
+    assert history["epoch"] == [1, 2]
+    assert [x["val_loss"] for x in callback.logs] == [x["evaluated"] for x in callback.logs] == history["val_loss"]
+    assert trainer.fit(blobs(32), epochs=3, progress=False)["epoch"] == [1, 2, 3]
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(("monitor", "epochs"), [("val_loss", 5), ("val_mae", 5), ("train_loss", 8)])
+def test_patience_stops_a_run_that_no_longer_improves(handler, monitor, epochs):
+    """The weight falls by 0.1 an epoch, and the validation data is fitted by 0.7."""
+    trainer = line(handler, SGD(0.1), loss=gn.losses.L1(), metrics=["mae"])
+    data, validation = (np.ones((2, 1)), np.zeros((2, 1))), (np.ones((1, 1)), [[0.7]])
+    history = trainer.fit(data, epochs=8, validation=validation, monitor=monitor, patience=2, progress=False)
+    assert len(history["epoch"]) == epochs
+
+
 def test_the_seed_decides_the_bits(backend):
     def final_state(seed):
         with gn.Handler(backend, deterministic=True) as h:
@@ -222,13 +289,22 @@ def test_bad_data_is_refused_before_training(handler, spoil, error, text):
 
 @pytest.mark.only("reference")
 def test_wrong_calls(handler):
-    for options in {"batch_size": 0}, {"precision": "int8"}, {"seed": -1}:
+    for options in {"batch_size": 0}, {"precision": "int8"}, {"seed": -1}, {"accumulate": 0}, {"augment": "flip"}:
         with pytest.raises(gn.ConfigError, match=next(iter(options))):
             classifier(handler, **options)
     with pytest.raises(gn.ConfigError, match="instance"):
         line(handler, SGD(0.1), loss=MSE)
-    with pytest.raises(gn.ConfigError, match="epochs"):
-        classifier(handler).fit(blobs(8), epochs=0)
+    for options, text in [
+        ({"epochs": 0}, "epochs"),
+        ({"patience": 2}, "need validation data"),
+        ({"monitor": "val_iou", "validation": blobs(8)}, "val_loss, val_accuracy"),
+        ({"callbacks": [print]}, "on_epoch_end"),
+        ({"callbacks": [Recorder]}, "on_epoch_end"),
+        ({"resume": True}, "run_dir"),
+        ({"checkpoint_seconds": float("nan")}, "checkpoint_seconds"),
+    ]:
+        with pytest.raises(gn.ConfigError, match=text):
+            classifier(handler).fit(blobs(8), **{"epochs": 1} | options)
     with pytest.raises(gn.DataError, match="two samples"):
         classifier(handler).fit(blobs(1), epochs=1)
     with pytest.raises(gn.ConfigError, match="steps="):

@@ -1,35 +1,46 @@
 """Numbers that change from step to step. They live on the device, since a replayed step cannot take new arguments."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from ..backends.handler import Handler
 from ..errors import DivergedError
 from ..tensor.dtypes import FLOAT64
+from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
 
 MAX_SKIPPED = 25
 
 
 class Counters:
-    """Named scalars in one block, so that one copy reads them all. float64 also holds any count exactly."""
+    """Named scalars and vectors in one block, so that one copy reads them all. float64 holds any count exactly."""
 
-    def __init__(self, h: Handler, *names: str, spare: int = 0) -> None:
-        self._block = Volume.zeros(h, (len(names) + spare,), dtype=FLOAT64)
-        self.spare = self._block[len(names) :]
-        scalar, memory = Form.dense((), FLOAT64), self._block._memory
-        self._cells = {name: Volume._wrap(h, memory, scalar, "channels_first", 8 * i) for i, name in enumerate(names)}
+    def __init__(self, h: Handler, *scalars: str, **shapes: Shape) -> None:
+        self._places, self._cells, end = {}, {}, 0
+        shapes = dict.fromkeys(scalars, ()) | shapes
+        self._block = Volume.zeros(h, (sum(map(math.prod, shapes.values())),), dtype=FLOAT64)
+        for name, shape in shapes.items():
+            self._places[name] = slice(end, end + shape[0]) if shape else end
+            form, offset = Form.dense(shape, FLOAT64), end * FLOAT64.itemsize
+            self._cells[name] = Volume._wrap(h, self._block._memory, form, "channels_first", offset)
+            end += math.prod(shape)
 
     def __getitem__(self, name: str) -> Volume:
         return self._cells[name]
 
-    def set(self, **numbers: float) -> None:
+    def set(self, **numbers: Any) -> None:
         for name, number in numbers.items():
-            self._cells[name].copy_from(float(number))
+            self._cells[name].copy_from(np.broadcast_to(number, self._cells[name].shape))
 
-    def read(self) -> tuple[dict[str, float], np.ndarray]:
-        """The named scalars and the spare cells. It waits for the device."""
+    def clear(self) -> None:
+        self._block.copy_from(np.zeros(self._block.shape))
+
+    def read(self) -> dict[str, Any]:
+        """It waits for the device."""
         numbers = self._block.to_numpy()
-        return dict(zip(self._cells, numbers.tolist())), numbers[len(self._cells) :]
+        return {name: numbers[place] for name, place in self._places.items()}
 
 
 class Watch:

@@ -1,6 +1,6 @@
 """Where a step finds its batch: rows of a data set on the device, or volumes that each call refills."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,29 +10,37 @@ from ..ops.elementwise import cast, positions
 from ..ops.graph import Value
 from ..ops.movement import gather
 from ..planner.trace import Plan, Plans, Trace
-from ..tensor.dtypes import INT32
+from ..tensor.device import Memory
+from ..tensor.dtypes import INT32, as_dtype
 from ..tensor.layout import check_limits
 from ..tensor.volume import Form, Volume
+from .samples import Column, pieces
 
 
 class Feed(Protocol):
     volumes: list[Volume]  # the arguments of a plan that was traced with `batch`
+    key: Hashable  # feeds with equal keys can share plans
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
         """The inputs, then the target."""
 
 
-class Resident:
-    """A whole data set. Each step takes the next rows of `order`, so the host sends nothing during an epoch."""
+class Table:
+    """Samples that the device can read. Each step takes the next rows of an order, so the host sends it nothing."""
 
-    def __init__(self, h: Handler, arrays: Sequence[np.ndarray]) -> None:
-        self.size = len(arrays[0])
-        self._order, self._position = Volume.zeros(h, (self.size,), dtype=INT32), Volume.zeros(h, (), dtype=INT32)
-        self.volumes = [self._order, self._position, *(Volume._holding(h, x, h._backend.layout) for x in arrays)]
+    def __init__(self, h: Handler, columns: Sequence[Column], tables: list[Volume]) -> None:
+        self._h, self._tables, self.columns, self.size = h, tables, columns, columns[0].shape[0]
+        self._order, self._position = (Volume.zeros(h, shape, dtype=INT32) for shape in (tables[0].shape[:1], ()))
+        self.volumes = [self._order, self._position, *tables]
+        self.key: Hashable = (*(volume._form for volume in self.volumes), *(column.dtype for column in columns))
 
     def start(self, order: np.ndarray) -> None:
-        self._order.copy_from(order)
+        self._order[: len(order)].copy_from(order)
         self._position.copy_from(0)
+
+    def stretches(self, order: np.ndarray, sizes: Sequence[int]) -> Iterator[Sequence[int]]:
+        """Cuts batches of `sizes` into stretches. When it gives one, the device is ready for just those steps."""
+        raise NotImplementedError
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
         order, position, *tables = (trace.argument(volume._form) for volume in self.volumes)
@@ -40,7 +48,37 @@ class Resident:
             check_limits((size, *table.shape[1:]))
         trace.write(position, position + size)
         rows = gather(order, cast(position + positions((size,), (0,)), INT32))
-        return [gather(table, rows) for table in tables]
+        return [cast(gather(table, rows), column.dtype) for table, column in zip(tables, self.columns)]
+
+
+class Resident(Table):
+    """A whole data set: copied to a GPU, or on the host read where it lies."""
+
+    def __init__(self, h: Handler, arrays: Sequence[Column | np.ndarray]) -> None:
+        columns = [x if isinstance(x, Column) else Column.of(x) for x in arrays]
+        super().__init__(h, columns, [_in_place(h, x) if h._backend.is_host else _uploaded(h, x) for x in columns])
+
+    def stretches(self, order: np.ndarray, sizes: Sequence[int]) -> Iterator[Sequence[int]]:
+        self.start(order)
+        yield sizes
+
+
+def lies_in_place(array: np.ndarray) -> bool:
+    return array.dtype.isnative and array.flags.aligned and min(array.strides) >= 0
+
+
+def _in_place(h: Handler, column: Column) -> Volume:
+    array = column.array
+    assert lies_in_place(array)
+    form = Form(array.shape, as_dtype(array.dtype), tuple(stride // array.itemsize for stride in array.strides))
+    return Volume._wrap(h, Memory(array.ctypes.data, array), form, column.layout)
+
+
+def _uploaded(h: Handler, column: Column) -> Volume:
+    volume = Volume._empty(h, Form.dense(column.shape, column.dtype, column.layout), column.layout)
+    for start, piece in pieces(column.array):
+        volume[start : start + len(piece)].copy_from(piece)
+    return volume
 
 
 class Staged:
@@ -51,6 +89,7 @@ class Staged:
         self.volumes = [
             Volume.zeros(h, x.shape, dtype=x.dtype, layout=getattr(x, "layout", "channels_first")) for x in batch
         ]
+        self.key: Hashable = tuple(volume._form for volume in self.volumes)
 
     def fill(self, batch: Sequence[np.ndarray | Volume]) -> None:
         pairs = [(x, place) for x, place in zip(batch, self.volumes) if isinstance(x, Volume)]

@@ -6,18 +6,18 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from ..backends.handler import Handler, as_handler
-from ..errors import ConfigError, DataError, ShapeError
+from ..errors import ConfigError, ShapeError
 from ..layers import config as configs
 from ..layers.config import register_layer
 from ..layers.context import Context
 from ..layers.layer import Layer
-from ..ops.elementwise import absolute, as_value, cast, exp, full, log1p, positions, relu, sigmoid, where, widen
+from ..ops.elementwise import absolute, as_value, cast, exp, log1p, positions, relu, sigmoid, where, widen
 from ..ops.graph import Value
 from ..ops.markers import custom_gradient
 from ..ops.normalization import softmax_parts
-from ..ops.reduction import fold, winner
+from ..ops.reduction import fold
 from ..ops.reshaping import per_channel
-from ..tensor.dtypes import FLOAT32, INT32, convert, is_float
+from ..tensor.dtypes import FLOAT32, INT32, DType
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
 from .scoring import LossValue, value_and_grad
@@ -42,23 +42,36 @@ class Loss(Layer):
         """The mean loss, which waits for the device only in `float()`, and its gradient with respect to `y`."""
         return value_and_grad(self, as_handler(h), y, target)
 
-    def _check_targets(self, targets: np.ndarray, output: Shape) -> np.ndarray:
-        """Targets as the device takes them. A replayed step cannot raise, so values are checked here, on the host."""
-        return targets
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _ignored(self) -> int | None:
+        """The label that counts for nothing, also in metrics."""
+        return getattr(self.config, "ignore_index", None)
+
+    def _target_type(self, shape: Shape, output: Shape) -> DType | None:
+        """The type to which checked targets of this shape are converted, if there is one."""
+        return None
+
+    def _wrong_targets(self, targets: np.ndarray, output: Shape) -> tuple[np.ndarray, str] | None:
+        """Which of some finite targets break a rule, and the rule."""
+        return None
 
     def _weights(self, y: Value, target: Value) -> Value | None:
         """What each term counts for in the mean, where that is not 1."""
         return None
-
-    def _hits(self, y: Value, target: Value) -> tuple[Value, Value]:
-        """For a loss that `_classifies`: which predictions are right, and which count."""
-        raise NotImplementedError
 
 
 class _LayerAsLoss(Loss):
     def __init__(self, layer: Layer) -> None:
         super().__init__(name=layer.name or type(layer).__name__)
         self._layer = layer
+
+    @property
+    def _kind(self) -> str:
+        return f"{type(self._layer).__name__}({self._layer.config})"
 
     def apply(self, ctx: Context, y: Value, target: Value) -> Any:
         return ctx._run(self._layer, [y, target])
@@ -120,12 +133,8 @@ class BinaryCrossEntropy(Loss):
         # The derived gradient would be wrong at 0, where both kinks lie.
         return custom_gradient(terms, y, lambda dy: dy * (sigmoid(y) - target))
 
-    def _check_targets(self, targets: np.ndarray, output: Shape) -> np.ndarray:
-        _refuse((targets < 0) | (targets > 1), targets, "BinaryCrossEntropy needs targets from 0 to 1.")
-        return targets
-
-    def _hits(self, y: Value, target: Value) -> tuple[Value, Value]:
-        return where(target > 0.5, y, -y) > 0, full(y.shape, True, bool)
+    def _wrong_targets(self, targets: np.ndarray, output: Shape) -> tuple[np.ndarray, str]:
+        return (targets < 0) | (targets > 1), "BinaryCrossEntropy needs targets from 0 to 1."
 
 
 @register_layer
@@ -183,27 +192,15 @@ class CrossEntropy(Loss):
             return None
         return fold("add", self._weighted(self._shares(y, target), y, target), [1])
 
-    def _hits(self, y: Value, target: Value) -> tuple[Value, Value]:
-        labels = cast(winner("max", target, [1]), INT32) if target.shape == y.shape else target[:, None]
-        right = (cast(winner("max", y, [1]), INT32) == labels) & (fold("max", y, [1]) == fold("max", y, [1]))
-        ignored = self.config.ignore_index
-        return right, full(labels.shape, True, bool) if ignored is None else labels != ignored
+    def _target_type(self, shape: Shape, output: Shape) -> DType:
+        return FLOAT32 if shape[1:] == output[1:] else INT32
 
-    def _check_targets(self, targets: np.ndarray, output: Shape) -> np.ndarray:
+    def _wrong_targets(self, targets: np.ndarray, output: Shape) -> tuple[np.ndarray, str]:
         if targets.shape[1:] == output[1:]:
-            _refuse((targets < 0) | (targets > 1), targets, "CrossEntropy needs probabilities from 0 to 1.")
-            return targets if is_float(targets.dtype) else convert(targets, FLOAT32)
+            return (targets < 0) | (targets > 1), "CrossEntropy needs probabilities from 0 to 1."
         wrong: Any = (targets < 0) | (targets >= output[1])
-        if is_float(targets.dtype):
+        if targets.dtype.kind not in "biu":
             wrong |= targets != np.floor(targets)
         if self.config.ignore_index is not None:
             wrong &= targets != self.config.ignore_index
-        rule = f"The network gives {output[1]} classes, so labels are whole numbers from 0 to {output[1] - 1}."
-        _refuse(wrong, targets, rule)
-        return targets.astype(INT32, copy=False)
-
-
-def _refuse(wrong: np.ndarray, targets: np.ndarray, rule: str) -> None:
-    if wrong.any():
-        first = np.unravel_index(wrong.argmax(), wrong.shape)
-        raise DataError(f"Sample {first[0]} (counting from 0) has the label {targets[first]}. {rule}")
+        return wrong, f"The network gives {output[1]} classes, so labels are whole numbers from 0 to {output[1] - 1}."

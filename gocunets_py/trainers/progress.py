@@ -1,46 +1,61 @@
 """Showing a run on standard error."""
 
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ConfigError
 
+SECONDS_BETWEEN_LINES = 60
+
 
 class Progress:
-    """A line for each epoch, and a bar where someone can watch it. "auto" leaves the bar out of log files."""
+    """A line for each epoch, and a bar where someone can watch it. In its place, a log gets a line a minute."""
 
     def __init__(self, mode: Any, epochs: int) -> None:
         if mode not in ("auto", True, False, None):
             raise ConfigError(f"progress must be 'auto', True or False, not {mode!r}.")
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._lines, self._has_bar, self._epochs = bool(mode), watched if mode == "auto" else bool(mode), epochs
+        # A notebook paints standard error as a warning.
+        self._stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
         self._bar: Any = None
 
-    def start(self, epoch: int, steps: int) -> None:
-        self._title = f"epoch {epoch + 1}/{self._epochs}"
+    def say(self, text: str) -> None:
+        if self._lines:
+            print(text, file=self._stream, flush=True)
+
+    def start(self, epoch: int, steps: int, done: int) -> None:
+        self._title, self._steps = f"epoch {epoch + 1}/{self._epochs}", steps
+        self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         if self._has_bar:
             from tqdm import tqdm  # slow to import
 
-            self._bar = tqdm(total=steps, desc=self._title, unit="step", leave=False)
+            self._bar = tqdm(total=steps, initial=done, desc=self._title, unit="step", leave=False, file=self._stream)
 
     def advance(self) -> None:
         if self._bar is not None:
             self._bar.update()
 
-    def show(self, metrics: Mapping[str, float]) -> None:
+    def wants_figures(self) -> bool:
+        return self._has_bar or time.monotonic() >= self._next_line
+
+    def show(self, metrics: Mapping[str, float], done: int) -> None:
         if self._bar is not None:
             self._bar.set_postfix_str(_text(metrics), refresh=False)
+        else:
+            self.say(f"{self._title}  step {done:,}/{self._steps:,}  {_text(metrics)}")
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
     def report(self, logs: Mapping[str, float]) -> None:
-        if self._lines:
-            figures = {name: number for name, number in logs.items() if name.startswith(("train_", "val_"))}
-            skipped = f"  {logs['skipped_steps']} steps skipped as not finite" if logs["skipped_steps"] else ""
-            print(f"{self._title}  {_text(figures)}  {logs['seconds']:.1f} s{skipped}", file=sys.stderr)
+        figures = {name: number for name, number in logs.items() if name.startswith(("train_", "val_"))}
+        skipped = f"  {logs['skipped_steps']} steps skipped as not finite" if logs["skipped_steps"] else ""
+        self.say(f"{self._title}  {_text(figures)}  {logs['seconds']:.1f} s{skipped}")
 
 
 def _text(metrics: Mapping[str, float]) -> str:

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..backends.handler import Handler
-from ..data.dataset import require_finite
 from ..errors import ConfigError, ShapeError
 from ..layers.context import Sketch
 from ..layers.passes import as_volumes, direct_tracer
 from ..ops.elementwise import cast, full, where, widen
-from ..ops.graph import Value, placeholder
+from ..ops.graph import Value
 from ..ops.movement import broadcast
 from ..ops.reduction import reduce
 from ..planner.differentiate import gradients
 from ..planner.trace import Plan
-from ..tensor.dtypes import FLOAT32, FLOAT64, as_numbers, is_float
+from ..tensor.dtypes import FLOAT64, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
+from .samples import checked_targets
 
 if TYPE_CHECKING:
     from .losses import Loss
@@ -80,16 +80,6 @@ def score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
     return Score(terms, broadcast(cast(where(weight == 0, 0, 1 / weight), terms.dtype), terms.shape), total, weight)
 
 
-def checked_targets(loss: "Loss", targets: Any, output: Shape) -> np.ndarray:
-    """`output` is the shape of a batch of any size."""
-    array = as_numbers(targets)
-    if not array.ndim:
-        raise ShapeError("Targets need an axis of samples, but got a single number.")
-    Sketch().apply(loss, [placeholder(output, FLOAT32), placeholder(output[:1] + array.shape[1:], array.dtype)])
-    require_finite(array, "the targets")
-    return loss._check_targets(array, output)
-
-
 class CheckedVolumes:
     """Checks targets that are already on the device. That waits for it, so each is checked once until it changes."""
 
@@ -111,7 +101,8 @@ def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[Lo
     if isinstance(target, Volume):
         loss._passes.get("checked", CheckedVolumes).check(loss, target, y.shape)
     else:
-        target = Volume.from_numpy(h, checked_targets(loss, target, y.shape))
+        column = checked_targets(loss, target, y.shape)
+        target = Volume.from_numpy(h, column.array if y.dtype == column.array.dtype else column.converted())
     value, dy = (
         Volume._empty(h, Form.dense((), FLOAT64)),
         Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout),

@@ -1,84 +1,154 @@
-"""The trainer's two programs: a whole training step, and one batch of evaluation."""
+"""The trainer's programs: a whole training step, and one batch of evaluation."""
 
+import weakref
 from typing import Any
+
+import numpy as np
 
 from ..errors import ConfigError
 from ..layers.context import Tracer
-from ..network.network import Network
+from ..layers.parameter import Parameter
 from ..ops.elementwise import cast, copy, maximum, minimum, positions, where, widen
 from ..ops.graph import Value
+from ..ops.markers import keep
 from ..planner.differentiate import gradients
 from ..planner.trace import Plan, Plans, Trace
-from ..tensor.dtypes import FLOAT16, FLOAT32, UINT32, DType
+from ..tensor.dtypes import FLOAT16, FLOAT32, UINT32
 from ..tensor.volume import Volume
 from . import update
-from .counters import MAX_SKIPPED, Counters
-from .feed import Feed
-from .losses import Loss
-from .optimizers import Optimizer
-from .scoring import Score, everything, score
+from .augment import augmented
+from .counters import MAX_SKIPPED, Counters, Watch
+from .feed import Feed, Table
+from .metrics import Answers
+from .mistakes import Inspector
+from .recipe import Recipe
+from .samples import output_shape
+from .scoring import LossValue, Score, score
 
-TOTALS = ("loss", "weight", "hits", "counted")
 RECENT_LOSSES = MAX_SKIPPED  # the host looks at least this often, and then takes them all
-FIRST_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**15, 2.0**24
+# Powers of two, so that scaling rounds nothing.
+MIN_LOSS_SCALE, FIRST_LOSS_SCALE, MAX_LOSS_SCALE = 2.0**-14, 2.0**15, 2.0**24
 STEPS_TO_DOUBLE_SCALE = 2000
+
+Gradients = dict[Parameter, Value]
 
 
 class Steps:
-    """Plans by the form of their batch, and the device's side of a run's state."""
+    """Plans by the form of their batch, and the state of a run that lives on the device."""
 
-    def __init__(self, net: Network, loss: Loss, optimizer: Optimizer, dtype: DType, seed: int) -> None:
-        self._net, self._loss, self._optimizer, self._dtype, self._seed = net, loss, optimizer, dtype, seed
-        self._h = h = net.handler
-        self._plans = Plans[Plan]()
-        self.memory = update.Memory(h)
-        names = (*update.COUNTERS, *TOTALS, "skipped", "loss_scale", "slot")
-        self.counters, self.evaluation = Counters(h, *names, spare=RECENT_LOSSES), Counters(h, *TOTALS)
-        self._draws, self._evaluation_draws = (Volume.zeros(h, (), dtype=UINT32) for _ in range(2))
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._h = recipe, (h := recipe.net.handler)
+        self._plans, self._watch, self._slot = Plans[Plan](), Watch(), 0
+        self._waiting: weakref.WeakValueDictionary[int, LossValue] = weakref.WeakValueDictionary()
+        self.memory, self.inspector = update.Memory(h), Inspector(h, recipe.metrics.classifies)
+        names = (*update.COUNTERS, "skipped", "loss_scale", "steps_at_scale", "accumulated", "slot")
+        self.counters = Counters(h, *names, **recipe.metrics.shapes, recent=(RECENT_LOSSES,))
+        self._evaluation = Counters(h, **recipe.metrics.shapes)
+        self.draws, self._evaluation_draws = (Volume.zeros(h, (), dtype=UINT32) for _ in range(2))
         self.restart(0)
 
+    # ---- Running
+
     def restart(self, planned_updates: int) -> None:
+        self._settle()
         self.memory.forget()
-        self._draws.copy_from(0)
-        self.counters.set(updates=0, streak=0, planned_updates=planned_updates, loss_scale=FIRST_LOSS_SCALE)
+        self.draws.copy_from(0)
+        self.counters.clear()
+        self.counters.set(planned_updates=planned_updates, loss_scale=FIRST_LOSS_SCALE)
+        self._watch, self._slot = Watch(), 0
 
-    def plan(self, feed: Feed, size: int, *, training: bool) -> Plan:
-        key: Any = (training, size, type(feed), self._net._settings(), *[volume._form for volume in feed.volumes])
-        return self._plans.get(key, lambda: self._compile(feed, size, training))
+    def clear_totals(self) -> None:
+        self.counters.set(**dict.fromkeys((*self._recipe.metrics.shapes, "skipped"), 0))
 
-    def _compile(self, feed: Feed, size: int, training: bool) -> Plan:
-        trace = Trace(self._h, self._h._backend.layout)
-        draws = self._draws if training else self._evaluation_draws
-        tracer = Tracer(trace, training=training, seed=self._seed, counter=draws)
+    def latest_loss(self) -> LossValue:
+        """Of the step that has just been queued, and not yet counted."""
+        slot, counters = self._slot, self.counters
+        loss = self._waiting[slot] = LossValue(lambda: float(counters.read()["recent"][slot]))
+        return loss
+
+    def count(self) -> dict[str, Any] | None:
+        """Follows each training step. Now and then it must `look`."""
+        self._slot = (self._slot + 1) % RECENT_LOSSES
+        return self.look() if self._watch.is_due() else None
+
+    def look(self) -> dict[str, Any]:
+        """Waits for the device, raises if the run has diverged, and gives the counters."""
+        totals = self._settle()
+        self._slot = int(totals["slot"])
+        self._watch.saw(self.counters, totals["streak"])
+        return totals
+
+    def _settle(self) -> dict[str, Any]:
+        """Hands out the recent losses, before later ones replace them."""
+        totals = self.counters.read()
+        for slot, loss in list(self._waiting.items()):
+            loss._settle(totals["recent"][slot])
+        self._waiting.clear()
+        return totals
+
+    def evaluate(self, table: Table, *, inspect: bool = False) -> dict[str, float]:
+        """With `inspect`, the inspector also sees each sample's answer."""
+        sizes = self._recipe.batch_sizes(table.size)
+        with self._h._turn():
+            plans = {size: self.plan(table, size, training=False, inspect=inspect) for size in dict.fromkeys(sizes)}
+            self._evaluation.clear()
+            self._evaluation_draws.copy_from(0)
+            if inspect:
+                self.inspector.start(table)
+            for stretch in table.stretches(np.arange(table.size), sizes):
+                for size in stretch:
+                    plans[size].run(*table.volumes)
+                    if inspect:
+                        self.inspector.collect(size)
+            return self._recipe.metrics.values(self._evaluation.read())
+
+    # ---- Planning
+
+    def plan(self, feed: Feed, size: int, *, training: bool, updates: bool = True, inspect: bool = False) -> Plan:
+        """Without `updates`, a training step only adds its gradients to those that wait for the next update."""
+        key: Any = (training, updates, inspect, size, feed.key, self._recipe.net._settings())
+        return self._plans.get(key, lambda: self._compile(feed, size, training, updates, inspect))
+
+    def drop_plans(self) -> None:
+        """And with them the optimizer's memory, to which they are bound."""
+        self._plans, self.memory = Plans[Plan](), update.Memory(self._h)
+
+    def _compile(self, feed: Feed, size: int, training: bool, updates: bool, inspect: bool) -> Plan:
+        recipe, trace = self._recipe, Trace(self._h, self._h._backend.layout)
+        draws, counters = (self.draws, self.counters) if training else (self._evaluation_draws, self._evaluation)
+        tracer = Tracer(trace, training=training, seed=recipe.seed, counter=draws)
         *inputs, target = feed.batch(trace, size)
-        (y,) = self._net._apply(tracer, inputs, self._dtype)
-        result = score(self._loss, tracer, y, target)
-        totals = {"loss": result.total, "weight": result.weight}
-        if self._loss._classifies:
-            right, counted = self._loss._hits(y, target)
-            totals |= {
-                "hits": everything(cast(right & counted, FLOAT32)),
-                "counted": everything(cast(counted, FLOAT32)),
-            }
-        finite = self._write_step(tracer, result) if training else None
+        if training and recipe.augment:
+            batch = augmented(tracer, recipe.augment, inputs[0], target, output_shape(recipe.net), recipe.loss._ignored)
+            inputs, target = [keep(batch[0])], batch[1] if batch[1] is target else keep(batch[1])
+        (y,) = recipe.net._apply(tracer, inputs, recipe.dtype)
+        result, answers = score(recipe.loss, tracer, y, target), Answers(recipe.loss, y, target)
+        totals = {"loss": result.total, "weight": result.weight} | recipe.metrics.sums(answers)
+        if inspect:
+            self.inspector.write(trace, answers, result.terms)
+        finite = self._write_step(tracer, result, updates) if training else None
         for name, amount in totals.items():
-            old = trace.read((self.counters if training else self.evaluation)[name])
+            old = trace.read(counters[name])
             trace.write(old, old + amount if finite is None else where(finite, old + amount, old))
-        return trace.compile(self._net._space)
+        return trace.compile(recipe.net._space)
 
-    def _write_step(self, tracer: Tracer, result: Score) -> Value:
-        trace, counters = tracer.trace, self.counters
+    def _write_step(self, tracer: Tracer, result: Score, updates: bool) -> Value:
+        """Gives whether the gradients are finite, without which nothing but the counters changes."""
+        trace, counters, optimizer = tracer.trace, self.counters, self._recipe.optimizer
         if not tracer.parameters:
             raise ConfigError("The network has nothing to train: it has no parameters, or all its layers are frozen.")
-        update.check_steps_known(self._optimizer, counters)
+        update.check_steps_known(optimizer, counters)
         # Small gradients would vanish in float16, so they are found for a scaled loss.
-        scale = trace.read(counters["loss_scale"]) if self._dtype == FLOAT16 else None
+        scale = trace.read(counters["loss_scale"]) if self._recipe.dtype == FLOAT16 else None
         seed = result.seed if scale is None else result.seed * cast(scale, FLOAT32)
         derivatives = gradients([(result.terms, seed)], list(tracer.parameters.values()))
         if scale is not None:
             derivatives = [widen(derivative) * cast(1 / scale, FLOAT32) for derivative in derivatives]
         by_parameter = dict(zip(tracer.parameters, derivatives))
-        finite = update.write_update(trace, self._optimizer, self.memory, counters, by_parameter)
+        if self._recipe.accumulate > 1:
+            by_parameter, finite = self._write_accumulation(trace, by_parameter, result.weight, updates)
+        else:
+            finite = update.write_update(trace, optimizer, self.memory, counters, by_parameter)
 
         for parameter, derivative in by_parameter.items():
             # As a copy made last, it rides with the update, and nothing waits earlier for a weight gradient.
@@ -86,17 +156,32 @@ class Steps:
         for volume, value in tracer.updates.items():
             trace.write(volume, where(finite, value, trace.read(volume)))
         if scale is not None:
-            grown = minimum(scale * 2 ** (1 / STEPS_TO_DOUBLE_SCALE), MAX_LOSS_SCALE)
-            trace.write(scale, where(finite, grown, maximum(scale * 0.5, 2.0**-14)))
-        skipped, slot, recent = (trace.read(x) for x in (counters["skipped"], counters["slot"], counters.spare))
+            self._write_scale(trace, scale, finite)
+        skipped, slot, recent = (trace.read(counters[name]) for name in ("skipped", "slot", "recent"))
         trace.write(skipped, where(finite, skipped, skipped + 1))
         trace.write(recent, where(positions(recent.shape, (0,)) == slot, result.mean, recent))
         trace.write(slot, where(slot == RECENT_LOSSES - 1, 0, slot + 1))
         return finite
 
+    def _write_accumulation(
+        self, trace: Trace, new: Gradients, weight: Value, updates: bool
+    ) -> tuple[Gradients, Value]:
+        """Keeps a running mean, weighted as the loss is, so that batches of any sizes add up to one large batch."""
+        held = trace.read(self.counters["accumulated"])
+        share = keep(cast(where(weight == 0, 0, weight / (held + weight)), FLOAT32))
+        olds = {parameter: trace.read(self.memory.slot(parameter, "accumulated")) for parameter in new}
+        means = {parameter: old * (1 - share) + widen(new[parameter]) * share for parameter, old in olds.items()}
+        if updates:
+            finite = update.write_update(trace, self._recipe.optimizer, self.memory, self.counters, means)
+        else:
+            finite, _ = update.write_check(trace, self.counters, means.values(), squares=False)
+        for old, mean in [*zip(olds.values(), means.values()), (held, held + weight)]:
+            trace.write(old, where(finite, 0 if updates else mean, old))
+        return means, finite
 
-def metrics(totals: dict[str, float], *, classifier: bool) -> dict[str, float]:
-    def mean(total: str, count: str) -> float:
-        return totals[total] / totals[count] if totals[count] else float("nan")
-
-    return {"loss": mean("loss", "weight")} | ({"accuracy": mean("hits", "counted")} if classifier else {})
+    def _write_scale(self, trace: Trace, scale: Value, finite: Value) -> None:
+        age = trace.read(self.counters["steps_at_scale"])
+        grows = age + 1 >= STEPS_TO_DOUBLE_SCALE
+        trace.write(age, where(finite & ~grows, age + 1, 0))
+        larger = where(grows, minimum(scale * 2, MAX_LOSS_SCALE), scale)
+        trace.write(scale, where(finite, larger, maximum(scale * 0.5, MIN_LOSS_SCALE)))

@@ -60,8 +60,18 @@ class Step:
 
 def check_steps_known(optimizer: "Optimizer", counters: Counters) -> None:
     """Outside `fit`, a schedule that spans the run must say how long that is."""
-    if getattr(optimizer.rate, "steps", 0) is None and not counters.read()[0]["planned_updates"]:
+    if getattr(optimizer.rate, "steps", 0) is None and not counters.read()["planned_updates"]:
         raise ConfigError(f"{optimizer.rate} needs steps=, the run's length, which only fit can supply.")
+
+
+def write_check(trace: Trace, counters: Counters, gradients: Iterable[Value], *, squares: bool) -> tuple[Value, Value]:
+    """Counts bad steps in a row. It gives whether all gradients are finite, and with `squares` the sum of those."""
+    # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
+    parts = [cast(g, FLOAT64) ** 2 if squares else widen(g) * 0 for g in gradients]
+    total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
+    finite, streak = keep(total < math.inf), trace.read(counters["streak"])
+    trace.write(streak, where(finite, 0, streak + 1))
+    return finite, total
 
 
 def write_update(
@@ -69,13 +79,9 @@ def write_update(
 ) -> Value:
     """Adds the update to `trace`, and gives whether it is applied."""
     memory.admit(gradients)
-    # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
-    parts = [cast(g, FLOAT64) ** 2 if optimizer.clip_norm else widen(g) * 0 for g in gradients.values()]
-    total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
-    finite = keep(total < math.inf)
-    updates, streak = trace.read(counters["updates"]), trace.read(counters["streak"])
+    finite, total = write_check(trace, counters, gradients.values(), squares=bool(optimizer.clip_norm))
+    updates = trace.read(counters["updates"])
     trace.write(updates, where(finite, updates + 1, updates))
-    trace.write(streak, where(finite, 0, streak + 1))
 
     if isinstance(schedule := optimizer.rate, Schedule):
         steps = getattr(schedule, "steps", None)
@@ -142,7 +148,7 @@ class OwnLoop:
         with self._h._turn():
             self._plans.get(trainable, lambda: self._plan(optimizer, trainable)).run()
             if self._watch.is_due():
-                self._watch.saw(self._counters, self._counters.read()[0]["streak"])
+                self._watch.saw(self._counters, self._counters.read()["streak"])
 
     def _plan(self, optimizer: "Optimizer", parameters: tuple[Parameter, ...]) -> Plan:
         assert self._h is not None

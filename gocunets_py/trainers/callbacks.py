@@ -1,0 +1,32 @@
+"""Your own code between epochs."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ConfigError
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+Listener = Callable[[dict[str, Any]], None]
+
+
+class Callback:
+    """Subclass it, and pass an instance in `fit`'s `callbacks`.
+
+    >>> class GoodEnough(Callback):
+    ...     def on_epoch_end(self, trainer, logs):
+    ...         if logs["val_accuracy"] > 0.9:
+    ...             trainer.stop()
+    """
+
+    def on_epoch_end(self, trainer: "Trainer", logs: dict[str, Any]) -> None:
+        """`logs` is the history's new line. The run folder, if there is one, already holds this epoch."""
+
+
+def as_callbacks(given: Any, trainer: "Trainer") -> list[Listener]:
+    items = list(given) if isinstance(given, Iterable) else [given]
+    if any(isinstance(item, type) or not callable(getattr(item, "on_epoch_end", None)) for item in items):
+        raise ConfigError(f"callbacks takes a list of objects with on_epoch_end(trainer, logs), not {given!r}.")
+    return [partial(item.on_epoch_end, trainer) for item in items]

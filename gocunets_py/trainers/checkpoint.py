@@ -1,0 +1,156 @@
+"""All that a run needs to go on, in one checksummed file. Reading one never runs code from it.
+
+Its tensors are `weights/<key>`, `optimizer/<slot>/<key>`, `counters/<name>` and `draws`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt
+
+from ..backends.handler import Handler
+from ..errors import ConfigError, DataError
+from ..network import model_file, tensor_file
+from ..network.network import Network
+from ..tensor.dtypes import FLOAT64
+from ..tensor.volume import Volume
+from .steps import Steps
+
+KIND, VERSION = "checkpoint", 1
+
+
+class _Record(pydantic.BaseModel, extra="forbid", defer_build=True):
+    pass
+
+
+class Position(_Record):
+    history: list[dict[str, int | float]] = []  # a line for each finished epoch
+    batch: NonNegativeInt = 0  # how many of the next are done
+    seconds: NonNegativeFloat = 0.0  # that they took
+
+
+class Identity(_Record):
+    settings: dict[str, Any]
+    data: dict[str, str | None]  # fingerprints
+
+
+class _Age(_Record):
+    parameters: list[str]
+    updates: NonNegativeInt
+
+
+class Description(_Record):
+    model: model_file.Description
+    identity: Identity
+    position: Position
+    ages: list[_Age]
+    command: dict[str, Any] | None
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    description: Description
+    tensors: dict[str, np.ndarray]
+
+    def part(self, name: str) -> dict[str, np.ndarray]:
+        return {key.removeprefix(f"{name}/"): x for key, x in self.tensors.items() if key.startswith(f"{name}/")}
+
+    def network(self, h: Handler) -> Network:
+        net = Network(*model_file.rebuild(self.description.model, self.part("weights"), h), handler=h)
+        net.classes = self.description.model.classes
+        return net
+
+
+class TooNew(DataError):
+    pass
+
+
+def write(path: Path, description: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    tensor_file.write(path, kind=KIND, version=VERSION, description=description, tensors=tensors)
+
+
+def read(path: Path) -> Checkpoint:
+    # Any version is read, so that the checksum can tell a newer file from a damaged one.
+    contents = tensor_file.read(path, kind=KIND, newest_version=2**31)
+    if contents.version > VERSION:
+        raise TooNew(f"'{path}' has format version {contents.version}, but this release reads {VERSION}. Upgrade it.")
+    try:
+        return Checkpoint(path, Description.model_validate(contents.description), contents.tensors)
+    except pydantic.ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DataError(f"Cannot read '{path}': its description is corrupt at {where!r}.") from None
+
+
+def capture(
+    net: Network, steps: Steps, identity: Identity, position: Position, command: dict[str, Any] | None
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    model, keys, memory = _describe(net), {p: key for key, p in net.parameters().items()}, steps.memory
+    if any(parameter not in keys for parameter in memory.ages):
+        raise ConfigError("A checkpoint holds only the network's weights, but this loss has some. Move them there.")
+    tensors = {f"counters/{name}": np.asarray(x) for name, x in steps.look().items()} | {
+        "draws": steps.draws.to_numpy()
+    }
+    tensors |= {f"weights/{key}": x for key, x in net.state_dict().items()}
+    tensors |= {f"optimizer/{slot}/{keys[parameter]}": x.to_numpy() for (parameter, slot), x in memory.slots.items()}
+    ages = [
+        _Age(parameters=[keys[p] for p, own in memory.ages.items() if own is age], updates=int(age.to_numpy()))
+        for age in dict.fromkeys(memory.ages.values())
+    ]
+    description = Description(model=model, identity=identity, position=position, ages=ages, command=command)
+    return description.model_dump(), tensors
+
+
+def restore(saved: Checkpoint, net: Network, steps: Steps, identity: Identity) -> Position:
+    """Into `steps` that have just been restarted."""
+    _require_same_run(saved, net, identity)
+    steps.drop_plans()
+    parameters, memory = net.parameters(), steps.memory
+    try:
+        for age in saved.description.ages:
+            count = Volume.from_numpy(net.handler, age.updates, dtype=FLOAT64)
+            memory.ages |= {parameters[key]: count for key in age.parameters}
+        for key, array in saved.part("optimizer").items():
+            slot, _, name = key.partition("/")
+            memory.slot(parameters[name], slot).copy_from(array)
+        steps.counters.set(**saved.part("counters"))
+        steps.draws.copy_from(saved.tensors["draws"])
+        net.load_state_dict(saved.part("weights"))
+    except (KeyError, ValueError) as error:
+        raise DataError(f"Cannot resume from '{saved.path}': its tensors do not fit the run ({error}).") from None
+    for layer, record in zip(net.layers.values(), saved.description.model.layers):
+        layer.trainable = record.trainable  # a callback may have changed it
+    steps.look()
+    return saved.description.position
+
+
+def _describe(net: Network) -> model_file.Description:
+    return model_file.describe(net._graph, net.classes)
+
+
+def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> None:
+    refusal = f"Cannot resume from '{saved.path}'"
+    advice = "or start a new run, in another folder, from its model.safetensors."
+    then = saved.description.identity
+    for part, mark in identity.data.items():
+        if mark != then.data.get(part):
+            raise DataError(f"{refusal}: the {part} data has changed since the run began. Put it back, {advice}")
+    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "classes": True}
+    old = then.settings | {"network": saved.description.model.model_dump(exclude=ignored)}
+    new = identity.settings | {"network": _describe(net).model_dump(exclude=ignored)}
+    for name, setting in old.items():
+        if difference := _difference(name, setting, new.get(name)):
+            raise ConfigError(f"{refusal}: {difference}. Change it back, {advice}")
+
+
+def _difference(name: str, old: Any, new: Any) -> str | None:
+    """Options that a later release adds do not count."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        inside = (_difference(f"{name}.{key}", x, new.get(key)) for key, x in old.items())
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        inside = (_difference(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(old, new)))
+    else:
+        return None if old == new else f"{name} was {json.dumps(old):.200}, and is now {json.dumps(new):.200}"
+    return next(filter(None, inside), None)

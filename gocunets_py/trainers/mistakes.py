@@ -1,0 +1,71 @@
+"""What a network gets wrong: which classes it confuses, and the samples on which its loss is highest."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.handler import Handler
+from ..ops.elementwise import where
+from ..ops.graph import Value
+from ..ops.reduction import reduce
+from ..planner.trace import Trace
+from ..tensor.volume import Volume
+from .feed import Table
+from .metrics import Answers
+
+WORST = 24
+
+
+class Mistake(NamedTuple):
+    """For a classifier, `label` and `guess` are classes, or maps of them, with -1 for ignored and for NaN."""
+
+    loss: float
+    sample: int
+    x: np.ndarray
+    label: np.ndarray | None
+    guess: np.ndarray | None
+
+
+class Inspector:
+    """Looks at each batch of an evaluation, and keeps only its findings."""
+
+    def __init__(self, h: Handler, classifies: bool) -> None:
+        self._h, self._classifies = h, classifies
+        self._volumes: dict[tuple[int, str], Volume] = {}
+        self.confusion: Counter[tuple[int, int]] = Counter()  # by label and guess
+        self.worst: list[Mistake] = []
+
+    def write(self, trace: Trace, answers: Answers, terms: Value) -> None:
+        size, values = answers.y.shape[0], {}
+        if terms.shape[:1] == (size,):  # a loss of the user's may have taken the batch's mean itself
+            values["loss"] = reduce(terms, "avg", range(1, terms.ndim), keepdims=False)
+        if self._classifies:
+            values |= {"label": where(answers.counted, answers.labels, -1), "guess": answers.guesses}
+        for name, value in values.items():
+            if (size, name) not in self._volumes:
+                self._volumes[size, name] = Volume.zeros(self._h, value.shape, dtype=value.dtype)
+            trace.write(self._volumes[size, name], value)
+
+    def start(self, table: Table) -> None:
+        self.confusion, self.worst, self._seen, self._x = Counter(), [], 0, table.columns[0].array
+
+    def collect(self, size: int) -> None:
+        found = {name: volume.to_numpy() for (rows, name), volume in self._volumes.items() if rows == size}
+        wrong = np.ones(size, bool)
+        if self._classifies:
+            labels, guesses = found["label"], found["guess"]
+            counted = labels >= 0
+            pairs, counts = np.unique(labels[counted].astype(np.int64) << 32 | guesses[counted] + 1, return_counts=True)
+            self.confusion.update(dict(zip(zip((pairs >> 32).tolist(), (pairs % 2**32 - 1).tolist()), counts.tolist())))
+            wrong = (counted & (labels != guesses)).reshape(size, -1).any(1)
+        if "loss" in found:
+            losses = np.nan_to_num(found["loss"], nan=np.inf, posinf=np.inf)
+            bar = self.worst[-1].loss if len(self.worst) == WORST else -np.inf
+            for row in np.flatnonzero(wrong & (losses > bar)).tolist():
+                label, guess = (found[name][row].copy() if self._classifies else None for name in ("label", "guess"))
+                self.worst.append(
+                    Mistake(float(losses[row]), self._seen + row, self._x[self._seen + row], label, guess)
+                )
+            self.worst = sorted(self.worst, key=lambda mistake: -mistake.loss)[:WORST]
+        self._seen += size

@@ -1,0 +1,201 @@
+"""One call of `fit`: its epochs, when it saves and when it stops."""
+
+import math
+import numbers
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.handler import whole_number
+from ..errors import ConfigError, DataError
+from ..planner.trace import Plan
+from . import checkpoint
+from .callbacks import Listener
+from .checkpoint import Identity, Position
+from .interrupts import Interrupts
+from .metrics import lower_is_better
+from .progress import Progress
+from .recipe import Recipe
+from .report import render
+from .run_folder import BEST, LATEST, RunFolder
+from .samples import Column, fingerprint
+from .steps import Steps
+from .streaming import table_for
+
+
+class Goal(NamedTuple):
+    epochs: int
+    monitor: str
+    patience: int | None
+    checkpoint_seconds: float
+
+    @classmethod
+    def checked(
+        cls, epochs: Any, monitor: Any, patience: Any, seconds: Any, names: list[str], validates: bool
+    ) -> "Goal":
+        if monitor == "val_loss" and not validates and patience is None:
+            monitor = "train_loss"
+        known = [f"{part}_{name}" for part in ["val"] * validates + ["train"] for name in names]
+        if monitor not in known:
+            advice = "" if validates else " Figures that begin with val_ need validation data."
+            raise ConfigError(f"monitor must be one of {', '.join(known)}, not {monitor!r}.{advice}")
+        if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+            raise ConfigError(f"checkpoint_seconds must be a number, 0 or more, not {seconds!r}.")
+        patience = None if patience is None else whole_number("patience", patience, 1)
+        return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds))
+
+    def best_epoch(self, history: Sequence[dict[str, Any]]) -> int:
+        """Counted from 1: the first of the best. It is 0 while no figure is a number."""
+        figures = np.array([line[self.monitor] for line in history]) * (1 if lower_is_better(self.monitor) else -1)
+        return 0 if np.isnan(figures).all() else int(np.nanargmin(figures)) + 1
+
+    def lost_patience(self, history: Sequence[dict[str, Any]]) -> bool:
+        return self.patience is not None and len(history) - self.best_epoch(history) >= self.patience
+
+
+class Run:
+    def __init__(
+        self,
+        recipe: Recipe,
+        steps: Steps,
+        goal: Goal,
+        train: list[Column],
+        validation: list[Column] | None,
+        display: Progress,
+        listeners: list[Listener],
+    ) -> None:
+        self._sizes = recipe.batch_sizes(train[0].shape[0])
+        if self._sizes[-1] == 1 < recipe.batch_size:
+            self._sizes.pop()
+        if not self._sizes:
+            raise DataError("Training needs at least two samples, since a last batch of one is left out.")
+        self._recipe, self._steps, self._goal, self._display, self._listeners = recipe, steps, goal, display, listeners
+        self._train = table_for(recipe.net.handler, train, recipe.batch_size)
+        self._validation = table_for(recipe.net.handler, validation, recipe.batch_size) if validation else None
+        self._at, self._interrupts, self.stopped = Position(), Interrupts(), False
+        self._folder: RunFolder | None = None
+
+    def train(self, folder: RunFolder | None, *, resume: bool) -> list[dict[str, Any]]:
+        """Gives the history's lines."""
+        planned_updates = self._goal.epochs * math.ceil(len(self._sizes) / self._recipe.accumulate)
+        self._steps.restart(planned_updates)
+        if folder is None:
+            self._epochs()
+            return self._at.history
+        with folder.locked():
+            self._open(folder, resume)
+            self._steps.counters.set(planned_updates=planned_updates)
+            self._plans()  # a run that cannot take a step leaves nothing in the way of the next try
+            with self._interrupts:
+                self._checkpoint()
+                folder.save_model(self._recipe.net, LATEST)
+                folder.write_history(self._at.history)
+                self._report("Running")
+                try:
+                    self._epochs()
+                except BaseException as error:
+                    if not isinstance(error, OSError):  # else the disk may be full
+                        self._report(f"Ended by {type(error).__name__}")
+                    raise
+                self._report("Interrupted" if self._interrupts.received else "Finished")
+                if self._interrupts.received:
+                    folder.save_model(self._recipe.net, LATEST)
+                    self._display.say(f"Saved a checkpoint in '{folder.path}', from which the run can resume.")
+        return self._at.history
+
+    def _open(self, folder: RunFolder, resume: bool) -> None:
+        parts = {"training": self._train, "validation": self._validation}
+        data = {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
+        self._identity = Identity(settings=self._recipe.settings() | {"monitor": self._goal.monitor}, data=data)
+        self._folder = folder
+        self._steps.inspector.start(self._train)
+        if saved := folder.begin(resume=resume):
+            self._at = checkpoint.restore(saved, self._recipe.net, self._steps, self._identity)
+            self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
+            if self._validation and self._at.history:
+                self._steps.evaluate(self._validation, inspect=True)  # for the report
+
+    def _epochs(self) -> None:
+        goal, history = self._goal, self._at.history
+        while len(history) < goal.epochs and not (self._interrupts.received or (self.stopped and history)):
+            if goal.lost_patience(history):
+                self._display.say(f"Stopping early: {goal.monitor} was best in epoch {goal.best_epoch(history)}.")
+                return
+            self._began = time.perf_counter() - self._at.seconds
+            if self._train_epoch():
+                self._end_epoch()
+
+    def _plans(self) -> list[Plan]:
+        """One for each batch of an epoch. Its last always updates."""
+        count, every = len(self._sizes), self._recipe.accumulate
+        kinds = [(size, batch % every == 0 or batch == count) for batch, size in enumerate(self._sizes, 1)]
+        plans = {x: self._steps.plan(self._train, x[0], training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
+        return [plans[kind] for kind in kinds]
+
+    def _train_epoch(self) -> bool:
+        """Gives whether it came to its end."""
+        at, table, steps, display, plans = self._at, self._train, self._steps, self._display, self._plans()
+        order = np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(table.size)
+        if not at.batch:
+            steps.clear_totals()
+        display.start(len(at.history), len(self._sizes), at.batch)
+        try:
+            for stretch in table.stretches(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :]):
+                for plan in plans[at.batch : at.batch + len(stretch)]:
+                    plan.run(*table.volumes)
+                    at.batch += 1
+                    display.advance()
+                    if (totals := steps.count()) and display.wants_figures():
+                        display.show(self._recipe.metrics.values(totals), at.batch)
+                    if self._folder and (self._interrupts.received or time.perf_counter() >= self._next_checkpoint):
+                        at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
+                        self._checkpoint()
+                        if interrupted:
+                            return False
+        finally:
+            display.close()
+        return True
+
+    def _end_epoch(self) -> None:
+        at, folder, totals = self._at, self._folder, self._steps.look()
+        figures = {"train": self._recipe.metrics.values(totals)}
+        if self._validation:
+            figures["val"] = self._steps.evaluate(self._validation, inspect=folder is not None)
+        line: dict[str, Any] = {"epoch": len(at.history) + 1}
+        line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
+        line |= {"skipped_steps": int(totals["skipped"]), "seconds": time.perf_counter() - self._began}
+        at.history.append(line)
+        at.batch, at.seconds = 0, 0.0
+        if folder:
+            # In this order, resuming mends whatever a kill between two of them leaves.
+            if self._goal.best_epoch(at.history) == line["epoch"]:
+                folder.save_model(self._recipe.net, BEST)
+            self._checkpoint()
+            folder.save_model(self._recipe.net, LATEST)
+            folder.add_to_history(line)
+            self._report("Running")
+        self._display.report(line)
+        for listener in self._listeners:
+            listener(dict(line))
+        if folder and self._listeners:  # they may have frozen layers or set weights
+            self._checkpoint()
+            folder.save_model(self._recipe.net, LATEST)
+
+    def _checkpoint(self) -> None:
+        assert self._folder
+        step = len(self._at.history) * len(self._sizes) + self._at.batch
+        with self._recipe.net.handler._turn():
+            contents = checkpoint.capture(self._recipe.net, self._steps, self._identity, self._at, self._folder.command)
+        self._folder.save_checkpoint(step, *contents)
+        self._next_checkpoint = time.perf_counter() + self._goal.checkpoint_seconds
+
+    def _report(self, state: str) -> None:
+        assert self._folder
+        history, goal, name = self._at.history, self._goal, self._folder.path.resolve().name
+        status = f"{state}: {len(history)} of {goal.epochs} epochs done."
+        if best := goal.best_epoch(history):
+            status += f" The best {goal.monitor}, {history[best - 1][goal.monitor]:.4g}, came in epoch {best}."
+        page = render(name, status, history, self._recipe, self._steps.inspector, refresh=state == "Running")
+        self._folder.write_report(page)
