@@ -140,8 +140,8 @@ class Trainer:
         train, held_out = checked_columns(net, recipe.loss, data, "the training data"), None
         if validation is not None:
             held_out = checked_columns(net, recipe.loss, validation, "the validation data", data)
-        if net.classes is None and isinstance(data, Dataset) and self._names_outputs(data.classes):
-            net.classes = data.classes
+        if isinstance(data, Dataset):
+            self._adopt(data)
         self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
         self._batches_since_update = 0
         try:
@@ -186,5 +186,9 @@ class Trainer:
             steps.count()
         return loss
 
-    def _names_outputs(self, classes: list[str] | None) -> bool:
-        return classes is not None and self._recipe.metrics.classifies and len(classes) == max(2, self._output[1])
+    def _adopt(self, data: Dataset) -> None:
+        """Gives the network what it lacks, so that its file is all that prediction needs."""
+        net, classifies = self.net, self._recipe.metrics.classifies
+        if net.classes is None and data.classes and classifies and len(data.classes) == max((2, *self._output[1:2])):
+            net.classes = data.classes
+        net.preprocess = net.preprocess or data.preprocess
