@@ -139,15 +139,24 @@ class Handler:
         return Volume._wrap(self, self._draws, Form.dense((), UINT32), "channels_first")
 
 
+def _note_process() -> None:
+    global _process
+    _process = os.getpid()
+
+
+_process = os.getpid()  # kept here, because asking the system on every turn is slow
+os.register_at_fork(after_in_child=_note_process)
+
+
 class _Turns:
     """Lends the backend to one thread at a time, and turns its libraries' errors into ours."""
 
     def __init__(self, backend: Backend) -> None:
         self.lock, self.closed = threading.RLock(), False
-        self._backend, self._process = backend, os.getpid()
+        self._backend, self._process = backend, _process
 
     def __enter__(self) -> Backend:
-        if os.getpid() != self._process:
+        if self._process != _process:
             raise BackendError("A Handler cannot be used after fork. Make one in the child, or use 'spawn'.")
         self.lock.acquire()
         try:
@@ -161,6 +170,8 @@ class _Turns:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.lock.release()
+        if error is None:
+            return
         if isinstance(error, MemoryError):
             raise OutOfMemoryError(f"The host has run out of memory. {error}") from error
         if isinstance(error, self._backend.failures):
@@ -195,7 +206,7 @@ def as_handler(h: Any) -> Handler:
     if h is not None:
         raise ConfigError(f"Expected a Handler, or None for the shared one, but got a {type(h).__name__}.")
     with _shared_lock:
-        if _shared is None or _shared._turns.closed or _shared._turns._process != os.getpid():
+        if _shared is None or _shared._turns.closed or _shared._turns._process != _process:
             _shared = Handler()
         return _shared
 

@@ -10,6 +10,7 @@ from ..tensor.device import Memory
 from ..tensor.dlpack import CPU
 
 CACHE_LINE = 64
+SMALL_BLOCK = 1 << 20  # not worth asking the system about
 
 
 def bytes_at(pointer: int, nbytes: int) -> np.ndarray:
@@ -44,9 +45,11 @@ class HostMemory:
         pass
 
     def allocate(self, nbytes: int) -> Memory:
-        require_room(nbytes)
+        if nbytes > SMALL_BLOCK:
+            require_room(nbytes)
         block = np.empty(nbytes + CACHE_LINE, np.uint8)
-        return Memory(-(-block.ctypes.data // CACHE_LINE) * CACHE_LINE, block)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # quicker than `block.ctypes.data`
+        return Memory(-(-address // CACHE_LINE) * CACHE_LINE, block)
 
     def free_bytes(self) -> int:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

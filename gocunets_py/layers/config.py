@@ -45,6 +45,9 @@ class Config(pydantic.BaseModel):
         """The name under which the layer is saved."""
         return tag(self._owner)
 
+    def __repr_name__(self) -> str:
+        return f"{self._owner.__name__}.Config"
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_tag(cls, options: Any) -> Any:
@@ -64,6 +67,8 @@ def validated(kind: type["Layer"], options: Mapping[str, Any], *, from_json: boo
         if from_json:
             return kind.Config.model_validate_json(json.dumps(options))
         return kind.Config.model_validate(dict(options))
+    except TypeError as error:
+        raise ConfigError(f"{kind.__name__} cannot take the options {dict(options)}: {error}.") from error
     except pydantic.ValidationError as error:
         first = error.errors()[0]
     fields, name = kind.Config.model_fields, str(first["loc"][0]) if first["loc"] else ""

@@ -20,6 +20,8 @@ from .parameter import Init, Parameter, Variable
 if TYPE_CHECKING:
     from .layer import Layer
 
+_signature = functools.lru_cache(256)(inspect.signature)
+
 
 class Context:
     """What `Layer.apply` gets besides its inputs.
@@ -63,6 +65,8 @@ class Context:
 
     def apply(self, name: str, layer: "Layer", *inputs: Value) -> Any:
         """Another layer's result, as a part of this one. Its parameters become this one's `<name>.<parameter>`."""
+        if isinstance(layer, type) or not hasattr(layer, "config") or not all(isinstance(x, Value) for x in inputs):
+            raise ConfigError(f"must give ctx.apply a name, a layer and its symbolic values, not {(layer, *inputs)}.")
         with labelled(f"has a part {name!r} that"):
             return Context(self._tracer, self._owner, self._dtype, f"{self._prefix}{name}.")._run(layer, inputs)
 
@@ -74,9 +78,9 @@ class Context:
 
     def _run(self, layer: "Layer", inputs: Sequence[Value]) -> Value | list[Value]:
         try:
-            inspect.signature(layer.apply).bind(self, *inputs)
+            _signature(type(layer).apply).bind(layer, self, *inputs)
         except TypeError:
-            wanted = len(inspect.signature(layer.apply).parameters) - 1
+            wanted = len(_signature(type(layer).apply).parameters) - 2
             raise ShapeError(f"takes {wanted} input(s), but got {len(inputs)}. Several go in one list.") from None
         result = layer.apply(self, *inputs)
         outputs = list(result) if isinstance(result, list | tuple) else [result]
@@ -121,6 +125,8 @@ class Sketch:
 
     def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
         first = self.declared.setdefault(layer, {}).setdefault(name, variable)
+        if first.is_parameter != variable.is_parameter:
+            raise ConfigError(f"declares {name!r} as both a parameter and a state.")
         shape = layer._variables[name].shape if name in layer._variables else first.shape
         if shape != variable.shape:
             raise ShapeError(

@@ -170,23 +170,25 @@ class Layer:
         return result
 
     def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
-        def make() -> Pass:
-            if not inputs:
-                raise ShapeError(f"{self._label()} needs at least one input.")
-            self._build(h, [placeholder(x.shape, x.dtype) for x in inputs])
-            return Pass(h, self._traced, inputs, inputs[0].layout, training, self._label())
+        key = [h, training, self.trainable, self._pins]
+        for x in inputs:
+            key += x._form, x._layout
+        return self._passes.get(tuple(key), self._new_pass, h, inputs, training)
 
-        key = (h, training, self.trainable, self._pins, *[(x._form, x._layout) for x in inputs])
-        return self._passes.get(key, make)
+    def _new_pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
+        if not inputs:
+            raise ShapeError(f"{self._label()} needs at least one input.")
+        self._build(h, [placeholder(x.shape, x.dtype) for x in inputs])
+        return Pass(h, self._traced, inputs, inputs[0].layout, training, self._label())
 
     def forward(self, h: Handler | None, x: Volumes, *, out: Volumes | None = None, training: bool = True) -> Any:
         """`forward_blend` of the result into `out`, or into a fresh Volume in the input's type and layout."""
         h = as_handler(h)
-        inputs = [x] if type(x) is Volume and x._device is h else as_volumes(h, x, self._label(), "its input")
+        inputs = as_volumes(h, x, self, "its input")
         with h._turn():
             done = self._pass(h, inputs, bool(training))
             outputs = done.forward(inputs, out, self.forward_blend, self._space)
-            vars(self)["_recording"] = Recording(done, inputs, not isinstance(x, Volume))
+            self.__dict__["_recording"] = Recording(done, inputs, type(x) is not Volume)  # `__setattr__` is slow
         return outputs if done.several_outputs else outputs[0]
 
     def backward(self, h: Handler | None, dy: Volumes, *, out: Volumes | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError
@@ -20,25 +20,31 @@ from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume, overlap
 from .context import Tracer
 
+if TYPE_CHECKING:
+    from .layer import Layer
+
 Function = Callable[[Tracer, list[Value]], Value | list[Value]]
 Volumes = Volume | Sequence[Volume]
 
 
-def as_volumes(h: Handler, given: Any, label: str, role: str) -> list[Volume]:
-    volumes = list(given) if isinstance(given, list | tuple) else [given]
+def as_volumes(h: Handler, given: Any, user: "str | Layer", role: str) -> list[Volume]:
+    """`user` is a label, or a layer whose label is worked out only for an error."""
+    volumes = list(given) if isinstance(given, (list, tuple)) else [given]
     for volume in volumes:
-        if not isinstance(volume, Volume):
-            raise ConfigError(
-                f"{label} needs a Volume as {role}, but got a {type(volume).__name__}. "
-                "Make one with gn.Volume.from_numpy(h, array)."
-            )
-        if volume._device is not h:
+        if isinstance(volume, Volume) and volume._device is h:
+            continue
+        label = user if isinstance(user, str) else user._label()
+        if isinstance(volume, Volume):
             raise ConfigError(f"{label} runs on {h!r}, but {role} belongs to another handler, {volume._device!r}.")
+        raise ConfigError(
+            f"{label} needs a Volume as {role}, but got a {type(volume).__name__}. "
+            "Make one with gn.Volume.from_numpy(h, array)."
+        )
     return volumes
 
 
 def require_shapes(volumes: Sequence[Volume], forms: Sequence[Form], label: str, role: str) -> None:
-    got, wanted = ([x.shape for x in items] for items in (volumes, forms))
+    got, wanted = [x._form.shape for x in volumes], [form.shape for form in forms]
     if got != wanted:
         raise ShapeError(f"{label} needs {role} of shape {', '.join(map(str, wanted))}, but got {str(got)[1:-1]}.")
 
@@ -51,16 +57,24 @@ def destinations(
         if blend.beta:
             raise ConfigError(f"{label} has a blend with beta={blend.beta}, which adds to a destination. Pass out=.")
         return [Volume._empty(h, form, layout) for form in forms]
-    volumes = as_volumes(h, out, label, "out")
+    volumes, taken = as_volumes(h, out, label, "out"), list(read)
+    if [volume._form for volume in volumes] != forms:
+        _require_writable(volumes, forms, label)
+    for volume in volumes:
+        for other in taken:
+            if overlap(volume, other):
+                raise ConfigError(f"{label} cannot write to an out that overlaps an input, a parameter or another out.")
+        taken.append(volume)
+    return volumes
+
+
+def _require_writable(volumes: Sequence[Volume], forms: Sequence[Form], label: str) -> None:
     require_shapes(volumes, forms, label, "out")
-    for position, (volume, form) in enumerate(zip(volumes, forms)):
+    for volume, form in zip(volumes, forms):
         if volume.dtype != form.dtype:
             raise ConfigError(f"{label} gives {form.dtype}, but out is {volume.dtype}.")
-        if any(overlap(volume, other) for other in read + volumes[:position]):
-            raise ConfigError(f"{label} cannot write to an out that overlaps an input or another out.")
-        if any(extent > 1 and not stride for extent, stride in zip(volume.shape, volume.strides)):
-            raise ConfigError(f"{label} cannot write to an out whose cells share memory: {volume.strides}.")
-    return volumes
+        if volume._form.repeats_cells:
+            raise ConfigError(f"{label} cannot write to an out whose cells share memory: strides {volume.strides}.")
 
 
 def direct_tracer(h: Handler, layout: Layout, *, training: bool) -> Tracer:
@@ -96,10 +110,13 @@ class Pass:
         # Without their gradient rules, the values no longer refer to the layer.
         results = [*ys, *(x for *_, x in tracer.exposed)]
         self.result_forms = self._forms(results)
+        self._fresh = [(form, form.nbytes) for form in self.result_forms]
         plain = rewrite([*results, *trace.writes.values()])
         self._results, trace.writes = plain[: len(results)], dict(zip(trace.writes, plain[len(results) :]))
         self._derivatives, self._seeds = rewrite(derivatives, given=saved), seeds
-        self._trace, self._parameters, self._plans = trace, list(tracer.parameters), Plans[Plan]()
+        self._trace, self._parameters = trace, list(tracer.parameters)
+        self._own = list(trace.reads)  # parameters, states and what is saved
+        self._forward_plans, self._backward_plans = Plans[Plan](), Plans[Plan]()
 
     def _forms(self, values: Sequence[Value]) -> list[Form]:
         return [Form.dense(x.shape, x.dtype, self._layout) for x in values]
@@ -125,14 +142,13 @@ class Pass:
 
     def forward_plan(self, forms: Sequence[Form], blend: Blend, space: Workspace) -> Plan:
         """Its arguments are the inputs, the outputs, then the by-products."""
+        return self._forward_plans.get((blend, *forms), self._plan_forward, forms, blend, space)
 
-        def plan() -> Plan:
-            trace = self._trace.branch(keep_writes=True)
-            for position, (y, form) in enumerate(zip(self._results, forms)):
-                trace.write(trace.argument(form), y, blend if position < len(self.output_forms) else OVERWRITE)
-            return trace.compile(space)
-
-        return self._plans.get((blend.alpha, blend.beta, *forms), plan)
+    def _plan_forward(self, forms: Sequence[Form], blend: Blend, space: Workspace) -> Plan:
+        trace = self._trace.branch(keep_writes=True)
+        for position, (y, form) in enumerate(zip(self._results, forms)):
+            trace.write(trace.argument(form), y, blend if position < len(self.output_forms) else OVERWRITE)
+        return trace.compile(space)
 
     def backward_plan(
         self, dy: Sequence[Form], dx: Sequence[Form], blend: Blend, weights: Blend | None, space: Workspace
@@ -149,15 +165,25 @@ class Pass:
                     trace.write(parameter.grad, derivative, weights)
             return trace.compile(space, given)
 
-        return self._plans.get((blend, weights, *dy, *dx), plan)
+        return self._backward_plans.get((blend, weights, *dy, *dx), plan)
 
     def forward(self, inputs: list[Volume], out: Volumes | None, blend: Blend, space: Workspace) -> list[Volume]:
-        outputs = destinations(self.h, out, self.output_forms, self._layout, blend, inputs, self._label)
-        results = outputs + [Volume._empty(self.h, form, self._layout) for form in self.result_forms[len(outputs) :]]
-        self.forward_plan([y._form for y in results], blend, space).run(*inputs, *results)
-        for (layer, name), volume in zip(self._exposed, results[len(outputs) :]):
-            setattr(layer(), name, volume)
-        return outputs
+        """The caller has the handler's turn. A layer used in a loop of small calls spends its time here."""
+        h, layout, count = self.h, self._layout, len(self.output_forms)
+        if out is None and not blend.beta:
+            allocate, forms = h._backend.allocate, self.result_forms
+            results = [Volume._wrap(h, allocate(nbytes), form, layout) for form, nbytes in self._fresh]
+        else:
+            results = destinations(h, out, self.output_forms, layout, blend, inputs + self._own, self._label)
+            results += [Volume._empty(h, form, layout) for form in self.result_forms[count:]]
+            forms = [y._form for y in results]
+        self.forward_plan(forms, blend, space).run_in_turn(inputs + results)
+        if not self._exposed:
+            return results
+        for (reference, name), volume in zip(self._exposed, results[count:]):
+            if (layer := reference()) is not None:  # a part that was made inside `apply` is gone
+                setattr(layer, name, volume)
+        return results[:count]
 
 
 class Recording:
@@ -177,10 +203,10 @@ class Recording:
         require_shapes(upstream, done.output_forms, label, "dy")
         if not any(is_float(form.dtype) for form in done.output_forms):
             raise ConfigError(f"{label} gave {done.output_forms[0].dtype}, which has no gradient.")
-        results = destinations(done.h, out, done.input_forms, done._layout, blend, upstream, label)
+        results = destinations(done.h, out, done.input_forms, done._layout, blend, upstream + done._own, label)
         plan = done.backward_plan([x._form for x in upstream], [x._form for x in results], blend, weights, space)
         for position, (x, version) in enumerate(zip(self._inputs, self._versions)):
-            if plan.uses(position) and x._memory.version != version:
+            if plan.uses(position) and x._written_since(version):
                 raise ConfigError(f"{label} needs its input for backward, but it was overwritten after forward.")
             if plan.uses(position) and out is not None and any(overlap(x, dx) for dx in results):
                 raise ConfigError(f"{label} cannot write to an out that overlaps its input, which backward needs.")

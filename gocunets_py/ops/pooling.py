@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import ShapeError
-from ..tensor.layout import Shape
+from ..tensor.layout import Shape, check_limits
 from .elementwise import as_value, cast, full, maximum, widen
 from .graph import Value
 from .markers import custom_gradient
@@ -60,6 +60,7 @@ class Pooling:
 
     def real_taps(self, *, count_padding: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each axis, each window's first tap on the input and their number, shaped to broadcast over windows."""
+        check_limits(self.shape[:2] + self.counts)
         result = []
         for i, (n, (before, after)) in enumerate(zip(self.shape[2:], self.padding)):
             low, high = (0, before + n + after) if count_padding else (max(before, 0), before + n + min(after, 0))

@@ -1,10 +1,11 @@
 """Sliding windows over the spatial axes: their geometry, and the view that pooling and convolution reduce."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from ..errors import ConfigError, ShapeError
-from ..tensor.layout import Shape
+from ..tensor.layout import MAX_ELEMENTS, Shape
 from .elementwise import cast
 from .graph import Value
 from .markers import custom_gradient
@@ -40,6 +41,8 @@ def per_axis(name: str, option: PerAxis, x: Shape, *, least: int = 1) -> Shape:
     items = _for_each_axis(name, option, x)
     if min(items) < least:
         raise ConfigError(f"needs {name} of at least {least}, but got {option}.")
+    if max(items) > MAX_ELEMENTS:
+        raise ShapeError(f"needs {name} of at most {MAX_ELEMENTS:,}, but got {option}.")
     return items
 
 
@@ -72,6 +75,11 @@ def window_counts(x: Shape, padding: Pairs, spans: Shape, stride: Shape) -> Shap
         raise ShapeError(
             f"has no output cell: its window spans {spans}, but the input {x} is only {padded} with the padding "
             f"{list(padding)}. Use more padding, a smaller window or a larger input."
+        )
+    if max(math.prod(padded), *(abs(cells) for pair in padding for cells in pair)) > MAX_ELEMENTS:
+        raise ShapeError(
+            f"can slide over at most {MAX_ELEMENTS:,} cells of one channel, but the input {x} is {padded} with the "
+            f"padding {list(padding)}."
         )
     return tuple((n - span) // s + 1 for n, span, s in zip(padded, spans, stride))
 

@@ -23,14 +23,19 @@ class Plans(Generic[T]):
     def __init__(self, most: int = 16) -> None:
         self._items: dict[Hashable, T] = {}
         self._most = most
+        self._latest: tuple[Hashable, T] | None = None
 
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    def get(self, key: Hashable, make: Callable[..., T], *arguments: object) -> T:
+        """What was made for `key`, or else `make(*arguments)`."""
+        latest = self._latest
+        if latest is not None and latest[0] == key:  # comparing the same objects is much quicker than hashing them
+            return latest[1]
         item = self._items.pop(key, None)
         if item is None:
-            item = make()
+            item = make(*arguments)
             if len(self._items) >= self._most:
                 del self._items[next(iter(self._items))]
-        self._items[key] = item
+        self._items[key], self._latest = item, (key, item)
         return item
 
 
@@ -71,13 +76,18 @@ class Plan:
 
     def run(self, *arguments: Volume) -> None:
         with self._h._turn():
-            for position, slot in self._slots.items():
-                self._pointers[slot] = arguments[position]._pointer
-            self.executable.run(self._pointers, self._space.reserve(self._h, self.executable.workspace_bytes))
+            self.run_in_turn(arguments)
+
+    def run_in_turn(self, arguments: Sequence[Volume]) -> None:
+        """For a caller that already has the handler's turn."""
+        pointers, executable = self._pointers, self.executable
+        for position, slot in self._slots.items():
+            pointers[slot] = arguments[position]._pointer
+        executable.run(pointers, self._space.reserve(self._h, executable.workspace_bytes))
         for memory in self._overwritten:
-            memory.version += 1
+            memory.version, memory.writes = memory.version + 1, None
         for position in self._written:
-            arguments[position]._memory.version += 1
+            arguments[position]._note_write()
 
 
 class Trace:

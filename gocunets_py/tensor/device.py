@@ -10,15 +10,16 @@ import numpy as np
 class Memory:
     """A block of device memory, alive for as long as this object is.
 
-    `version` counts writes, so that `backward` can tell when its input was overwritten. Once the block has been
-    sliced, `writes` holds the version at which each view, by its address and form, was last written.
+    `version` counts writes, so that `backward` can tell when its input was overwritten. From the version at
+    which the block was `sliced`, `writes` holds when each view, by its address and form, was last written.
     A `borrowed` block is someone else's, so another may lie over it.
     """
 
-    __slots__ = ("__weakref__", "borrowed", "owner", "pointer", "version", "writes")
+    __slots__ = ("__weakref__", "borrowed", "owner", "pointer", "sliced", "version", "writes")
 
     def __init__(self, pointer: int, owner: object, borrowed: bool = False) -> None:
-        self.pointer, self.owner, self.borrowed, self.version = pointer, owner, borrowed, 0
+        self.pointer, self.owner, self.borrowed = pointer, owner, borrowed
+        self.version = self.sliced = 0
         self.writes: dict[tuple[int, Any], int] | None = None
 
 

@@ -20,6 +20,8 @@ FLOATS = (FLOAT32, BFLOAT16, FLOAT16, FLOAT64)
 
 
 def as_dtype(dtype: Any) -> DType:
+    if any(dtype is known for known in FLOATS):
+        return dtype
     try:
         result = np.dtype(dtype).newbyteorder("=") if dtype is not None else None
     except (TypeError, ValueError):

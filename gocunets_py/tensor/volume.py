@@ -1,12 +1,13 @@
 """An array in a device's memory."""
 
-import operator
 from collections.abc import Sequence
+from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ConfigError, ShapeError
+from ..errors import ConfigError, DataError, ShapeError
 from . import device as devices
 from . import dlpack
 from .device import Device, Memory
@@ -31,6 +32,16 @@ class Form(NamedTuple):
     @property
     def nbytes(self) -> int:
         return span(self.shape, self.strides) * self.dtype.itemsize
+
+    @property
+    def repeats_cells(self) -> bool:
+        """Whether two cells may share an address: the axes, by rising stride, do not each step over those before."""
+        reach = 1
+        for stride, extent in sorted(zip(self.strides, self.shape)):
+            if extent > 1 and stride < reach:
+                return 0 not in self.shape
+            reach += (extent - 1) * stride
+        return False
 
     def over(self, data: np.ndarray) -> np.ndarray:
         """A flat array of bytes, seen in this form."""
@@ -88,6 +99,10 @@ class Volume:
     @classmethod
     def from_numpy(cls, h: Device | None, array: Any, *, layout: str = "channels_first", dtype: Any = None) -> "Volume":
         """A copy of `array`, whose shape is the logical one whatever the layout. `dtype=None` keeps its type."""
+        if isinstance(array, Volume):
+            raise DataError("from_numpy needs an array, but got a Volume. Call its to_numpy() first.")
+        if isinstance(array, np.ndarray):
+            check_limits(array.shape)  # before any conversion copies it
         array = as_numbers(array)
         check_limits(array.shape)
         order = as_layout(layout)
@@ -106,15 +121,17 @@ class Volume:
     ) -> "Volume":
         """A view of memory on `h`'s device that someone else frees. It keeps `owner` alive."""
         extents, dtype = check_limits(as_shape(shape)), as_dtype(dtype)
-        steps = dense_strides(extents) if strides is None else tuple(map(operator.index, strides))
-        if len(steps) != len(extents) or any(step < 0 for step in steps):
-            raise ShapeError(f"The shape {extents} needs {len(extents)} strides, none negative, but got {steps}.")
-        address = operator.index(address)
-        if (address <= 0 and 0 not in extents) or address % dtype.itemsize:
+        given = np.asarray(dense_strides(extents) if strides is None else strides)
+        if given.shape != (len(extents),) or (given.size and (given.dtype.kind not in "iu" or given.min() < 0)):
+            raise ShapeError(f"The shape {extents} needs {len(extents)} strides, none negative, but got {strides}.")
+        steps = tuple(given.tolist())
+        if not isinstance(address, Integral) or (address <= 0 and 0 not in extents) or address % dtype.itemsize:
             raise ConfigError(f"The address of {dtype} data is a positive multiple of {dtype.itemsize}, not {address}.")
         last = len(extents) > 2 and extents[1] > 1 and steps[1] < steps[-1]
         layout: Layout = "channels_last" if last else "channels_first"
-        return cls._wrap(devices.resolve(h), Memory(address, owner), Form(extents, dtype, steps), layout)
+        return cls._wrap(
+            devices.resolve(h), Memory(int(address), owner, borrowed=True), Form(extents, dtype, steps), layout
+        )
 
     @classmethod
     def from_dlpack(cls, h: Device | None, other: Any) -> "Volume":
@@ -167,24 +184,38 @@ class Volume:
         if array.shape != self.shape:
             raise ShapeError(f"Cannot copy an array of shape {array.shape} into a Volume of shape {self.shape}.")
         array = convert(array, self.dtype)
-        if self.strides == dense_strides(self.shape, self._layout):
-            data = array.transpose(memory_order(array.ndim, self._layout)).ravel().view(np.uint8)
-        else:
-            data = self._device._download(self._pointer, self._form.nbytes)  # the gaps belong to other views
-            self._form.over(data)[...] = array
-        self._device._upload(self._pointer, data)
-        self._memory.version += 1
+        with self._device._turn():
+            if self.strides == dense_strides(self.shape, self._layout):
+                data = array.transpose(memory_order(array.ndim, self._layout)).ravel().view(np.uint8)
+            else:
+                data = self._device._download(self._pointer, self._form.nbytes)  # the gaps belong to other views
+                self._form.over(data)[...] = array
+            self._device._upload(self._pointer, data)
+            self._note_write()
+
+    def _note_write(self) -> None:
+        memory = self._memory
+        memory.version += 1
+        if memory.writes is not None:
+            memory.writes[self._pointer, self._form] = memory.version
+
+    def _written_since(self, version: int) -> bool:
+        """Whether a cell of this volume has been written since its memory was at `version`."""
+        memory = self._memory
+        if memory.writes is None or not memory.sliced <= version < memory.version:
+            return memory.version != version
+        return any(when > version and _meet(self._pointer, self._form, *view) for view, when in memory.writes.items())
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> "Volume":
         """A view that shares this memory. Only slices with positive steps, so every axis stays."""
         parts = key if isinstance(key, tuple) else (key,)
-        if len(parts) > len(self.shape) or not all(
-            isinstance(part, slice) and (part.step is None or part.step > 0) for part in parts
-        ):
+        if len(parts) > len(self.shape) or not all(map(_is_forward_slice, parts)):
             raise ShapeError(f"A Volume of shape {self.shape} takes one forward slice an axis, such as [:, 2:4].")
         cells = [range(n)[part] for n, part in zip(self.shape, parts + (slice(None),) * len(self.shape))]
         strides = tuple(stride * axis.step for stride, axis in zip(self.strides, cells))
         offset = sum(stride * axis.start for stride, axis in zip(self.strides, cells)) * self.dtype.itemsize
+        if self._memory.writes is None:
+            self._memory.writes, self._memory.sliced = {}, self._memory.version
         form = Form(tuple(map(len, cells)), self.dtype, strides)
         return self._wrap(self._device, self._memory, form, self._layout, self._pointer - self._memory.pointer + offset)
 
@@ -192,21 +223,34 @@ class Volume:
         return f"Volume({self.shape}, {self.dtype}, {self._layout}, on {self._device.backend})"
 
 
+def _is_forward_slice(part: Any) -> bool:
+    if not isinstance(part, slice):
+        return False
+    whole = all(bound is None or isinstance(bound, Integral) for bound in (part.start, part.stop, part.step))
+    return whole and (part.step is None or part.step > 0)
+
+
 def overlap(a: Volume, b: Volume) -> bool:
     """Whether two volumes on one device have a byte in common. Interleaved views need not."""
-    if a.pointer >= b.pointer + b._form.nbytes or b.pointer >= a.pointer + a._form.nbytes:
+    if not (a._memory is b._memory or a._memory.borrowed or b._memory.borrowed):
         return False
-    return bool(np.shares_memory(_addresses_of(a), _addresses_of(b)))
+    return _meet(a._pointer, a._form, b._pointer, b._form)
 
 
-def _addresses_of(volume: Volume) -> np.ndarray:
-    """An array at the volume's address, for NumPy to reason about. It must never be read."""
-    size = volume.dtype.itemsize
+def _meet(a: int, a_form: Form, b: int, b_form: Form) -> bool:
+    if max(a, b) >= min(a + a_form.nbytes, b + b_form.nbytes):
+        return False
+    return bool(np.shares_memory(_addresses(a, a_form), _addresses(b, b_form)))
+
+
+def _addresses(pointer: int, form: Form) -> np.ndarray:
+    """An array at a device's address, for NumPy to reason about. It must never be read."""
+    size = form.dtype.itemsize
     interface = {
         "version": 3,
-        "data": (volume.pointer, True),
+        "data": (pointer, True),
         "typestr": f"|V{size}",
-        "shape": volume.shape,
-        "strides": tuple(stride * size for stride in volume.strides),
+        "shape": form.shape,
+        "strides": tuple(stride * size for stride in form.strides),
     }
-    return np.asarray(type("Addresses", (), {"__array_interface__": interface})())
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
