@@ -228,6 +228,8 @@ def test_another_processors_code_is_a_miss(compilations, monkeypatch):
 def test_a_training_step_compiles_for(monkeypatch, processor, instruction):
     import llvmlite.binding as llvm
 
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     h = Handler("cpu", deterministic=True)
     monkeypatch.setattr(h._backend, "_machine", machine.Machine(processor, 2, 8))
     monkeypatch.setattr(backend, "Runner", lambda *_: None)

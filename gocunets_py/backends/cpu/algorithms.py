@@ -49,12 +49,6 @@ class Candidate(NamedTuple):
     kernel: Kernel
 
 
-def multiplications(node: Value) -> int:
-    if isinstance(node.op, Conv):
-        return math.prod(node.op.geometry.y) * math.prod(node.op.geometry.w[1:])
-    return node.size * node.inputs[0].shape[not node.op.transpose_a] if isinstance(node.op, Matmul) else 0
-
-
 @functools.lru_cache(512)
 def _kernel(name: str, op: Op, shapes: tuple[Shape, ...], dtype: DType, machine: Machine) -> Kernel | None:
     if name == "loops":
@@ -76,7 +70,7 @@ class Chooser:
         op, options = node.op, self._options
         if not isinstance(op, Conv):
             return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
-        size = multiplications(node)
+        size = node.op.multiply_adds(node)
         if size < ESTIMATED_PRODUCTS and op.pin is None:
             return next(self._candidates(node, machine, ["loops"] if machine.quick else ["direct", "loops"])).kernel
         names = [name for name, (family, _) in RECIPES.items() if op.pin in (None, name, family)]
@@ -101,7 +95,7 @@ class Chooser:
             return min(allowed, key=lambda c: (kernel(c.name, node, typical) or c.kernel).cycles)
         best, *others = sorted(allowed, key=lambda candidate: candidate.kernel.cycles)
         rivals = [other for other in others if other.kernel.cycles < SHORTLIST * best.kernel.cycles]
-        if multiplications(node) < TIMED_PRODUCTS or not rivals:
+        if node.op.multiply_adds(node) < TIMED_PRODUCTS or not rivals:
             return best
         return self._timed(node, machine, [best, *rivals])[0][1]
 

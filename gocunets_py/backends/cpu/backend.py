@@ -13,7 +13,7 @@ from ...planner.lower import as_loops, skip_empty
 from ...planner.rewrite import apply_rule
 from ..host import HostMemory
 from . import machine as machines
-from .algorithms import Chooser, multiplications
+from .algorithms import Chooser
 from .compiler import LAYOUT, Planned, plan
 from .direct import padded_early
 from .machine import Machine
@@ -39,7 +39,7 @@ class CpuBackend(HostMemory):
 
     def compile(self, program: Program) -> "CpuExecutable":
         program = apply_rule(program, skip_empty)
-        operations = sum(value.size + multiplications(value) for value in ancestors(program.writes.values()))
+        operations = sum(value.size + value.op.multiply_adds(value) for value in ancestors(program.writes.values()))
         machine = replace(self._machine, quick=operations < QUICK_OPERATIONS)
 
         chooser = Chooser(self, self._options, self._pool)
@@ -48,7 +48,7 @@ class CpuBackend(HostMemory):
         return CpuExecutable(planned, machine, self._pool)
 
     def _lower(self, node: Value, machine: Machine) -> Value | None:
-        if isinstance(node.op, Matmul) and (machine.quick or multiplications(node) <= SMALL_PRODUCT):
+        if isinstance(node.op, Matmul) and (machine.quick or node.op.multiply_adds(node) <= SMALL_PRODUCT):
             return as_loops(node)
         if isinstance(node.op, Conv) and not machine.quick and self._options.workspace_limit is None:
             return padded_early(node)

@@ -65,15 +65,14 @@ def direct(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
 
 
 def padded_early(node: Value) -> Value | None:
-    """A convolution that will be direct, with its padding left to the loop that makes its input.
+    """A depthwise or a first convolution, with its padding left to the loop that makes its input.
 
-    That spares a copy in the forward pass and another for the weights' gradient.
+    These do so little with each cell that a padded copy in two passes would show.
     """
     assert isinstance(node.op, Conv)
     op, g, (x, other) = node.op, node.op.geometry, node.inputs
-    winograd_suits = {*g.stride, *g.dilation, g.groups} == {1} and g.x[1] > FEW_CHANNELS
     ready = isinstance(x.op, Input) and is_dense(x.shape, x.op.form.strides, "channels_last")
-    if op.direction == "backward_data" or any(op.pins) or winograd_suits or ready or g.padded == g.x:
+    if op.direction == "backward_data" or any(op.pins) or g.w[1] > FEW_CHANNELS or ready or g.padded == g.x:
         return None
     plain = replace(g, x=g.padded, padding=((0, 0),) * len(g.kernel))
     return Conv(op.direction, plain)(pad(x, g.padding), other)
