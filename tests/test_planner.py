@@ -130,6 +130,8 @@ def test_reindexing_keeps_the_row_major_position():
 def test_undoing_a_split_needs_no_division():
     split = counters((5, 2, 3))
     assert reindex(reindex(split, (5, 2, 3), (30,)), (30,), (5, 2, 3)) == tuple(split)
+    whole = tuple(counters((30,)))
+    assert reindex(reindex(whole, (30,), (5, 2, 3)), (5, 2, 3), (30,)) == whole
 
 
 # ---- Placement

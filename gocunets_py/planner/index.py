@@ -66,7 +66,16 @@ def combine(scaled: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
         constant += index.constant * factor
         for atom, k in index.parts:
             parts[atom] = parts.get(atom, 0) + k * factor
+    for atom, k in parts.items():
+        # A reshape that is undone, as in group norm, leaves `i // n * n + i % n`, which is `i`.
+        if atom.kind == "mod" and k and parts.get(quotient := _quotient(atom.of, atom.number)) == k * atom.number:
+            others = tuple(part for part in parts.items() if part[0] not in (atom, quotient))
+            return combine([(Index(others), 1), (atom.of, k)], constant)
     return Index(tuple(sorted(part for part in parts.items() if part[1])), constant)
+
+
+def _quotient(index: Index, divisor: int) -> Atom:
+    return Atom("div", divisor, 0, index.high // divisor, index)
 
 
 def shifted(index: Index, by: int) -> Index:
@@ -81,7 +90,7 @@ def divide(index: Index, divisor: int) -> tuple[Index, Index]:
     whole, rest = shifted(whole, carry), shifted(rest, -carry * divisor)
     if rest.high < divisor:
         return whole, rest
-    quotient = of_atom(Atom("div", divisor, 0, rest.high // divisor, rest))
+    quotient = of_atom(_quotient(rest, divisor))
     return combine([(whole, 1), (quotient, 1)]), of_atom(Atom("mod", divisor, 0, divisor - 1, rest))
 
 
