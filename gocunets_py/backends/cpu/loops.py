@@ -20,7 +20,7 @@ from .terms import Scope
 ITEM_CELLS = 4096
 SPLIT_CELLS = 16384
 MAX_PARTIAL_RESULTS = 1 << 20
-SHORT_LANE = 4  # a reduced lane of at most this many cells is not worth a vector
+SHORT_LANE = 7  # a reduced lane of at most this many cells is not worth a vector
 UNROLLED_TERMS = 200
 BYTES_PER_CYCLE = 10
 
@@ -133,8 +133,19 @@ class LoopCode:
 
     def _each_position(self, code: Code, spans: list[Span], terms: list[int]) -> Iterator[tuple[Scope, Int]]:
         strides = [math.prod(self._positions[axis + 1 :]) for axis in range(len(spans))]
-        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), self._kept, spans):
+        kept = self._kept
+        if self._hoists_from_lane():
+            kept, spans, strides = ([*items[:-2], items[-1], items[-2]] for items in (kept, spans, strides))
+        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), kept, spans):
             yield scope, dot(indices, strides) if self._sweeps.count > 1 else 0
+
+    def _hoists_from_lane(self) -> bool:
+        """Whether gathering for each channel, as from group norm's means, is worth walking memory out of order."""
+        nest = self._nest
+        if len(self._kept) < 2 or nest.lane.reduced or self._chunks.shape[-2] == 1:
+            return False
+        loads = [n for n in nest.loads if nest.varies(n) and self._kept[-2].axis not in nest.body.axes[n]]
+        return not all(nest.is_contiguous(nest.loads[n].address) for n in loads)
 
     def _walk(
         self,
