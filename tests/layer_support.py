@@ -113,7 +113,7 @@ def random_pool(random, rank, kind):
     while True:
         shape = (whole(random, 1, 2), whole(random, 1, 3), *whole(random, 1, (11, 7, 5, 4)[rank - 1], rank))
         options = {"window": whole(random, 1, 3, rank), "stride": whole(random, 1, 3, rank)}
-        options |= {"padding": _padding(random, rank, 0, 1), "ceil_mode": bool(whole(random, 0, 1))}
+        options |= {"padding": _padding(random, rank, -1, 1), "ceil_mode": bool(whole(random, 0, 1))}
         dilation = whole(random, 1, 2 if kind == "max" else 1, rank)
         _, windows = oracles.pool_windows(shape[2:], **options, dilation=dilation)
         if windows and all(under for under, _ in windows.values()):

@@ -91,7 +91,7 @@ def pool_windows(shape, window, stride, padding, dilation, ceil_mode):
     axes = []
     for n, (before, after), span, s, d in zip(shape, pairs_of(padding, shape, spans, stride), spans, stride, dilation):
         count = (math.ceil if ceil_mode else math.floor)((n + before + after - span) / s) + 1
-        if ceil_mode and (n + before + after - span) % s and (count - 1) * s >= n + before:
+        if ceil_mode and (n + before + after - span) % s and (count - 1) * s >= n + before + min(after, 0):
             count -= 1
         taps = [range(c * s - before, c * s - before + span, d) for c in range(count)]
         axes.append([([i for i in t if 0 <= i < n + min(after, 0)], sum(i < n + after for i in t)) for t in taps])

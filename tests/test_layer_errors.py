@@ -162,6 +162,12 @@ def weights_as_out(h, x):
         (gn.ShapeError, "out of shape", lambda h, x: L.ReLU().forward(h, x, out=zeros(h, (2, 4)))),
         (gn.ShapeError, "out of shape", lambda h, x: L.Split((2, 2)).forward(h, x, out=zeros(h, (2, 2, 6, 6)))),
         (gn.ConfigError, "out is float64", lambda h, x: L.ReLU().forward(h, x, out=zeros(h, dtype="float64"))),
+        (
+            gn.ConfigError,
+            "integers",
+            lambda h, x: blended(L.ReLU()).forward(h, zeros(h, X, "i1"), out=zeros(h, X, "i1")),
+        ),
+        (gn.ConfigError, "from_config", lambda h, x: copy.deepcopy(through(L.Bias(), h, x))),
         (gn.ConfigError, "Pass out=", lambda h, x: blended(L.ReLU()).forward(h, x)),
         (gn.ShapeError, "first input", lambda h, x: through(L.Conv(1, 1), h, x).forward(h, x[:, :3])),
         (gn.ShapeError, "training=False", lambda h, x: L.BatchNorm().forward(h, zeros(h, (1, 2)))),

@@ -2,14 +2,18 @@
 
 import functools
 import math
+from contextlib import ExitStack
+from ctypes import byref, c_float, c_size_t, c_void_p
 
 import numpy as np
 import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from gocunets_py.backends.cudnn.libraries import library
 from tests import oracles
 from tests.layer_support import (
+    LAYOUTS,
     REDUCTIONS,
     assert_close,
     assert_matches,
@@ -75,6 +79,61 @@ def test_16_bit_floats_accumulate_in_32(handler, op, dtype, x, y):
     assert L.Reduce(op).forward(handler, volume(handler, x, dtype)).to_numpy() == [y]
 
 
+def test_integers_do_not_wrap(handler):
+    x = gn.Volume.from_numpy(handler, [200, 201], dtype="uint8")
+    results = [L.Reduce(op).forward(handler, x).to_numpy().item() for op in ("add", "mul", "avg", "max")]
+    assert results == [401, 40200, 200.5, 201]
+    layer = L.Reduce("max", indices="uint8")
+    layer.forward(handler, gn.Volume.from_numpy(handler, [False, True, True]))
+    assert layer.indices.to_numpy() == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("axes", [(1,), (2, 3), (0, 2, 3)])
+def test_the_first_tie_wins_when_many_threads_share_a_row(handler, axes, layout):
+    x = np.minimum(np.random.default_rng(0).integers(0, 1000, (8, 24, 20, 32)), 990)
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    rows = rows.reshape(*rows.shape[: -len(axes)], -1)
+    layer = L.Reduce("max", axes, keepdims=False, indices="uint32")
+    assert_close(layer.forward(handler, volume(handler, x, layout=layout)), rows.max(-1))
+    np.testing.assert_array_equal(layer.indices.to_numpy(), rows.argmax(-1))
+
+
+@pytest.mark.parametrize("op", REDUCTIONS)
+@pytest.mark.only("cudnn")
+def test_against_cudnns_own_reduction_on_finite_values(handler, op):
+    def call(name, *arguments):
+        assert getattr(library("cudnn"), f"cudnn{name}")(*arguments) == 0, name
+
+    def described(kind, setter, *settings):
+        call(f"Create{kind}Descriptor", byref(pointer := c_void_p()))
+        cleanup.callback(call, f"Destroy{kind}Descriptor", pointer)
+        call(f"Set{setter}Descriptor", pointer, *settings)
+        return pointer
+
+    choosing = op in ("min", "max", "amax")
+    x = volume(handler, awkward(np.random.default_rng(0), (2, 3, 4, 5)))
+    for axes in [(1,), (2, 3), (0, 2, 3)]:
+        layer = L.Reduce(op, axes, indices="uint32" if choosing else None)
+        ours = layer.forward(handler, x)
+        theirs, indices = gn.Volume.zeros(handler, ours.shape), gn.Volume.zeros(handler, (1024,), dtype="uint32")
+        scratch = gn.Volume.zeros(handler, (1 << 20,), dtype="uint8")
+        with ExitStack() as cleanup:
+            # REDUCTIONS is in the order of cuDNN's own numbers. 0 is float32, NCHW and 32-bit indices.
+            how = described("ReduceTensor", "ReduceTensor", REDUCTIONS.index(op), 0, 1, int(choosing), 0)
+            source, target = (described("Tensor", "Tensor4d", 0, 0, *each.shape) for each in (x, theirs))
+            call(
+                "ReduceTensor",
+                *(c_void_p(int(handler._backend.dnn_handles[0].pointer)), how),
+                *(c_void_p(indices.pointer), c_size_t(4096), c_void_p(scratch.pointer), c_size_t(1 << 20)),
+                *(byref(c_float(1)), source, c_void_p(x.pointer), byref(c_float(0)), target, c_void_p(theirs.pointer)),
+            )
+            assert_close(ours, theirs.to_numpy(), note=f"axes {axes}")
+        if choosing:
+            found = layer.indices.to_numpy().ravel()
+            np.testing.assert_array_equal(found, indices.to_numpy()[: found.size])
+
+
 def test_compute_dtype(handler):
     y = L.Reduce("mul", compute_dtype="float64").forward(handler, volume(handler, [2.0**100] * 2 + [2.0**-100] * 2))
     assert (y.dtype, y.to_numpy().tolist()) == ("float32", [1])
@@ -128,6 +187,12 @@ def test_ceil_mode_keeps_no_window_outside_the_input(handler):
     average, maximum = L.AvgPool(1, stride=2, ceil_mode=True), L.MaxPool(2, stride=2, padding=1, ceil_mode=True)
     assert average.forward(handler, volume(handler, [[[1, 2, 3, 4]]])).to_numpy().tolist() == [[[1, 3]]]
     assert maximum.forward(handler, volume(handler, [[[1, 2, 3, 4, 5]]])).to_numpy().tolist() == [[[1, 3, 5]]]
+
+
+def test_ceil_mode_does_not_bring_cropped_cells_back(handler):
+    x, options = volume(handler, [[[1, 2, 3, 4, 5]]]), {"padding": -1, "ceil_mode": True}
+    assert L.AvgPool(2, **options).forward(handler, x).to_numpy().tolist() == [[[2.5, 4]]]
+    assert L.MaxPool(2, **options).forward(handler, x).to_numpy().tolist() == [[[3, 4]]]
 
 
 def test_random_concat_and_split(handler, backend):

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -111,6 +111,12 @@ class Handler:
 
     def __repr__(self) -> str:
         return f"Handler({self.backend!r}: {'closed' if self._turns.closed else self._backend.description})"
+
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError(
+            "A Handler cannot be copied or pickled, and nor can its volumes, built layers or networks. "
+            "Use to_numpy, L.from_config, or a network's save and load."
+        )
 
     def _turn(self) -> "_Turns":
         return self._turns

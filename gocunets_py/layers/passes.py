@@ -145,6 +145,8 @@ class Pass:
         return self._forward_plans.get((blend, *forms), self._plan_forward, forms, blend, space)
 
     def _plan_forward(self, forms: Sequence[Form], blend: Blend, space: Workspace) -> Plan:
+        if blend != OVERWRITE and not all(is_float(form.dtype) for form in self.output_forms):
+            raise ConfigError(f"{self._label} gives integers here, which cannot be blended by {blend}.")
         trace = self._trace.branch(keep_writes=True)
         for position, (y, form) in enumerate(zip(self._results, forms)):
             trace.write(trace.argument(form), y, blend if position < len(self.output_forms) else OVERWRITE)

@@ -10,7 +10,7 @@ from ..ops import reduction
 from ..ops.elementwise import absolute, cast
 from ..ops.graph import Value
 from ..ops.reduction import Operation, as_axes, count, drop_axes, reduce
-from ..tensor.dtypes import as_dtype, is_float, promote, wide
+from ..tensor.dtypes import BOOL, FLOAT32, as_dtype, is_float, promote, wide
 from ..tensor.volume import Volume
 from . import config as configs
 from .config import DTypeName, register_layer
@@ -56,6 +56,7 @@ class Reduce(Layer):
     def apply(self, ctx: Context, x: Value) -> Value:
         c = self.config
         axes = as_axes(c.axes, x.shape)
+        x = cast(x, FLOAT32) if x.dtype == BOOL else x
         if c.compute_dtype and c.op not in ("min", "max", "amax"):
             x = cast(x, promote(x.dtype, wide(as_dtype(c.compute_dtype))))
         if c.indices:

@@ -40,7 +40,7 @@ class Pooling:
             room = n + before + after - span
             extra = -room % step
             # A last window may hang over the edge, but must start on the input or the padding before it.
-            overhang.append(extra if ceil_mode and room + extra < n + before else 0)
+            overhang.append(extra if ceil_mode and room + extra < n + before + min(after, 0) else 0)
         return cls(x, kernel, strides, dilations, pairs, tuple(overhang))
 
     @property
@@ -55,8 +55,20 @@ class Pooling:
     def tap_axes(self) -> tuple[int, ...]:
         return tuple(range(len(self.shape), len(self.shape) + len(self.kernel)))
 
+    @property
+    def crops(self) -> Pairs:
+        return tuple((0, min(after, 0)) for _, after in self.padding)
+
+    @property
+    def margins(self) -> Pairs:
+        """What is added once `crops` are gone. In one step, an overhang would bring cropped cells back."""
+        return tuple((before, after - crop) for (before, after), (_, crop) in zip(self.full_padding, self.crops))
+
+    def padded(self, x: Value, fill: float) -> Value:
+        return pad(pad(x, self.crops), self.margins, fill=fill)
+
     def taps(self, x: Value, fill: float) -> Value:
-        return windows(pad(x, self.full_padding, fill=fill), self.kernel, self.stride, self.dilation)
+        return windows(self.padded(x, fill), self.kernel, self.stride, self.dilation)
 
     def real_taps(self, *, count_padding: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each axis, each window's first tap on the input and their number, shaped to broadcast over windows."""
@@ -98,12 +110,14 @@ def max_pool(x: Value, pooling: Pooling) -> Value:
 
 def max_unpool(y: Value, x: Value, pooling: Pooling) -> Value:
     """Zeros in the shape of `x`, with each cell of `y` where its window's maximum is. Cells that meet are averaged."""
-    taps, axes, pairs = pooling.taps(x, -math.inf), pooling.tap_axes, pooling.full_padding
-    index, padded = _winners(taps, pooling), pad(x, pairs).shape
+    taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
+    index, padded = _winners(taps, pooling), pooling.padded(x, 0).shape
 
     def scatter(cells: Value) -> Value:
         total = overlap_add(to_winner(cells, index, taps.shape, axes), padded, pooling.stride, pooling.dilation)
-        return pad(total, [(-before, -after) for before, after in pairs])
+        for pairs in (pooling.margins, pooling.crops):
+            total = pad(total, [(-before, -after) for before, after in pairs])
+        return total
 
     def gather(dy: Value) -> Value:
         return fold("add", to_winner(pooling.taps(dy, 0), index, taps.shape, axes), axes)

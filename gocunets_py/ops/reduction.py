@@ -121,7 +121,7 @@ def _largest_magnitude(x: Value, axes: tuple[int, ...], *, skip_nan: bool) -> Va
 def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propagate_nan: bool = True) -> Value:
     """Reduces `axes` (None is all) by add, mul, min, max, amax, avg, norm1, norm2 or mul_no_zeros.
 
-    It accumulates in float32 or wider, and gives the type of `x`.
+    It accumulates in float32 or wider, and gives the type of `x`. Integers' sums and products have 64 bits.
 
     >>> reduce(x, "avg", axes=(2, 3), keepdims=False)  # (N, C, H, W) to (N, C)
     """
@@ -130,6 +130,8 @@ def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propa
     axes = as_axes(axes, x.shape)
     if x.dtype == BOOL or (not is_float(x.dtype) and op in ("avg", "norm2")):
         x = cast(x, FLOAT32)
+    elif not is_float(x.dtype) and x.dtype.itemsize < 8 and op not in ("min", "max", "amax"):
+        x = cast(x, np.int64)
     match op:
         case "add" | "mul" | "min" | "max":
             y = fold(op, x, axes, skip_nan=not propagate_nan and op in ("min", "max"))

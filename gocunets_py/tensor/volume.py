@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from numbers import Integral
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -99,8 +99,6 @@ class Volume:
     @classmethod
     def from_numpy(cls, h: Device | None, array: Any, *, layout: str = "channels_first", dtype: Any = None) -> "Volume":
         """A copy of `array`, whose shape is the logical one whatever the layout. `dtype=None` keeps its type."""
-        if isinstance(array, Volume):
-            raise DataError("from_numpy needs an array, but got a Volume. Call its to_numpy() first.")
         if isinstance(array, np.ndarray):
             check_limits(array.shape)  # before any conversion copies it
         array = as_numbers(array)
@@ -218,6 +216,9 @@ class Volume:
             self._memory.writes, self._memory.sliced = {}, self._memory.version
         form = Form(tuple(map(len, cells)), self.dtype, strides)
         return self._wrap(self._device, self._memory, form, self._layout, self._pointer - self._memory.pointer + offset)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise DataError("A Volume lives on its handler's device. Call its to_numpy() for an array.")
 
     def __repr__(self) -> str:
         return f"Volume({self.shape}, {self.dtype}, {self._layout}, on {self._device.backend})"
