@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import DivergedError, Error
-from . import doctor, evaluate, predict, summary, train
+from . import doctor, evaluate, importing, predict, summary, train
 from .output import note
 
 __all__ = ["main"]
@@ -19,10 +19,13 @@ FAILED, MISTAKE = 1, 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and gives its exit status."""
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _parser().parse_args(words, argparse.Namespace(words=words))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            for name in getattr(args, "imports", ()):
+                importing.load(name)
             status = args.run(args)
         sys.stdout.flush()
         return status or 0
@@ -46,5 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.configure(command)
+        if module is not doctor:
+            importing.add(command)
         command.set_defaults(run=module.run)
     return parser

@@ -1,64 +1,148 @@
-"""Train a network, and save it."""
+"""Train a network into a run folder, or resume a run."""
 
 import argparse
 import math
+import os
 import tempfile
 import time
 from pathlib import Path
 
+from ..backends.handler import Handler
+from ..data import loading
+from ..data.dataset import Dataset
 from ..errors import ConfigError
-from ..trainers.losses import MSE, CrossEntropy
-from ..trainers.optimizers import Adam
-from ..trainers.schedules import OneCycle
-from ..trainers.trainer import PRECISIONS, Trainer
-from . import data_options, model_options, options
-from .model_options import MODEL_FILE, READY
+from ..network.network import Network
+from ..trainers.checkpoint import Checkpoint
+from ..trainers.run_folder import BEST, LATEST, REPORT, RunFolder
+from . import data_options, importing, model_options, options, recipe_options
 from .output import note, report
+from .settings import Settings, read_config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--model", default="fashion-cnn", metavar="NAME", help=f"{', '.join(READY)} (default: %(default)s)")
-    add("--epochs", type=options.count, default=10, metavar="N", help="default: %(default)s")
-    add("--batch-size", type=options.count, default=128, metavar="N", help="default: %(default)s")
-    add("--rate", type=options.positive, default=3e-3, help="the peak of Adam's one-cycle rate (default: %(default)s)")
-    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
-    add("--seed", type=options.natural, default=0, metavar="N", help="for weights and shuffling (default: 0)")
-    add("--out", type=Path, metavar="FOLDER", help=f"where {MODEL_FILE} goes; without it, nothing is saved")
-    add("--overwrite", action="store_true", help="replace a model that is already in --out")
+    add, ready = parser.add_argument, ", ".join(model_options.READY)
+    add("--model", default="fashion-cnn", help=f"{ready}; a saved model; or FILE.py:FUNCTION (default: %(default)s)")
+    add("--epochs", type=options.count, default=10, metavar="N", help="in the whole run (default: %(default)s)")
+    add("--out", type=Path, metavar="FOLDER", help="for models, checkpoints and the report; without it, none is saved")
+    add("--overwrite", action="store_true", help="replace a run that is already in --out")
+    add("--resume", nargs="?", const="", metavar="FOLDER", help="go on with the run there, or in --out, as it began")
+    add("--config", type=Path, metavar="FILE.toml", help="more flags, such as batch_size = 64; those typed here win")
+    add("--monitor", default="val_loss", metavar="FIGURE", help="decides which epoch is best (default: %(default)s)")
+    add("--patience", type=options.count, metavar="N", help="stop after N epochs in a row that are not the best")
+    add("--checkpoint-seconds", type=float, default=600, metavar="S", help="inside an epoch (default: %(default)s)")
     options.add_json(parser)
     data_options.add(parser)
+    recipe_options.add(parser)
     options.add_device(parser)
 
 
-def run(args: argparse.Namespace) -> None:
-    if args.out:
+def run(typed: argparse.Namespace) -> None:
+    settings = Settings(configure)
+    args, saved = _all_flags(typed, settings)
+    if args.out and not saved:
         _check_out(args.out, overwrite=args.overwrite)
     with options.open_handler(args, args.seed) as h:
-        train, validation = data_options.for_training(args)
-        net = model_options.build(args.model, train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2]), h)
-        loss, optimizer = CrossEntropy() if train.classes else MSE(), Adam(OneCycle(args.rate))
-        trainer = Trainer(net, loss, optimizer, batch_size=args.batch_size, precision=args.precision, seed=args.seed)
+        net, train, validation = _network_and_data(args, saved, h)
+        trainer = recipe_options.trainer(args, net, train)
+        if trainer._folder:
+            is_path = args.data not in loading._NAMED
+            trainer._folder.command = settings.of(args) | ({"data": os.path.abspath(args.data)} if is_path else {})
+            trainer._folder.overwrite = args.overwrite
         note(
             f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
-            f"{len(validation):,}, with the {h.backend} backend in {trainer.precision}."
-            + ("" if args.out else " Without --out, the model is not saved.")
+            f"{len(validation):,}, with the {h.backend} backend in {trainer.precision}. "
+            + (f"Follow it in {args.out / REPORT}" if args.out else "Without --out, the model is not saved.")
         )
         started = time.perf_counter()
-        history = trainer.fit(train, epochs=args.epochs, validation=validation)
-        result = {"backend": h.backend, "epochs": args.epochs}
+        history = trainer.fit(
+            train,
+            epochs=args.epochs,
+            validation=validation,
+            resume=args.resume is not None,
+            monitor=args.monitor,
+            patience=args.patience,
+            checkpoint_seconds=args.checkpoint_seconds,
+        )
+        result = {"backend": h.backend, "epochs": len(history["epoch"])}
         result |= {name: values[-1] for name, values in history.items() if name.startswith(("train_", "val_"))}
         result["seconds"] = time.perf_counter() - started
-        if args.out:
-            net.save(args.out / MODEL_FILE)
-            result["model"] = str(args.out / MODEL_FILE)
+    if args.out:
+        result |= {key: str(args.out / name) for key, name in (("model", LATEST), ("best", BEST))}
     report(result, as_json=args.json)
 
 
+def _all_flags(typed: argparse.Namespace, settings: Settings) -> tuple[argparse.Namespace, Checkpoint | None]:
+    """Typed flags win over the config's, and those over the flags with which a resumed run began."""
+    config = read_config(typed.config) if typed.config else {}
+
+    def over(args: argparse.Namespace) -> argparse.Namespace:
+        settings.apply(config, typed.config, args)
+        settings.apply_typed(typed.words, args)
+        return args
+
+    args, saved = over(argparse.Namespace()), None
+    if args.resume is not None:
+        folder = _folder_to_resume(typed, args)
+        if saved := _checkpoint(folder, can_start=args.data is not None):
+            settings.apply(saved.description.command or {}, saved.path, args := argparse.Namespace())
+            began_as = args.model
+            if over(args).model != began_as and not importing.names_function(args.model):
+                raise ConfigError(f"The run in '{folder}' trains {began_as}, not {args.model}. Leave --model out.")
+        args.out = folder
+    if importing.names_function(args.model):
+        if args.model == typed.model:
+            importing.load(args.model.rpartition(":")[0])
+        elif not saved:
+            raise ConfigError(f"A config may not name Python to run. Pass --model {args.model} on the command line.")
+    return args, saved
+
+
+def _folder_to_resume(typed: argparse.Namespace, args: argparse.Namespace) -> Path:
+    folder = Path(args.resume) if args.resume else args.out
+    if folder is None or args.overwrite or (typed.out and typed.out.resolve() != folder.resolve()):
+        raise ConfigError("--resume FOLDER goes on in that folder. It takes neither --overwrite nor another --out.")
+    return folder
+
+
+def _checkpoint(path: Path, *, can_start: bool) -> Checkpoint | None:
+    folder = RunFolder(path)
+    if not folder.checkpoints():
+        if not can_start:
+            raise ConfigError(f"'{path}' holds no checkpoint to resume. To start a run there, add --data.")
+        return None
+    with folder.locked():
+        saved = folder.newest_checkpoint()
+    if saved and saved.description.command is None:
+        raise ConfigError(f"The run in '{path}' was started from Python. Resume it there, with fit(resume=True).")
+    return saved
+
+
+def _network_and_data(
+    args: argparse.Namespace, saved: Checkpoint | None, h: Handler
+) -> tuple[Network, Dataset, Dataset]:
+    if saved:
+        net = saved.network(h)
+    elif os.path.exists(args.model) and not model_options.is_ready(args.model):
+        if args.model.endswith(".py"):
+            raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
+        net = model_options.load(args, h)
+    else:
+        train, validation = data_options.for_training(args)
+        build = importing.build if importing.names_function(args.model) else model_options.build
+        return (
+            build(args.model, train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2]), h),
+            train,
+            validation,
+        )
+    return net, *data_options.for_training(args, net)
+
+
 def _check_out(folder: Path, *, overwrite: bool) -> None:
-    """Finds out before training, and without making the folder, whether saving will work."""
-    if (folder / MODEL_FILE).exists() and not (overwrite and (folder / MODEL_FILE).is_file()):
-        raise ConfigError(f"'{folder}' already holds {MODEL_FILE}. Choose another --out, or pass --overwrite.")
+    """Finds out before the data is read, and without making the folder, whether saving will work."""
+    run = RunFolder(folder)
+    if (files := run.run_files()) and not overwrite:
+        resume = f", --resume {folder} to go on with it," if run.checkpoints() else ""
+        raise ConfigError(f"'{folder}' already holds {files[0].name}. Pass another --out{resume} or --overwrite.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

@@ -74,7 +74,7 @@ class RunFolder:
                 faults.append(str(error))
                 continue
             if faults:
-                warnings.warn(f"{' '.join(faults)} Resuming from '{path}' instead.", RuntimeWarning, stacklevel=2)
+                warnings.warn(f"{' '.join(faults)} Resuming from '{path}' instead.", RuntimeWarning, stacklevel=1)
             return saved
         if faults:
             raise DataError(f"No checkpoint can be resumed. {' '.join(faults)} Start a new run from {LATEST}.")

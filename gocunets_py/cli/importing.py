@@ -1,0 +1,72 @@
+"""Running the user's Python. Only the command line itself may name it: never a config, a model or a checkpoint."""
+
+import argparse
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from ..backends.handler import Handler
+from ..errors import ConfigError, Error
+from ..network.network import Network
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    text = "a Python file or module that registers layers of your own; may be repeated"
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE.py", help=text)
+
+
+def names_function(model: str) -> bool:
+    return model.rpartition(":")[0].endswith(".py")
+
+
+def load(name: str) -> ModuleType:
+    """A module by its name, or a file, which can import its neighbours as a script can."""
+    if not name.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        with _blamed_on(name):
+            return importlib.import_module(name)
+    path = Path(name).resolve()
+    if not path.is_file():
+        raise ConfigError(f"There is no Python file '{name}'.")
+    # Not the file's stem, which could be that of a module in use.
+    key = f"<{path}>".replace(".", "_")
+    if key not in sys.modules:
+        spec = importlib.util.spec_from_file_location(key, path)
+        assert spec and spec.loader
+        sys.path.append(str(path.parent))
+        sys.modules[key] = module = importlib.util.module_from_spec(spec)
+        with _blamed_on(name):
+            spec.loader.exec_module(module)
+    return sys.modules[key]
+
+
+def build(model: str, input_shape: Sequence[int], classes: int | list[str], h: Handler) -> Network:
+    """From `file.py:function`, which is called as a ready model is."""
+    file, _, name = model.rpartition(":")
+    function, form = getattr(load(file), name, None), f"{name}(input_shape, classes, *, handler)"
+    try:
+        inspect.signature(function).bind(input_shape, classes, handler=h)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ConfigError(f"'{file}' must define the function {form}.") from None
+    with _blamed_on(file):
+        net = function(input_shape, classes, handler=h)  # type: ignore[misc]
+    if not isinstance(net, Network) or net.handler is not h:
+        raise ConfigError(f"{form} must return a gn.Network that was made with handler=handler, but gave {net!r}.")
+    return net
+
+
+@contextmanager
+def _blamed_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if Path(frame.filename) == Path(name).resolve()]
+        kind = type(error) if isinstance(error, Error) else ConfigError
+        raise kind(f"In '{name}'{''.join(lines[-1:])}: {type(error).__name__}: {error}") from None
