@@ -109,7 +109,8 @@ def from_config(config: Config | str | bytes | Mapping[str, Any]) -> "Layer":
         raise ConfigError("from_config needs a layer's config, or its JSON: an object whose 'layer' names the layer.")
     if name not in _registered:
         custom = name.startswith("custom:")
-        advice = "Import the module that defines it with @gn.register_layer" if custom else "Upgrade gocunets_py"
-        raise ConfigError(f"There is no layer {name.removeprefix('custom:')[:80]!r}. {advice} first.")
+        own = "Import the module that defines it with @gn.register_layer first (on the command line, with --import)."
+        advice = own if custom else "Upgrade gocunets_py first."
+        raise ConfigError(f"There is no layer {name.removeprefix('custom:')[:80]!r}. {advice}")
     kind = _registered[name]
     return kind._with_config(validated(kind, options, from_json=True))
