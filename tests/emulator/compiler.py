@@ -28,6 +28,7 @@ KERNEL_FLAGS = (
 )
 RUNTIME_FLAGS = "-O2 -fcf-protection=none -Wl,--no-as-needed -lm"
 ARCHITECTURES = ["90"] if os.environ.get("GOCUNETS_TEST_NVRTC") == "1" else []  # for which NVRTC also compiles
+KEPT_SOURCES = os.environ.get("GOCUNETS_TEST_KERNELS")  # a folder, from which `make test-amd` gives them to hiprtc
 
 
 class KernelFault(AssertionError):
@@ -114,6 +115,10 @@ def compile_kernels(codes):
         _build(source, KERNEL_FLAGS, [CACHE / f"{key}.so" for key in missing])
     for code, architecture in itertools.product(codes, ARCHITECTURES):
         _require_compiles(code.source, architecture)
+    if KEPT_SOURCES:
+        Path(KEPT_SOURCES).mkdir(parents=True, exist_ok=True)
+        for code in codes:
+            Path(KEPT_SOURCES, f"{_digest(code.source)}.cu").write_text(code.source)
     return [HostKernel(code.name, key) for code, key in zip(codes, keys)]
 
 
