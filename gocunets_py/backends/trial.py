@@ -28,9 +28,9 @@ class Trial:
         self._backend, self._node, self._capture = backend, node, capture
         self._tolerance = TOLERANCES[precision]
         self._memory = [backend.allocate(x.nbytes) for x in (*node.inputs, node)]
-        self._pointers = [memory.pointer for memory in self._memory]
+        self.pointers = [memory.pointer for memory in self._memory]
         random = np.random.default_rng(0)
-        for x, pointer in zip(node.inputs, self._pointers):
+        for x, pointer in zip(node.inputs, self.pointers):
             pattern = (random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
             for start in range(0, x.nbytes, pattern.nbytes):
                 backend.upload(pointer + start, pattern.view(np.uint8)[: x.nbytes - start])
@@ -39,11 +39,11 @@ class Trial:
         self._typical = math.sqrt(np.mean(sample * sample))
 
     def _output(self, kernel: Kernel) -> np.ndarray:
-        backend, out = self._backend, self._pointers[-1]
+        backend, out = self._backend, self.pointers[-1]
         scratch = backend.allocate(kernel.scratch_bytes)
         backend.fill(scratch.pointer, kernel.scratch_bytes, ALL_ONES)
         backend.fill(out, self._node.nbytes, ALL_ONES)
-        kernel.launch(self._pointers, scratch.pointer, False)
+        kernel.launch(self.pointers, scratch.pointer, False)
         return backend.download(out, self._node.nbytes).view(self._node.dtype)
 
     def is_right(self, kernel: Kernel) -> bool:
@@ -63,7 +63,7 @@ class Trial:
 
         def launch(times: int = 1) -> None:
             for _ in range(times):
-                kernel.launch(self._pointers, scratch.pointer, False)
+                kernel.launch(self.pointers, scratch.pointer, False)
 
         return launch
 

@@ -3,19 +3,17 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...errors import BackendError, OutOfMemoryError
 from ...ops.convolution import Conv
-from ...ops.graph import Value, ancestors
+from ...ops.graph import Value
 from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm
 from ...planner.backend import Options
 from ...planner.bind import Kernel
-from ...planner.lower import is_product
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import DType
@@ -162,11 +160,7 @@ class CudnnBackend(GpuBackend):
         self._tuner.prepare(node for node in nodes if isinstance(node.op, Conv))
 
     def algorithms(self, node: Value) -> list[Algorithm]:
-        assert isinstance(node.op, Conv)
-        unpinned = replace(node.op, pins=(None, None, None))(*node.inputs)
-        lowered = self.lower(unpinned)
-        convolutions = [x for x in ancestors([] if lowered is None else [lowered], stop=is_product) if is_product(x)]
-        return self._tuner.algorithms(max([unpinned, *convolutions], key=lambda x: x.serial))
+        return self._tuner.algorithms(self.as_tuned(node))
 
     @functools.cached_property
     def _blas_handles(self) -> list[cublas.BlasHandle]:

@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from ctypes import c_uint, c_uint64, c_void_p
 from typing import Any
 
 from ...errors import BackendError
-from ..cache import DiskCache
+from ..gpu.compiling import Compiler
 from ..gpu.kernel_code import KernelCode
 from ..gpu.tiling import THREADS
 from . import libraries, nvrtc
@@ -23,11 +22,6 @@ class _LaunchConfig(ctypes.Structure):
     _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("attribute_count", c_uint))
 
 
-@functools.cache
-def _compilers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gocunets-nvrtc")
-
-
 def _check(name: str, status: int) -> None:
     if status:
         text = ctypes.c_char_p()
@@ -39,18 +33,12 @@ class Loader:
     """With `early`, a kernel's blocks are started while the one before ends, and wait at their first instruction."""
 
     def __init__(self, architecture: str, streams: Sequence[Any], *, early: bool) -> None:
-        self._architecture, self._streams, self.early = architecture, streams, early
-        self._disk = DiskCache(architecture, nvrtc.version())
+        self._streams, self.early = streams, early
+        build = functools.partial(nvrtc.compile_kernel, architecture=architecture)
+        self._compiler = Compiler(build, architecture, nvrtc.version())
 
     def load(self, code: KernelCode) -> "Function":
-        return Function(code, _compilers().submit(self._cubin, code.source), self._streams, self.early)
-
-    def _cubin(self, source: str) -> bytes:
-        cubin = self._disk.get(source)
-        if cubin is None:
-            cubin = nvrtc.compile_kernel(source, self._architecture)
-            self._disk.put(source, cubin)
-        return cubin
+        return Function(code, self._compiler.submit(code.source), self._streams, self.early)
 
 
 class Function:

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...ops.convolution import Conv
-from ...ops.graph import Value
+from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
 from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
@@ -13,7 +14,7 @@ from ...planner.backend import Program
 from ...planner.bind import Kernel, Task, bind
 from ...planner.fuse import Call
 from ...planner.launches import Bundle, delayed
-from ...planner.lower import as_loops, pad_channels, skip_empty, widen_rank
+from ...planner.lower import as_loops, is_product, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
 from ...planner.schedule import Schedule
 from ...planner.trace import Plans
@@ -81,6 +82,14 @@ class GpuBackend(ABC):
         if rank == 1:
             return widen_rank(node)
         return pad_channels(node, MATRIX_UNIT_CHANNELS) if node.dtype.itemsize == 2 else None
+
+    def as_tuned(self, node: Value) -> Value:
+        """A convolution without its pins, in the form in which `product` would get it."""
+        assert isinstance(node.op, Conv)
+        unpinned = replace(node.op, pins=(None, None, None))(*node.inputs)
+        lowered = self.lower(unpinned)
+        convolutions = [x for x in ancestors([] if lowered is None else [lowered], stop=is_product) if is_product(x)]
+        return max([unpinned, *convolutions], key=lambda x: x.serial)
 
     def compile(self, program: Program) -> "GpuExecutable":
         program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)

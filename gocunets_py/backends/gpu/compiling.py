@@ -1,0 +1,30 @@
+"""Compiling kernels in the background, and keeping them on disk."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from ..cache import DiskCache
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gocunets-compiler")
+
+
+class Compiler:
+    """`context` is all that the result of `build` depends on, besides the source."""
+
+    def __init__(self, build: Callable[[str], bytes], *context: object) -> None:
+        self._build, self._disk = build, DiskCache(*context)
+
+    def submit(self, source: str) -> Future[bytes]:
+        return _threads().submit(self._binary, source)
+
+    def _binary(self, source: str) -> bytes:
+        binary = self._disk.get(source)
+        if binary is None:
+            binary = self._build(source)
+            self._disk.put(source, binary)
+        return binary
