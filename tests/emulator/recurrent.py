@@ -15,6 +15,7 @@ GAP = 3
 
 
 class NumpyRoutines:
+    gate_order = ()
     reserve_bytes = hashlib.sha1().digest_size
 
     def __init__(self, backend, stack, dtype):

@@ -55,6 +55,8 @@ class _Descriptor:
 
 
 class CudnnRoutines:
+    gate_order: tuple[int, ...] = ()
+
     def __init__(self, backend: "CudnnBackend", stack: Stack, dtype: DType) -> None:
         if stack.steps > MAX_STEPS:
             raise ShapeError(f"cuDNN takes at most {MAX_STEPS:,} time steps, not {stack.steps:,}. Cut the sequences.")

@@ -24,6 +24,7 @@ class Routines(Protocol):
     stack: Stack
     dtype: DType  # of every operand: the one asked for, or a wider one
     offsets: dict[str, int]  # where each parameter starts among the weights, in elements
+    gate_order: tuple[int, ...]  # PyTorch's number of each of the library's gates; empty where they agree
     weight_size: int
     reserve_bytes: int
 
@@ -124,7 +125,7 @@ def _forward(routines: Routines, stack: Stack, operands: Sequence[Value], traini
             part = full(square, 0, x.dtype) + cast(positions(square, (1,)) == positions(square, (2,)), x.dtype)
         else:
             part = full(shape, 0, x.dtype)
-        parts += [full((routines.offsets[name] - end,), 0, x.dtype), reshape(part, (part.size,))]
+        parts += [full((routines.offsets[name] - end,), 0, x.dtype), _reordered(part, routines.gate_order)]
         end = routines.offsets[name] + part.size
     parts.append(full((routines.weight_size - end,), 0, x.dtype))
     return Forward(routines, training=training)(x, concat([part for part in parts if part.size], 0))
@@ -135,4 +136,13 @@ def _backward(routines: Routines, stack: Stack, operands: Sequence[Value], forwa
     call = Backward(routines, forward.op)
     result = call(*forward.inputs, forward, cast(dy, routines.dtype))
     starts = [0, *(call.second + routines.offsets[name] for name in stack.parameters())]
-    return concat([result[start : start + x.size] for start, x in zip(starts, operands)], 0)
+    dx, *gradients = (result[start : start + x.size] for start, x in zip(starts, operands))
+    back = [routines.gate_order.index(gate) for gate in range(len(routines.gate_order))]
+    return concat([dx, *(_reordered(gradient, back) for gradient in gradients)], 0)
+
+
+def _reordered(parameter: Value, order: Sequence[int]) -> Value:
+    """As a vector, whose gates are those that `order` names."""
+    flat = parameter if parameter.ndim == 1 else reshape(parameter, (parameter.size,))
+    size = flat.size // max(1, len(order))
+    return concat([flat[gate * size : (gate + 1) * size] for gate in order], 0) if order else flat
