@@ -77,6 +77,24 @@ def pad_channels(node: Value, multiple: int) -> Value | None:
     return replace(node.op, geometry=padded)(*operands)[: node.shape[0], : node.shape[1]]
 
 
+def even_padding(node: Value) -> Value | None:
+    """A convolution with as much padding after each axis as before it. The input itself gets the difference."""
+    assert isinstance(node.op, Conv)
+    g = node.op.geometry
+    if all(before == after for before, after in g.padding):
+        return None
+    even = replace(g, padding=tuple((before, before) for before, _ in g.padding))
+    fits = all(n >= span for n, span in zip(even.padded[2:], reach(g.kernel, g.dilation)))
+    if fits and even.y == g.y:  # no window reaches the cells that differ
+        return replace(node.op, geometry=even)(*node.inputs)
+    extra = [(before - min(before, after), after - min(before, after)) for before, after in g.padding]
+    x = g.x[:2] + tuple(n + sum(pair) for n, pair in zip(g.x[2:], extra))
+    op = replace(node.op, geometry=replace(g, x=x, padding=tuple((min(pair), min(pair)) for pair in g.padding)))
+    if op.direction == "backward_data":
+        return pad(op(*node.inputs), [(-before, -after) for before, after in extra])
+    return op(pad(node.inputs[0], extra), node.inputs[1])
+
+
 def widen_rank(node: Value) -> Value:
     """A 1-d convolution as a 2-d one of height 1."""
     assert isinstance(node.op, Conv)
