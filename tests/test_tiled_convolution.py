@@ -3,11 +3,17 @@
 import numpy as np
 import pytest
 
+import gocunets_py as gn
 from gocunets_py import Volume
+from gocunets_py import layers as L
+from gocunets_py.backends.cudnn.epilogues import fuse_epilogues
 from gocunets_py.backends.cudnn.tiled import TiledKernel, applicable_tilings
+from gocunets_py.backends.handler import BACKENDS
 from gocunets_py.ops.convolution import DIRECTIONS, Conv, Geometry
 from gocunets_py.ops.graph import placeholder
+from gocunets_py.planner.bind import Task
 from gocunets_py.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.emulator import EmulatedBackend
 
 ROOM = 96 << 10
 GEOMETRIES = {
@@ -50,3 +56,40 @@ def test_they_step_aside_where_they_cannot_serve():
     assert not any(applicable_tilings(node_for(g, direction, BFLOAT16), 2, 0) for direction in DIRECTIONS)
     wide = Geometry((1, 512, 4, 4), (512, 512, 3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1), 1)
     assert not applicable_tilings(node_for(wide, "forward", BFLOAT16), 2, ROOM)
+
+
+class EmulatedTiles(EmulatedBackend):
+    def prepare(self, schedule):
+        fuse_epilogues(self, schedule, lambda node: applicable_tilings(node, self.processors, ROOM))
+
+
+def residual_pass(h, channels, size):
+    """Everything that a forward and a backward pass of a residual block give."""
+    x = gn.Input((channels[0], *size))
+    y = skip = L.ReLU()(L.BatchNorm()(L.Conv(channels[1], 3, padding=1, bias=False)(x)))
+    y = L.ReLU()(L.BatchNorm()(L.Conv(channels[2], (1, 3), padding="same", bias=False)(y)))
+    y = L.ReLU()(L.Add()([L.BatchNorm()(L.Conv(channels[1], 1, bias=False)(y)), skip]))
+    net = gn.Network(x, y, handler=h)
+    random = np.random.default_rng(1)
+    batch, dy = (random.normal(size=(3, *node.shape)) for node in (x, y))
+    batch, dy = (Volume.from_numpy(h, array, dtype=BFLOAT16, layout="channels_last") for array in (batch, dy))
+    results = {"y": net.forward(batch).to_numpy(), "dx": net.backward(dy).to_numpy()} | net.state_dict()
+    return results | {f"{key}.grad": parameter.grad.to_numpy() for key, parameter in net.parameters().items()}
+
+
+@pytest.mark.only("emulated", "cudnn")
+@pytest.mark.parametrize(("channels", "size"), [((8, 16, 8), (19, 21)), ((8, 40, 24), (9, 41))])
+def test_batch_norm_sums_ride_on_the_convolutions(backend, channels, size, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
+    launch, names = Task.launch, []
+    monkeypatch.setattr(Task, "launch", lambda task, *rest: (names.append(task.kernel.name), launch(task, *rest)))
+    with gn.Handler(backend, deterministic=True) as h:
+        got = residual_pass(h, channels, size)
+    fused = [name for name in names if name.endswith("and_sums")]
+    assert sum(name.startswith("forward") for name in fused) == 3
+    assert sum(name.startswith("backward_data") for name in fused) == 2
+
+    # Sums in another order flip a few roundings, each by 0.4% of one cell. One lost pixel in 1,200 would be 3% of a sum.
+    for key, expected in residual_pass(gn.Handler("reference"), channels, size).items():
+        error = np.linalg.norm(got[key].astype(float) - expected.astype(float))
+        assert error <= 0.01 * np.linalg.norm(expected.astype(float)), key

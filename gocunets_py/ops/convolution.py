@@ -106,12 +106,10 @@ class Conv(Op):
     def gradient(self, node: Value, dy: Value) -> Gradients:
         forward, data, weights = (replace(self, direction=direction) for direction in DIRECTIONS)
         a, w = node.inputs
-        # The weights' gradient is made first, so that a side stream can start it beside the other.
+        # The weights' gradient is made second: on a side stream it then fills the gaps in the loops that follow.
         if self.direction == "forward":
-            dw = weights(a, dy)
-            return [data(dy, w), dw]
-        dw = weights(dy, a)
-        return [forward(dy, w), dw]
+            return [data(dy, w), weights(a, dy)]
+        return [forward(dy, w), weights(dy, a)]
 
 
 def check_groups(in_channels: int, out_channels: int, groups: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..tensor.dtypes import BFLOAT16
 from .elementwise import exp, log, maximum, sqrt, widen
 from .graph import Value
 from .markers import custom_gradient, keep, stop_gradient
@@ -11,13 +12,15 @@ from .reduction import count, fold
 
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """The mean and the biased variance in one pass. They pass no gradient."""
+    n, coarse = count(x.shape, axes), x.dtype == BFLOAT16
     x = widen(stop_gradient(x))
     # Sums of squares lose the variance when the mean dwarfs it, so cells are measured from the first of them.
-    origin = select(x, [range(min(n, 1) if axis in axes else n) for axis, n in enumerate(x.shape)])
-    offsets, n = x - origin, count(x.shape, axes)
+    # In bfloat16, the cells themselves have lost it by then.
+    origin = select(x, [range(min(extent, 1) if axis in axes else extent) for axis, extent in enumerate(x.shape)])
+    offsets = x if coarse else x - origin
     total, squares = fold("add", offsets, axes), fold("add", offsets * offsets, axes)
     shift = total * (1 / n)
-    return keep(origin + shift), keep(maximum(squares * (1 / n) - shift * shift, 0))
+    return keep(shift if coarse else origin + shift), keep(maximum(squares * (1 / n) - shift * shift, 0))
 
 
 def normalize(x: Value, axes: Sequence[int], scale: Value, shift: Value, eps: float) -> tuple[Value, Value, Value]:

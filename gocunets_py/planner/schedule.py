@@ -37,7 +37,7 @@ class Schedule:
         order = ancestors(outputs)
         steps = fuse(order, Storage(order, outputs | self._kept), writes)
         steps += [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
-        self.launches = bundled(map(self._launch, steps))
+        self.launches = bundled(map(self.launch, steps))
 
     def buffer(self, value: Value) -> Value:
         return self._homes.get(value, value)
@@ -88,7 +88,7 @@ class Schedule:
                 unsettled.append((place, value))
         return unsettled
 
-    def _launch(self, step: Loop | Call) -> Launch:
+    def launch(self, step: Loop | Call) -> Launch:
         work = Bundle([step]) if isinstance(step, Loop) else step
         parts = {self.buffer(x) for x in step.writes() if isinstance(x.op, Concat)}
         return Launch(work, set(map(self.buffer, step.reads())), set(map(self.buffer, step.writes())), parts)

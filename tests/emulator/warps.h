@@ -57,7 +57,7 @@ UNCHECKED void multiply_16x16x8(float* sums, Words a, unsigned b0, unsigned b1) 
     }
 }
 
-UNCHECKED unsigned swap_with_lane(unsigned word, unsigned flipped_bits) { return post({word})[threadIdx.x % 32 ^ flipped_bits].at[0]; }
+void prefetch(const void* pointer) { char checked = *static_cast<const volatile char*>(pointer); }
 
 unsigned rounded(float x, bf16 out) { return encode(round_bf16(x), out), out.bits; }
 unsigned rounded(float x, f16 out) { return encode(x, out), out.bits; }

@@ -14,12 +14,15 @@ from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm
 from ...planner.backend import Options
 from ...planner.bind import Kernel
+from ...planner.fuse import Call
+from ...planner.schedule import Schedule
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import DType
 from ..gpu.backend import Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
 from . import cublas, libraries, nvrtc
+from .epilogues import fuse_epilogues
 from .launching import Loader
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
@@ -156,8 +159,10 @@ class CudnnBackend(GpuBackend):
                 self._functions[code.source] = self._loader.load(code)
         return [self._functions[code.source] for code in codes]
 
-    def prepare(self, nodes: Sequence[Value]) -> None:
-        self._tuner.prepare(node for node in nodes if isinstance(node.op, Conv))
+    def prepare(self, schedule: Schedule) -> None:
+        calls = (launch.work for launch in schedule.launches if isinstance(launch.work, Call))
+        self._tuner.prepare(call.value for call in calls if isinstance(call.value.op, Conv))
+        fuse_epilogues(self, schedule, self._tuner.tilings)
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return self._tuner.algorithms(self.as_tuned(node))

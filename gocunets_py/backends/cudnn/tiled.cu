@@ -37,7 +37,7 @@ DEVICE unsigned round_pair(float first, float second) {
   asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
-DEVICE unsigned swap_with_lane(unsigned word, unsigned flipped_bits) { return __shfl_xor_sync(~0u, word, flipped_bits); }
+DEVICE void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 #endif
 
 DEVICE void multiply(float (&sums)[8], Octet a, Octet b) {
@@ -63,7 +63,9 @@ struct Tile {
   // Where one of the tile's pixels lies in the output, or -1 past an edge.
   DEVICE int place(unsigned pixel) const {
     unsigned n = image + pixel / (ROWS * COLUMNS), y = row + pixel / COLUMNS % ROWS, x = column + pixel % COLUMNS;
-    return pixel < PIXELS && n < BATCH && y < OUT_Y && x < OUT_X ? (n * OUT_Y + y) * OUT_X + x : -1;
+    // Where tiles fit evenly the compiler drops the checks, and can then issue several pixels' loads together.
+    bool inside = (BATCH % IMAGES == 0 && !WEIGHT_GRADIENT || n < BATCH) && (OUT_Y % ROWS == 0 || y < OUT_Y) && (OUT_X % COLUMNS == 0 || x < OUT_X);
+    return pixel < PIXELS && inside ? ((n * OUT_Y + y) * OUT_X + x) & 0x7fffffff : -1;
   }
 
   // The input's cells are SPREAD apart, with zeros between and around them.
@@ -93,9 +95,10 @@ constexpr unsigned in_window(unsigned depth) {
 #if !WEIGHT_GRADIENT
 // Pixels by output channels. The data gradient is the same with the filter mirrored and its channel axes exchanged.
 // A warp has WARP_M by WARP_N squares of 16 by 16, and a block's warps stand WARPS_N abreast.
-constexpr unsigned OUT_SLICE = 2 * WARP_N * WARPS_N, SLICES = up(OUT, OUT_SLICE);
+constexpr unsigned OUT_SLICE = 2 * WARP_N * WARPS_N, SLICES = up(OUT, OUT_SLICE), RESULT_CELL = OUT_SLICE | 1;
 constexpr unsigned LINE = (MIRRORED ? OUT_SLICE : 2 * PAIRS) | 1, LINES = MIRRORED ? 16 * PAIRS : 8 * OUT_SLICE;
-static_assert((PATCH + LINES * LINE) * 16 == SHARED_BYTES && WARPS / WARPS_N * WARP_M * 16 >= PIXELS && IN_SLICE == IN);
+constexpr unsigned ROOM = WARPS / WARPS_N * WARP_M * 16;  // for pixels
+static_assert((PATCH + LINES * LINE) * 16 <= SHARED_BYTES && ROOM * RESULT_CELL * 16 <= SHARED_BYTES && ROOM >= PIXELS && IN_SLICE == IN);
 
 DEVICE void fetch_filter(Octet* filter, const Octet* weights, unsigned first) {
   sweep<LINES * (LINE - 1), THREADS, 8>(threadIdx.x, [&](unsigned i) INLINE {
@@ -106,20 +109,18 @@ DEVICE void fetch_filter(Octet* filter, const Octet* weights, unsigned first) {
   });
 }
 
-// Four lanes each hold two channels of four octets. Afterwards each holds one whole octet.
-DEVICE Octet gather_octet(const float (&sums)[8], unsigned lane) {
-  Octet pairs = {round_pair(sums[0], sums[1]), round_pair(sums[4], sums[5]), round_pair(sums[2], sums[3]), round_pair(sums[6], sums[7])};
-  EACH(round, 2) EACH(j, 2) {
-    unsigned bit = round + 1, &lower = pairs.at[j * (2 - round)], &upper = pairs.at[j * (2 - round) + bit];
-    unsigned theirs = swap_with_lane(lane & bit ? lower : upper, bit);
-    lower = lane & bit ? theirs : lower;
-    upper = lane & bit ? upper : theirs;
-  }
-  return pairs;
+// Calls body(place in the block's memory, place in the output) for each octet that the block makes.
+template <class Body> DEVICE void each_result(unsigned block, Body body) {
+  const Tile tile(block / SLICES);
+  sweep<PIXELS * OUT_SLICE, THREADS, 8>(threadIdx.x, [&](unsigned i) INLINE {
+    int place = tile.place(i / OUT_SLICE);
+    unsigned octet = block % SLICES * OUT_SLICE + i % OUT_SLICE;
+    if (place >= 0 && (OUT % OUT_SLICE == 0 || octet < OUT)) body(i / OUT_SLICE * RESULT_CELL + i % OUT_SLICE, place * OUT + octet);
+  });
 }
 
-DEVICE void convolve(unsigned block, const Octet* in, const Octet* weights, Octet* out) {
-  BLOCK_MEMORY(patch);
+// Leaves the tile's results at the start of the block's memory, a pixel every RESULT_CELL octets.
+DEVICE void convolve(unsigned block, Octet* patch, const Octet* in, const Octet* weights) {
   Octet* filter = patch + PATCH;
   const Tile tile(block / SLICES);
   const unsigned first = block % SLICES * OUT_SLICE, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -145,14 +146,12 @@ DEVICE void convolve(unsigned block, const Octet* in, const Octet* weights, Octe
     }
   }
 
-  EACH(m, WARP_M) {
-    int place = tile.place(first_pixel + m * 16 + lane / 4 + lane / 2 % 2 * 8);
-    EACH(n, WARP_N) {
-      Octet result = gather_octet(sums[m][n], lane);
-      unsigned octet = first + first_octet + 2 * n + lane % 2;
-      if (place >= 0 && octet < OUT) out[place * OUT + octet] = result;
-    }
+  __syncthreads();
+  EACH(m, WARP_M) EACH(n, WARP_N) EACH(quarter, 4) {
+    unsigned pixel = first_pixel + m * 16 + quarter % 2 * 8 + lane / 4, pair = round_pair(sums[m][n][2 * quarter], sums[m][n][2 * quarter + 1]);
+    patch[pixel * RESULT_CELL + first_octet + 2 * n + quarter / 2].at[lane % 4] = pair;
   }
+  __syncthreads();
 }
 
 #else
@@ -163,8 +162,7 @@ constexpr unsigned STAGE = PATCH + STEPS * TEAMS * 16 * UPSTREAM_CELL, ROUNDS = 
 constexpr unsigned IN_SLICES = up(IN, IN_SLICE), SLICES = IN_SLICES * up(OUT, OUT_SLICE), LINE = WARPS_N * WARP_N * 16 + 8;
 static_assert(STAGES * STAGE * 16 <= SHARED_BYTES && TEAMS * OUT_SLICE * 8 * LINE * 4 <= SHARED_BYTES && WARPS_N * WARP_N >= PAIRS);
 
-DEVICE void convolve(unsigned block, const Octet* in, const Octet* upstream, Octet* partial_sums) {
-  BLOCK_MEMORY(stages);
+DEVICE void convolve(unsigned block, Octet* stages, const Octet* in, const Octet* upstream, Octet* partial_sums) {
   const unsigned split = block / SLICES, first_in = block % IN_SLICES * IN_SLICE, first_out = block % SLICES / IN_SLICES * OUT_SLICE;
   const unsigned lane = threadIdx.x % 32, team = threadIdx.x / 32 / WARPS_N, first_pair = threadIdx.x / 32 % WARPS_N * WARP_N;
 

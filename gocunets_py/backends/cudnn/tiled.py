@@ -33,7 +33,8 @@ def _template() -> str:
     return resources.files(__package__).joinpath("tiled.cu").read_text("utf-8")
 
 
-def _code(node: Value, tiling: Tiling, result: Value) -> KernelCode:
+def template_for(node: Value, tiling: Tiling) -> str:
+    """`tiled.cu`, with all that it needs before it."""
     assert isinstance(node.op, Conv)
     p, direction = Problem.of(node.op), node.op.direction
     numbers = {"BATCH": p.batch, "IN": p.ins, "OUT": p.outs, "TOP": p.before[0], "LEFT": p.before[1]}
@@ -43,20 +44,39 @@ def _code(node: Value, tiling: Tiling, result: Value) -> KernelCode:
     numbers |= dict(zip(("IMAGES", "ROWS", "COLUMNS"), tiling.tile)) | {"MIRRORED": int(direction == "backward_data")}
     for name in ("in_slice", "warp_m", "warp_n", "warps_n", "splits", "shared_bytes"):
         numbers[name.upper()] = getattr(tiling, name)
-    element, name = stored_type(node.dtype), f"{direction}_{tiling.name}"
-    buffers = ", ".join(f"{stored_type(x.dtype)}* b{slot}" for slot, x in enumerate((*node.inputs, result)))
-    source = f"""{prelude()}
+    element = stored_type(node.dtype)
+    return f"""{prelude()}
 #undef WEIGHT_GRADIENT
 #define WEIGHT_GRADIENT {int(direction == "backward_weights")}
 #undef ELEMENT
 #define ELEMENT "{element}"
 using Element = {element};
 constexpr unsigned {", ".join(f"{key} = {number % 2**32}u" for key, number in numbers.items())};
-{_template()}
-extern "C" __global__ void __launch_bounds__(THREADS, 2) {name}(char*, unsigned*, {buffers}) {{
-convolve(block_after_earlier_kernels(), (const Octet*)b0, (const Octet*)b1, (Octet*)b2);
+{_template()}"""
+
+
+def entry_point(name: str, buffers: Sequence[Value], body: str) -> str:
+    """A kernel whose first two buffers are the convolution's operands, `a` and `b` to `body`."""
+    parameters = "".join(f", {stored_type(x.dtype)}* __restrict__ b{slot}" for slot, x in enumerate(buffers))
+    return f"""
+extern "C" __global__ void __launch_bounds__(THREADS, 2) {name}(char* scratch, unsigned* tickets{parameters}) {{
+BLOCK_MEMORY(memory);
+const unsigned block = block_after_earlier_kernels();
+const Octet *a = (const Octet*)b0, *b = (const Octet*)b1;
+{body}
 }}"""
-    return KernelCode(name, source, [*node.inputs, result], tiling.blocks, 0, 0, tiling.shared_bytes)
+
+
+CONVOLVE = "convolve(block, memory, a, b);"
+STORE = "each_result(block, [&](unsigned from, unsigned to) INLINE { ((Octet*)b2)[to] = memory[from]; });"
+
+
+def _code(node: Value, tiling: Tiling, result: Value) -> KernelCode:
+    assert isinstance(node.op, Conv)
+    name, buffers = f"{node.op.direction}_{tiling.name}", [*node.inputs, result]
+    body = CONVOLVE + STORE if result is node else "convolve(block, memory, a, b, (Octet*)b2);"
+    source = template_for(node, tiling) + entry_point(name, buffers, body)
+    return KernelCode(name, source, buffers, tiling.blocks, 0, 0, tiling.shared_bytes)
 
 
 class TiledKernel:
@@ -66,7 +86,7 @@ class TiledKernel:
 
     def __init__(self, backend: GpuBackend, node: Value, tiling: Tiling) -> None:
         assert isinstance(node.op, Conv)
-        self.name, self._blocks, self.scratch_bytes = tiling.name, tiling.blocks, 0
+        self.name, self.tiling, self.scratch_bytes = tiling.name, tiling, 0
         result, self._finish = node, []
         if node.op.direction == "backward_weights":
             result = Input(Form.dense((tiling.splits, math.prod(node.shape)), FLOAT32))()
@@ -80,6 +100,6 @@ class TiledKernel:
 
     def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
         a, b, out = pointers
-        self._function(self._blocks, (0, 0, a, b, scratch if self._finish else out), side)
+        self._function(self.tiling.blocks, (0, 0, a, b, scratch if self._finish else out), side)
         for task in self._finish:
             task.launch([scratch, out, scratch + self._partial_bytes], side)

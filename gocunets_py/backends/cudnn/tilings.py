@@ -96,7 +96,8 @@ def _forward(p: Problem, mirrored: bool, processors: int, shared_limit: int) -> 
         tile, octets = p.tile(pixels), 2 * warp_n * warps_n
         warp_m = up(math.prod(tile), 16 * WARPS // warps_n)
         lines, line = (16 * pairs, octets) if mirrored else (8 * octets, 2 * pairs)
-        shared = 16 * (p.patch(tile) * (p.ins | 1) + lines * (line | 1))
+        results = WARPS // warps_n * warp_m * 16 * (octets | 1)
+        shared = 16 * max(p.patch(tile) * (p.ins | 1) + lines * (line | 1), results)
         if pairs <= MAX_PAIRS and warp_m * warp_n <= MAX_SQUARES and shared <= shared_limit and octets < 2 * p.outs + 1:
             blocks = p.tiles(tile) * up(p.outs, octets)
             moved = 16 * (p.patch(tile) * p.ins + lines * line + math.prod(tile) * min(octets, p.outs))

@@ -20,6 +20,7 @@ from ..trial import Trial
 from .libraries import frontend
 from .plans import Plan, SavedPlan, plans, refusals
 from .tiled import TiledKernel, applicable_tilings
+from .tilings import Tiling
 
 if TYPE_CHECKING:
     from .backend import CudnnBackend
@@ -85,6 +86,13 @@ class Tuner:
     def kernel(self, node: Value) -> Kernel:
         self.prepare([node])
         return self._chosen[_key(node)]
+
+    def tilings(self, node: Value) -> list[Tiling]:
+        """Where a tiled kernel won: its tiling, then the others that might stand in for it."""
+        kernel = self.kernel(node)
+        if not isinstance(kernel, TiledKernel) or _conv(node).pin:
+            return []
+        return [kernel.tiling, *applicable_tilings(node, self._backend.processors, self._backend.tile_memory)]
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         own = self._own(node)

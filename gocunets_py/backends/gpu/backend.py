@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...ops.convolution import Conv
@@ -32,6 +32,14 @@ RUNS_BEFORE_CAPTURE = 2
 MAX_GRAPHS = 8  # fresh results go round a few addresses
 
 Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
+
+
+@dataclass(eq=False)
+class BoundCall(Call):
+    """A call whose kernel a vendor's own fusion rule has made."""
+
+    kernel: Kernel
+    buffers: list[Value]
 
 
 class GpuBackend(ABC):
@@ -67,8 +75,8 @@ class GpuBackend(ABC):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records `work` without running it, and gives a function that replays it in one launch."""
 
-    def prepare(self, nodes: Sequence[Value]) -> None:  # noqa: B027
-        """Sees all of a program's products before `product` is asked for each."""
+    def prepare(self, schedule: Schedule) -> None:  # noqa: B027
+        """Sees all of a program's launches before `product` is asked for each, and may turn some into BoundCalls."""
 
     def lower(self, node: Value) -> Value | None:
         if isinstance(node.op, Matmul) and node.size * node.inputs[0].shape[not node.op.transpose_a] <= SMALL_PRODUCT:
@@ -94,19 +102,22 @@ class GpuBackend(ABC):
     def compile(self, program: Program) -> "GpuExecutable":
         program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)
         schedule = Schedule(program, self.layout)
+        self.prepare(schedule)
         schedule.launches = delayed(schedule.launches)
         return GpuExecutable(self, *bind(program, schedule, self._choose, two_streams=True))
 
-    def _library_kernel(self, node: Value) -> Kernel:
-        return node.op if isinstance(node.op, RecurrentCall) else self.product(node)
+    def _call(self, call: Call, schedule: Schedule) -> tuple[Kernel, list[Value]]:
+        if isinstance(call, BoundCall):
+            return call.kernel, call.buffers
+        kernel = call.value.op if isinstance(call.value.op, RecurrentCall) else self.product(call.value)
+        return kernel, [schedule.buffer(x) for x in call.reads() + call.writes()]
 
     def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:
         works = [launch.work for launch in schedule.launches]
         codes = {work: kernel_code(work, schedule, self.processors) for work in works if isinstance(work, Bundle)}
         functions = dict(zip(codes, self.load(list(codes.values()))))
-        self.prepare([work.value for work in works if isinstance(work, Call)])
         return [
-            (self._library_kernel(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()])
+            self._call(work, schedule)
             if isinstance(work, Call)
             else (LoopKernel(self, codes[work], functions[work]), codes[work].buffers)
             for work in works

@@ -8,7 +8,7 @@ from ...planner.nest import Access, Dimension, Nest
 from ...planner.reductions import Running, running_reductions, sweeps_in_order
 from ...tensor.dtypes import wide
 from .expressions import function, literal, register_type, stored_type
-from .tiling import PITCH, SERIAL_ROW, THREADS, extent, tile
+from .tiling import PITCH, SERIAL_ROW, THREADS, Tiling, extent, tile
 
 UNROLLED_OPERATIONS = 1200  # past this, unrolling costs more in registers and compile time than it hides
 
@@ -17,13 +17,15 @@ class LoopCode:
     """`source` defines `run(block, shared, scratch, tickets, *buffers)`. Terms are computed at the outermost level
     that their counters allow: once a thread, once an outer position, or in each sweep over the reduced axes."""
 
-    def __init__(self, nest: Nest, buffer_of: dict[Value, Value], processors: int) -> None:
+    def __init__(
+        self, nest: Nest, buffer_of: dict[Value, Value], processors: int, tiling: Tiling | None = None
+    ) -> None:
         self._nest, self._body, self._buffer_of = nest, nest.body, buffer_of
         self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(buffer_of[a.value] for a in nest.accesses))}
         self._running = running_reductions(nest)
         phases = sorted({running.phase for running in self._running.values()})
         state_bytes = max((self._state_bytes(phase) for phase in phases), default=0)
-        self._tiling = t = tile(nest, processors, state_bytes)
+        self._tiling = t = tiling or tile(nest, processors, state_bytes)
         self._state_lanes = 1 if nest.lane.reduced else t.width
 
         self.blocks = t.blocks
@@ -51,7 +53,7 @@ class LoopCode:
         add(f"unsigned column = block % {t.tiles} * {t.columns} + threadIdx.x % {t.columns};")
         add(f"unsigned team = threadIdx.x / {t.columns * t.rows}, row = threadIdx.x / {t.columns} % {t.rows};")
         add(f"unsigned split = block / {t.tiles} % {t.splits}, group = block / {t.tiles * t.splits};")
-        add(f"unsigned outer = group * {t.teams} + team;")
+        add(f"unsigned outer = group * {t.teams * t.trips} + team;")
         add(f"bool active = column < {t.all_columns} && team < {t.teams} && outer < {extent(t.outer)};")
         # Threads with nothing to do still have to reach the barriers.
         add("if (!active) return;" if t.rows == 1 else "if (!active) column = outer = 0;")
@@ -61,7 +63,7 @@ class LoopCode:
         self._compute(n for n in self._nest.live if self._counters(n) <= fixed and not self._body.phases[n])
         if t.rows == 1:
             unroll = self._unroll(extent(t.inner))
-            add(f"sweep<{extent(t.outer)}, {t.groups * t.teams}, {unroll}>(outer, [&](unsigned outer) INLINE {{")
+            add(f"stretch<{extent(t.outer)}, {t.teams}, {t.trips}, {unroll}>(outer, [&](unsigned outer) INLINE {{")
         self._decode("outer", t.outer)
         self._write_position()
         add("});\n}" if t.rows == 1 else "}")
@@ -87,10 +89,7 @@ class LoopCode:
         t, add, outside = self._tiling, self._lines.append, set(self._done)
         if running:
             add(f"State{phase} state{phase}[{self._state_lanes}];")
-        trips = extent(t.inner) // (t.rows * t.splits)
-        unroll = SERIAL_ROW if t.rows == 1 and trips <= SERIAL_ROW else self._unroll(1)
-        sweep = f"sweep<{extent(t.inner)}, {t.rows * t.splits}, {unroll}>"
-        add(f"if (active) {sweep}(split * {t.rows} + row, [&](unsigned inner) INLINE {{")
+        self._open_sweep(backwards=t.splits > 1 and all(r.position is None for r in running))
         self._decode("inner", t.inner)
         roots = [*(r.operand for r in running), *(term for term, _ in stores)]
         self._compute(self._body.live(roots))
@@ -110,6 +109,17 @@ class LoopCode:
             add(f"if (!across_blocks<{t.columns}, {t.splits}>({meeting})) return;")
         elif running and t.rows > 1:
             add(f"across_block<{t.columns}, {t.rows}>(state{phase}, shared);")
+
+    def _open_sweep(self, *, backwards: bool) -> None:
+        """Opens a lambda in which `inner` is a position along the reduced axes."""
+        t = self._tiling
+        trips = extent(t.inner) // (t.rows * t.splits)
+        unroll = SERIAL_ROW if t.rows == 1 and trips <= SERIAL_ROW else self._unroll(1)
+        sweep = f"sweep<{extent(t.inner)}, {t.rows * t.splits}, {unroll}>"
+        self._lines.append(f"if (active) {sweep}(split * {t.rows} + row, [&](unsigned inner) INLINE {{")
+        if backwards:
+            # The end of a large operand is what its maker left in the cache, and its start is what the next loop wants.
+            self._lines.append(f"inner = {extent(t.inner) - 1}u - inner;")
 
     def _unroll(self, repeats: int) -> int:
         return max(

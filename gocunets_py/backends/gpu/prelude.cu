@@ -126,6 +126,13 @@ template <unsigned END, unsigned STEP, int UNROLL, class Body> DEVICE void sweep
     if (start < END % STEP) body(start + END / STEP * STEP);
 }
 
+// The same for TRIPS trips from below END. Blocks that take consecutive stretches go through memory in order, which the cache likes.
+template <unsigned END, unsigned STEP, unsigned TRIPS, int UNROLL, class Body> DEVICE void stretch(unsigned start, Body body) {
+  if (TRIPS == 1 || END % (STEP * TRIPS) == 0 || start + (TRIPS - 1) * STEP < END) return sweep<TRIPS * STEP, STEP, UNROLL>(start, body);
+#pragma unroll 1
+  for (; start < END; start += STEP) body(start);
+}
+
 // A block is teams of ROWS by COLUMNS threads, and each column of a team folds its rows: sixteen to one a round.
 template <unsigned COLUMNS, unsigned ROWS, unsigned LEFT, int N, class State> DEVICE void fold_rows(State* shared) {
   __syncthreads();

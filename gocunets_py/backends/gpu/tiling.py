@@ -29,6 +29,7 @@ class Tiling:
     rows: int
     splits: int
     groups: int  # blocks along the outer dimensions
+    trips: int = 1  # outer positions for each team
 
     @property
     def teams(self) -> int:
@@ -70,7 +71,8 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
         columns = -(-all_columns // -(-all_columns // THREADS))
         # An unrolled map may use all the registers that it is allowed, so one block too many would be a second wave.
         trips = max(1, min(TRIPS // row, math.ceil(1 / spare) if row == 1 else int(1 / spare)))
-        return Tiling(width, all_columns, outer, inner, columns, 1, 1, -(-positions // (THREADS // columns * trips)))
+        groups = -(-positions // (THREADS // columns * trips))
+        return Tiling(width, all_columns, outer, inner, columns, 1, 1, groups, trips)
 
     # Narrow teams leave the last block less to fold; wide ones read whole cache lines, which large operands need.
     large = all_columns * positions * row > 4 * TRIPS * resident * THREADS
