@@ -8,6 +8,7 @@ from ..errors import ConfigError
 from ..layers.parameter import Parameter
 from ..ops.elementwise import sqrt
 from ..ops.graph import Value
+from ..ops.markers import keep
 from .options import check_number
 from .schedules import Schedule
 from .update import OwnLoop, Step
@@ -93,7 +94,7 @@ class Adam(Optimizer):
         first, second = self.betas
         mean = step.carry("mean", lambda old: old * first + gradient * (1 - first))
         square = step.carry("square", lambda old: old * second + gradient * gradient * (1 - second))
-        size, boost = step.rate / step.warmed(first), 1 / sqrt(step.warmed(second))
+        size, boost = keep(step.rate / step.warmed(first)), keep(1 / sqrt(step.warmed(second)))
         return weight - size * mean / (sqrt(square) * boost + self.eps)
 
 

@@ -13,7 +13,7 @@ from ..ops.graph import Value
 from ..ops.markers import keep
 from ..planner.differentiate import gradients
 from ..planner.trace import Plan, Plans, Trace
-from ..tensor.dtypes import FLOAT16, FLOAT32, UINT32
+from ..tensor.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from ..tensor.volume import Volume
 from . import update
 from .augment import augmented
@@ -159,7 +159,8 @@ class Steps:
             self._write_scale(trace, scale, finite)
         skipped, slot, recent = (trace.read(counters[name]) for name in ("skipped", "slot", "recent"))
         trace.write(skipped, where(finite, skipped, skipped + 1))
-        trace.write(recent, where(positions(recent.shape, (0,)) == slot, result.mean, recent))
+        here = keep(cast(slot, INT32))  # read early, so that advancing it needs no launch of its own
+        trace.write(recent, where(positions(recent.shape, (0,)) == here, result.mean, recent))
         trace.write(slot, where(slot == RECENT_LOSSES - 1, 0, slot + 1))
         return finite
 

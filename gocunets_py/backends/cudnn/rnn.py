@@ -61,9 +61,10 @@ class CudnnRoutines:
         if stack.steps > MAX_STEPS:
             raise ShapeError(f"cuDNN takes at most {MAX_STEPS:,} time steps, not {stack.steps:,}. Cut the sequences.")
         self._backend, self.stack = backend, stack
-        # cuDNN has bfloat16 recurrences only on GPUs that compute in it.
-        self.dtype = FLOAT32 if dtype == BFLOAT16 and not backend.prefers_bfloat16 else dtype
-        persistent = self.dtype != FLOAT64 and stack.hidden <= _PERSISTENT_WIDTHS[stack.cell]
+        persistent = dtype != FLOAT64 and stack.hidden <= _PERSISTENT_WIDTHS[stack.cell]
+        # The persistent algorithm, and older GPUs, lack bfloat16. tf32 has its range, and three more bits.
+        self.dtype = FLOAT32 if dtype == BFLOAT16 and (persistent or not backend.prefers_bfloat16) else dtype
+        self._tf32 = backend.options.tf32 or dtype == BFLOAT16
         self._describe_operands()
         try:
             self._describe_recurrence(_PERSISTENT_SMALL if persistent else _STANDARD)
@@ -85,7 +86,7 @@ class CudnnRoutines:
     def _describe_recurrence(self, algorithm: int) -> None:
         stack, data = self.stack, _DATA_TYPES[self.dtype.name]
         math = _TENSOR_OP_MATH if self.dtype.itemsize == 2 else _DEFAULT_MATH
-        if self.dtype == FLOAT32 and not self._backend.options.tf32:
+        if self.dtype == FLOAT32 and not self._tf32:
             math = _FMA_MATH
         # The recurrence's descriptor points to this one, so it must live as long.
         self._no_dropout = _Descriptor("Dropout", self._handle(False), c_float(0), None, c_size_t(0), c_ulonglong(0))
