@@ -176,7 +176,7 @@ def test_a_block_of_conv_norm_relu_and_pool_takes_four_loops(dtype):
         case.output_with_gradients(max_pool(y, Pooling.over(y.shape, 2, None, 0, 1, False)), x, w, scale, shift)
 
     schedule = schedule_of(build)
-    assert kinds(schedule) == ["forward", "reduce", "reduce", "reduce", "map", "backward_weights", "backward_data"]
+    assert kinds(schedule) == ["forward", "reduce", "reduce", "reduce", "map", "backward_data", "backward_weights"]
     # Of the full-sized values, only the convolution's result and its gradient go to memory.
     written = [x for launch in schedule.launches for x in launch.writes]
     assert sum(x.size == 8 * 16 * 12 * 12 for x in written) == 2

@@ -89,7 +89,7 @@ def test_batch_norm_sums_ride_on_the_convolutions(backend, channels, size, monke
     assert sum(name.startswith("forward") for name in fused) == 3
     assert sum(name.startswith("backward_data") for name in fused) == 2
 
-    # Sums in another order flip a few roundings, each by 0.4% of one cell. One lost pixel in 1,200 would be 3% of a sum.
+    # Sums in another order flip a few roundings, by 0.4% of a cell. One lost pixel in 1,200 would be 3% of a sum.
     for key, expected in residual_pass(gn.Handler("reference"), channels, size).items():
         error = np.linalg.norm(got[key].astype(float) - expected.astype(float))
         assert error <= 0.01 * np.linalg.norm(expected.astype(float)), key

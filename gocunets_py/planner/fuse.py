@@ -64,7 +64,8 @@ def _group(order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Va
         elif value in storage.stored and not isinstance(value.op, Input):
             for job in _jobs(value, storage, value in replaces):
                 sources = (storage.recipes[value] if job.source is value else storage.use(job.source)).reads
-                large = [x for x in sources if x.size * NEGLIGIBLE >= value.size]
+                # A scalar that all parameters read is no reason to update them in one loop.
+                large = [x for x in sources if x.size * NEGLIGIBLE >= value.size and (x.size > 1 or value.size == 1)]
                 earliest = max((ready[x] for x in sources), default=0)
                 earliest = max(earliest, last_read[replaces[value]]) if value in replaces else earliest
                 for position in sorted({p for x in large for p in touching[x] if p >= earliest}):
