@@ -243,6 +243,6 @@ def test_a_training_step_compiles_for(monkeypatch, processor, instruction):
     tasks = case.trace.compile().executable.tasks
 
     sources = {stage.work for task in tasks for stage in stages_of(task)}
-    assert all(jit.object_code(source, processor, True) for source in [pool.source(), *sources])
+    assert all(jit.object_code(source, processor, True) for source in [pool.source(processor), *sources])
     product = next(stage.work for task in tasks if task.kernel.name == "winograd_4" for stage in task.kernel.stages)
     assert re.search(instruction, jit._target(processor, True).emit_assembly(llvm.parse_assembly(product)))

@@ -133,9 +133,9 @@ class LoopCode:
 
     def _each_position(self, code: Code, spans: list[Span], terms: list[int]) -> Iterator[tuple[Scope, Int]]:
         strides = [math.prod(self._positions[axis + 1 :]) for axis in range(len(spans))]
-        kept = self._kept
+        kept, spans = list(self._kept), list(spans)
         if self._hoists_from_lane():
-            kept, spans, strides = ([*items[:-2], items[-1], items[-2]] for items in (kept, spans, strides))
+            kept[-2:], spans[-2:], strides[-2:] = kept[:-3:-1], spans[:-3:-1], strides[:-3:-1]
         for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), kept, spans):
             yield scope, dot(indices, strides) if self._sweeps.count > 1 else 0
 

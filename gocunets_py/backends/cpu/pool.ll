@@ -17,6 +17,8 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.aarch64.isb(i32)
 
 define void @prepare(ptr %pool, i64 %threads) nounwind {
   %threads.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
@@ -96,7 +98,7 @@ done:
   ret void
 }
 
-; Whether a counter came to differ from `old` within a few hundred microseconds. It lets other threads run meanwhile.
+; Whether a counter came to differ from `old` within about 200 microseconds. It lets other threads run meanwhile.
 define private i1 @changes(ptr %counter, i64 %old) nounwind {
 entry:
   br label %look
@@ -104,12 +106,13 @@ look:
   %turn = phi i64 [1, %entry], [%next, %spin], [%next, %yield]
   %now = load atomic i64, ptr %counter monotonic, align 8
   %changed = icmp ne i64 %now, %old
-  %late = icmp eq i64 %turn, 262144
+  %late = icmp eq i64 %turn, 8192
   %over = or i1 %changed, %late
   br i1 %over, label %done, label %spin
 spin:
+  ; RELAX
   %next = add i64 %turn, 1
-  %phase = and i64 %turn, 4095
+  %phase = and i64 %turn, 127
   %polite = icmp eq i64 %phase, 0
   br i1 %polite, label %yield, label %look
 yield:

@@ -13,16 +13,21 @@ from . import jit
 from .machine import Processor
 
 _ARGUMENTS = {"prepare": 2, "stop": 1, "work": 2, "run": 4}
+# A spinning thread must leave the core to its sibling.
+_RELAX = {"x86": "call void @llvm.x86.sse2.pause()"} | dict.fromkeys(
+    ["aar", "arm"], "call void @llvm.aarch64.isb(i32 15)"
+)
 _STATE_WORDS = 80  # the size of %Pool
 
 
-def source() -> str:
-    return resources.files(__package__).joinpath("pool.ll").read_text("utf-8")
+def source(processor: Processor) -> str:
+    text = resources.files(__package__).joinpath("pool.ll").read_text("utf-8")
+    return text.replace("; RELAX", _RELAX.get(processor.triple[:3], ""))
 
 
 @functools.cache
 def _native(processor: Processor) -> dict[str, Any]:
-    library = jit.load(source(), processor, True, tuple(_ARGUMENTS))
+    library = jit.load(source(processor), processor, True, tuple(_ARGUMENTS))
     functions = {name: ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n)(library[name]) for name, n in _ARGUMENTS.items()}
     return functions | {"library": library}
 
