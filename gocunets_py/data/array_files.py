@@ -1,52 +1,75 @@
-"""Files that hold one array behind a short header: IDX and npy, gzipped or not, all told apart by content."""
+"""Files that hold one array behind a short header: IDX and npy, gzipped, zipped or plain, told apart by content."""
 
+import contextlib
 import gzip
 import io
 import math
 import os
 import struct
 import tokenize
+import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gocunets_py.errors import DataError
+from ..errors import DataError
+from . import storage
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _NPY_MAGIC = b"\x93NUM"
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_MAX_GZIP_RATIO = 1032  # Deflate cannot do better.
+_MAX_DEFLATE_RATIO = 1032
 _MAX_RANK = 8
-_CHUNK_BYTES = 1 << 22
+_MAX_NPY_HEADER = 10_000  # NumPy's own limit, which it applies only after reading that much
 
 # Shape, whether the elements are in Fortran order, and dtype: the order in which NumPy gives them.
 _Header = tuple[tuple[int, ...], bool, np.dtype]
 
 
-def read_array(path: Path) -> np.ndarray:
-    """The array in an IDX or npy file, in native byte order. Any fault is a `DataError` that names the file."""
+def read_array(path: Path, *, text: bool = False) -> np.ndarray:
+    """The array in an IDX or npy file, in native byte order. `text` allows strings. A large one is a memory map."""
+    with reading(f"'{path}'"), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if file.peek(2).startswith(_GZIP_MAGIC):
+            with gzip.GzipFile(fileobj=file) as unzipped:
+                return _read(unzipped, size * _MAX_DEFLATE_RATIO, text)
+        return _read(file, size, text)
+
+
+def read_member(path: Path, name: str, origin: str, *, text: bool = False) -> np.ndarray:
+    """The same for one array of an npz file."""
+    with reading(origin), zipfile.ZipFile(path) as archive:
+        member = archive.getinfo(name)
+        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise DataError("it is encrypted, or compressed in a way that NumPy does not write.")
+        with archive.open(member) as stream:
+            return _read(stream, min(member.file_size, path.stat().st_size * _MAX_DEFLATE_RATIO), text)
+
+
+@contextlib.contextmanager
+def reading(origin: str) -> Iterator[None]:
+    """Makes any fault a `DataError` that names the file."""
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if file.peek(2).startswith(_GZIP_MAGIC):
-                with gzip.GzipFile(fileobj=file) as unzipped:
-                    return _read(unzipped, size * _MAX_GZIP_RATIO)
-            return _read(file, size)
+        yield
     except DataError as error:
-        raise DataError(f"Cannot read '{path}': {error}") from None
+        raise DataError(f"Cannot read {origin}: {error}") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise DataError(f"Cannot read '{path}': its gzip data is truncated or corrupt ({error}).") from error
+        raise DataError(f"Cannot read {origin}: its zip or gzip data is truncated or corrupt ({error}).") from error
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+        raise DataError(f"Cannot read {origin}: it is truncated or corrupt, or no npz file ({error}).") from error
     except OSError as error:
-        raise DataError(f"Cannot read '{path}': {error.strerror}.") from error
+        raise DataError(f"Cannot read {origin}: {error.strerror}.") from error
     except MemoryError:
-        raise DataError(f"Cannot read '{path}': its array does not fit the memory left to this process.") from None
+        raise DataError(f"Cannot read {origin}: its array does not fit the memory left to this process.") from None
 
 
-def _read(stream: io.BufferedIOBase, most_bytes: int) -> np.ndarray:
+def _read(stream: Any, most_bytes: int, text: bool) -> np.ndarray:
     magic = stream.read(4)
     if magic == _NPY_MAGIC:
-        shape, fortran_order, dtype = _npy_header(stream)
+        shape, fortran_order, dtype = _npy_header(stream, text)
     elif len(magic) == 4 and magic[:2] == b"\0\0" and magic[2] in _IDX_DTYPES:
         shape, fortran_order, dtype = _idx_header(stream, element_type=magic[2], rank=magic[3])
     else:
@@ -58,25 +81,27 @@ def _read(stream: io.BufferedIOBase, most_bytes: int) -> np.ndarray:
         raise DataError(f"its array has {len(shape)} axes, but needs 1 to {_MAX_RANK}.")
     if min(shape) < 1:
         raise DataError(f"it holds no samples: its shape is {shape}.")
-    needed = math.prod(shape) * dtype.itemsize
+    needed, order = math.prod(shape) * dtype.itemsize, "F" if fortran_order else "C"
+    whole = isinstance(stream, io.BufferedReader) and stream.tell() + needed == most_bytes and dtype.isnative
     claim = f"its header names {shape} of {dtype.name}, which is {needed:,} bytes"
-    if needed > _host_memory():
-        raise DataError(f"{claim}, but this machine's memory is {_host_memory():,} bytes.")
+    if needed > storage.host_memory() and not (whole and magic == _NPY_MAGIC):
+        raise DataError(f"{claim}, but the limit is this machine's memory, {storage.host_memory():,} bytes.")
     if needed > most_bytes:
         raise DataError(f"{claim}, more than the file can hold. It is truncated or corrupt.")
+    if whole and needed > storage.MAX_IN_MEMORY:
+        return np.memmap(stream, dtype, "r", stream.tell(), shape, order)  # type: ignore[call-overload]
 
-    # The buffer grows with what really arrives, so a false header behind gzip reserves nothing.
-    data = bytearray()
-    while chunk := stream.read(min(_CHUNK_BYTES, needed - len(data))):
-        data += chunk
-    if len(data) < needed:
-        raise DataError(f"{claim}, but only {len(data):,} follow. It is truncated.")
-    if stream.read(1):  # Reaching the end is also what makes gzip check its CRC.
-        raise DataError(f"{claim}, but more follow. It is corrupt, or is several files joined.")
-    elements = np.frombuffer(data, dtype)
-    if not dtype.isnative:
-        elements = elements.byteswap(inplace=True).view(dtype.newbyteorder("="))
-    return elements.reshape(shape, order="F" if fortran_order else "C")
+    def chunks() -> Iterator[np.ndarray]:
+        """Only what really arrives takes room, so a false header behind compression reserves nothing."""
+        step = max(1, storage.PIECE_BYTES // dtype.itemsize) * dtype.itemsize
+        for start in range(0, needed, step):
+            if len(chunk := stream.read(min(step, needed - start))) < min(step, needed - start):
+                raise DataError(f"{claim}, but only {start + len(chunk):,} follow. It is truncated.")
+            yield np.frombuffer(chunk, dtype)
+        if stream.read(1):  # Reaching the end is also what makes gzip and zip check their CRC.
+            raise DataError(f"{claim}, but more follow. It is corrupt, or is several files joined.")
+
+    return storage.collect(chunks(), dtype.newbyteorder("=")).reshape(shape, order=order)  # type: ignore[call-overload]
 
 
 def _idx_header(stream: io.BufferedIOBase, element_type: int, rank: int) -> _Header:
@@ -86,21 +111,19 @@ def _idx_header(stream: io.BufferedIOBase, element_type: int, rank: int) -> _Hea
     return struct.unpack(f">{rank}I", sizes), False, np.dtype(_IDX_DTYPES[element_type])
 
 
-def _npy_header(stream: io.BufferedIOBase) -> _Header:
-    stream.seek(0)
+def _npy_header(stream: io.BufferedIOBase, text: bool) -> _Header:
+    first_version = stream.read(4) == b"PY\1\0"
+    length = stream.read(2 if first_version else 4)
+    header = io.BytesIO(length + stream.read(min(int.from_bytes(length, "little"), _MAX_NPY_HEADER)))
     try:
-        if np.lib.format.read_magic(stream) == (1, 0):
-            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
-        else:
-            shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(stream)
+        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(header)
     except (ValueError, TypeError, IndexError, SyntaxError, RecursionError, tokenize.TokenError) as error:
         raise DataError("its npy header is truncated or corrupt.") from error
     if dtype.hasobject:
-        raise DataError("it holds pickled Python objects, which are never loaded. Save one numeric array.")
-    if dtype.kind not in "biuf":
+        raise DataError(
+            "it holds pickled Python objects, which are never loaded. Save numbers, or labels as astype(str)."
+        )
+    if dtype.kind not in ("biufSU" if text else "biuf") or not dtype.itemsize or dtype.char == "g":
         raise DataError(f"it must hold real numbers, but its dtype is {dtype}.")
     return tuple(map(int, shape)), fortran_order, dtype
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,6 +1,5 @@
 """Samples and their targets, held as NumPy arrays."""
 
-import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -11,8 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..errors import ConfigError, DataError
 from .preprocess import Preprocess, as_preprocess
-
-_ELEMENTS_CHECKED_AT_ONCE = 1 << 20
+from .storage import pieces, select
 
 
 class Dataset:
@@ -65,7 +63,10 @@ class Dataset:
         picks = (np.arange(count) * total + random.integers(total)) // count
         held_out = np.zeros(total, bool)
         held_out[order[picks]] = True
-        return Dataset(*self[~held_out], self.classes), Dataset(*self[held_out], self.classes)
+        return self._subset(~held_out), self._subset(held_out)
+
+    def _subset(self, chosen: np.ndarray) -> "Dataset":
+        return Dataset(select(self.x, chosen), select(self.y, chosen), self.classes, preprocess=self.preprocess)
 
 
 def as_classes(names: Any) -> list[str] | None:
@@ -88,10 +89,7 @@ def require_finite(array: np.ndarray, what: str) -> None:
     """Raise `DataError`, naming `what` and the first sample at fault, if `array` holds NaN or an infinity."""
     if array.dtype.kind in "biu" or array.size == 0:
         return
-    array = np.atleast_1d(array)
-    step = max(1, _ELEMENTS_CHECKED_AT_ONCE // math.prod(array.shape[1:]))
-    for start in range(0, len(array), step):
-        chunk = array[start : start + step]
+    for start, chunk in pieces(np.atleast_1d(array)):
         finite = np.isfinite(chunk)
         if not finite.all():
             first = np.unravel_index(finite.argmin(), finite.shape)

@@ -5,8 +5,8 @@ import hashlib
 import zlib
 from pathlib import Path
 
-from gocunets_py.errors import DataError
-from gocunets_py.files import write_atomically
+from ..errors import DataError
+from ..files import write_atomically
 
 _TIMEOUT_SECONDS = 30.0
 _CHUNK_BYTES = 1 << 16

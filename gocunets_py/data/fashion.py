@@ -5,11 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from gocunets_py.data.array_files import read_array
-from gocunets_py.data.dataset import Dataset
-from gocunets_py.data.download import fetch_unzipped
-from gocunets_py.errors import DataError
-from gocunets_py.files import cache_folder
+from ..errors import DataError
+from ..files import cache_folder
+from ..tensor.layout import Shape
+from .array_files import read_array
+from .download import fetch_unzipped
+from .preprocess import Preprocess
+from .samples import arrange
+from .source import Samples
+from .targets import Targets
 
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
@@ -24,20 +28,27 @@ _FILES = {
 }
 
 
-def full(part: str) -> Dataset:
-    """The "train" or "test" part, from Debian's copy if it is installed, else downloaded once."""
-    stem = "train" if part == "train" else "t10k"
-    return _dataset(read_array(_file(f"{stem}-images-idx3-ubyte")), read_array(_file(f"{stem}-labels-idx1-ubyte")))
+class FashionMnist:
+    """All of it, from Debian's copy or else downloaded once; or a balanced sample of 6,000 and 1,000 images."""
 
+    parts = ("train", "test")
 
-def sample(part: str) -> Dataset:
-    """6,000 "train" or 1,000 "test" images, with every class equally often."""
-    with (resources.files(__package__) / "fashion_mnist_sample.npz").open("rb") as file, np.load(file) as arrays:
-        return _dataset(arrays[f"x_{part}"], arrays[f"y_{part}"])
+    def __init__(self, *, sample: bool) -> None:
+        self._sample = sample
 
+    def targets(self, part: str) -> Targets:
+        return Targets(self._read(part, "y", "labels-idx1"), f"Fashion-MNIST's {part} part", names=list(CLASSES))
 
-def _dataset(images: np.ndarray, labels: np.ndarray) -> Dataset:
-    return Dataset(images[:, None], labels.astype(np.int64), CLASSES)
+    def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
+        return Samples(
+            *arrange(self._read(part, "x", "images-idx3"), f"Fashion-MNIST's {part} part", shape, preprocess)
+        )
+
+    def _read(self, part: str, letter: str, role: str) -> np.ndarray:
+        if not self._sample:
+            return read_array(_file(f"{'train' if part == 'train' else 't10k'}-{role}-ubyte"))
+        with (resources.files(__package__) / "fashion_mnist_sample.npz").open("rb") as file, np.load(file) as arrays:
+            return arrays[f"{letter}_{part}"]
 
 
 def _file(name: str) -> Path:

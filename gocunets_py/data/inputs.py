@@ -2,44 +2,75 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from gocunets_py.data.array_files import read_array
-from gocunets_py.data.dataset import require_finite
-from gocunets_py.data.idx_folder import IdxFolder
-from gocunets_py.errors import DataError
+from ..errors import DataError
+from ..tensor.layout import Shape
+from . import array_sets
+from .array_files import read_array
+from .csv_file import CsvFile, is_csv
+from .image_files import choose_target, is_image, read_images, walk
+from .preprocess import Preprocess
+from .samples import arrange, in_shape
 
 
-def read_inputs(path: str | os.PathLike[str], input_shape: Sequence[int]) -> np.ndarray:
-    """Read an IDX or npy file, or an IDX folder's test part (else its training part), as `(N, *input_shape)`.
+class Inputs(NamedTuple):
+    x: np.ndarray
+    names: Iterable[str]  # an image's path, or `file[row]`
 
-    The file may have its channels first or last, and may leave out a single channel's axis or a single sample's.
+
+def read_inputs(
+    paths: Iterable[str | os.PathLike[str]],
+    shape: Shape,
+    preprocess: Preprocess | None = None,
+    *,
+    label: str | None = None,
+    skip: bool = False,
+) -> Iterator[Inputs]:
+    """Samples in order: one lot for each file of arrays, and one for each run of images and their folders.
+
+    With `skip`, up to 1% of the images may be unreadable.
     """
-    file = Path(path)
-    if os.path.isdir(file):
-        folder = IdxFolder(file)
-        file = folder.file("test" if folder.has("test") else "train", "images")
-    inputs = np.ascontiguousarray(_fit(read_array(file), tuple(input_shape), file))
-    require_finite(inputs, f"'{file}'")
-    return inputs
+    sources = [source for path in paths for source in _sources(os.fspath(path))]
+    for are_images, run in groupby(sources, lambda source: is_image(source) and not os.path.isdir(source)):
+        files = list(run)
+        if are_images:
+            x, kept = read_images(files, choose_target(files, shape, preprocess), skip=skip)
+            yield Inputs(x, [files[number] for number in kept])
+            continue
+        for file in files:
+            x = _read_rows(Path(file), shape, preprocess, label)
+            yield Inputs(x, map("{}[{}]".format, [file] * len(x), range(len(x))))
 
 
-def _fit(array: np.ndarray, input_shape: tuple[int, ...], file: Path) -> np.ndarray:
-    channels, *spatial = input_shape
-    for batch in (array, array[None]):
-        first, last = batch.shape[1:] == input_shape, batch.shape[1:] == (*spatial, channels)
-        if first and last and channels > 1 and math.prod(spatial) > 1:
-            raise DataError(
-                f"The shape of '{file}', {array.shape}, is ambiguous for a model that takes {input_shape}: "
-                "its channels could be first or last. Give predict an array with its channels first."
-            )
-        if first:
-            return batch
-        if last:
-            return np.moveaxis(batch, -1, 1)
-        if channels == 1 and batch.shape[1:] == tuple(spatial):
-            return batch[:, None]
-    raise DataError(f"'{file}' holds an array of shape {array.shape}, but the model takes samples of {input_shape}.")
+def _sources(path: str) -> list[str]:
+    if not os.path.isdir(path) or array_sets.open_folder(Path(path)):
+        return [path]
+    if not (images := list(walk(path))):
+        raise DataError(f"'{path}' holds no images, and no IDX files.")
+    return images
+
+
+def _read_rows(path: Path, shape: Shape, preprocess: Preprocess | None, label: str | None) -> np.ndarray:
+    arrays = array_sets.open_folder(path) if path.is_dir() else None
+    if arrays is None and is_csv(path):
+        return CsvFile(path, label).unlabelled(shape, preprocess)
+    if arrays is None and path.suffix.lower() == ".npz":
+        arrays = array_sets.open_npz(path)
+    if arrays:
+        stored, origin = arrays.read(next(part for part in ("test", "val", "train") if part in arrays.parts), "images")
+    else:
+        stored, origin = read_array(path), f"'{path}'"
+    if in_shape(stored, shape) is None and in_shape(stored[None], shape) is not None:
+        stored = stored[None]
+    if stored.shape[1:] == shape == (*shape[1:], shape[0]) and math.prod(shape) > shape[0] > 1:
+        raise DataError(
+            f"The shape of {origin}, {stored.shape}, is ambiguous for a model that takes {shape}: "
+            "its channels could be first or last. Give predict an array with its channels first."
+        )
+    return arrange(stored, origin, shape, preprocess)[0]

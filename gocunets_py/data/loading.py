@@ -1,44 +1,65 @@
 """From a path or a name to a data set."""
 
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gocunets_py.data import fashion
-from gocunets_py.data.dataset import Dataset
-from gocunets_py.data.idx_folder import IdxFolder
-from gocunets_py.errors import ConfigError, DataError
+from ..errors import ConfigError, DataError
+from ..tensor.layout import Shape, as_shape
+from . import array_sets
+from .class_folders import ClassFolders
+from .csv_file import CsvFile, is_csv
+from .dataset import Dataset, as_classes
+from .fashion import FashionMnist
+from .preprocess import Preprocess, as_preprocess
+from .source import Source
+from .targets import encode
 
-_NAMED = {"fashion-mnist": fashion.full, "fashion-mnist-sample": fashion.sample}
+PARTS = ("train", "val", "test")
+_NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
 
 
-def load(path: str | os.PathLike[str], *, part: str = "train", classes: Iterable[str] | None = None) -> Dataset:
-    """Read one part of a data set.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    part: str = "train",
+    preprocess: Preprocess | None = None,
+    classes: Iterable[str] | None = None,
+    shape: Sequence[int] | None = None,
+    label: str | int | None = None,
+) -> Dataset:
+    """Read one part of a data set, in its stored order. Every part takes its classes and size from the training part.
 
     Args:
-        path: A folder of IDX files, or the string "fashion-mnist" or "fashion-mnist-sample".
-        part: "train" or "test".
-        classes: A model's class names, in label order, to use in place of the data's own.
+        path: A folder with a folder of images for each class; a CSV or npz file; a folder of IDX or npy files; or the
+            string "fashion-mnist" or "fashion-mnist-sample".
+        part: "train", "val" or "test". Data with no parts is all "train".
+        preprocess: How to read it: the images' size above all. For a trained network, give `net.preprocess`.
+        classes: A network's class names, for the labels to index in place of the data's own.
+        shape: One sample's, channels first, where the file does not tell.
+        label: A CSV's label column: its name, its number counting from 1, "first" or "last".
+
+    >>> train = load("photos", preprocess=Preprocess(64))
     """
-    _check_part(part)
-    data = _NAMED[path](part) if isinstance(path, str) and path in _NAMED else _open(path).dataset(part)
-    if classes is None:
-        return data
-    data = Dataset(data.x, data.y, classes)
-    count = len(data.classes or ())
-    if data.y.max() >= count:
-        first = (data.y >= count).argmax()
-        raise DataError(
-            f"Sample {first} (counting from 0) of the {part} part of '{path}' has the label {data.y[first]}, "
-            f"but there are only {count} classes. Was the model trained on other data?"
-        )
-    return data
-
-
-def has_part(path: str | os.PathLike[str], part: str) -> bool:
-    """Whether the data set at `path` has that part. It reads and downloads no data."""
-    _check_part(part)
-    return (isinstance(path, str) and path in _NAMED) or _open(path).has(part)
+    if part not in PARTS:
+        raise ConfigError(f"part must be 'train', 'val' or 'test', but is {part!r}.")
+    classes, preprocess, wanted = as_classes(classes), as_preprocess(preprocess), _sample_shape(shape)
+    source = open_source(path, label)
+    if part == "test" and "test" not in source.parts and "val" in source.parts:
+        warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
+        part = "val"
+    if part not in source.parts:
+        present = " and ".join(name for name in PARTS if name in source.parts)
+        raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
+    if not classes and part != "train" and "train" in source.parts:
+        classes = encode(source.targets("train"), None)[1]
+    targets = source.targets(part)
+    y, classes = encode(targets, classes)  # before the samples, which may take minutes
+    x, preprocess, kept = source.samples(part, wanted, preprocess)
+    if kept is None and len(x) != len(y):
+        raise DataError(f"{targets.origin} holds {len(y):,} labels, but there are {len(x):,} samples.")
+    return Dataset(x, y if kept is None else y[kept], classes, preprocess=preprocess)
 
 
 def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
@@ -47,20 +68,36 @@ def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
     It comes from Debian's package if that is installed, and is otherwise downloaded once into the user's cache.
     With `sample`, it is the 6,000 and 1,000 images that ship with this package.
     """
-    read = fashion.sample if sample else fashion.full
-    return read("train"), read("test")
+    name = "fashion-mnist-sample" if sample else "fashion-mnist"
+    return load(name), load(name, part="test")
 
 
-def _check_part(part: str) -> None:
-    if part not in ("train", "test"):
-        raise ConfigError(f"part must be 'train' or 'test', but is {part!r}.")
-
-
-def _open(path: str | os.PathLike[str]) -> IdxFolder:
+def open_source(path: str | os.PathLike[str], label: str | int | None = None) -> Source:
     if not isinstance(path, str | os.PathLike):
         problem = f"A {type(path).__name__} is not a path"
+    elif not os.path.exists(path) and not (isinstance(path, str) and path in _NAMED):
+        problem = f"'{path}' does not exist"
+    elif os.path.isfile(path) and is_csv(path):
+        return CsvFile(Path(path), label)
+    elif label is not None:
+        raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
+    elif isinstance(path, str) and path in _NAMED:
+        return _NAMED[path]
     elif os.path.isdir(path):
-        return IdxFolder(Path(path))
+        return array_sets.open_folder(Path(path)) or ClassFolders(os.fspath(path))
+    elif Path(path).suffix.lower() == ".npz":
+        return array_sets.open_npz(Path(path))
+    elif Path(path).suffix.lower() in (".xls", ".xlsx", ".ods"):
+        raise DataError(f"'{path}' is a workbook. Save its sheet as CSV.")
     else:
-        problem = f"'{path}' {'is not a folder' if os.path.exists(path) else 'does not exist'}"
-    raise DataError(f"{problem}. Data is read from a folder of IDX files, or by name: {' or '.join(_NAMED)}.")
+        problem = f"'{path}' is not a data set"
+    raise DataError(
+        f"{problem}. Data is a folder with a folder of images for each class, a .csv or .npz file, a folder of IDX "
+        f"files or of x.npy and y.npy, or a name: {' or '.join(_NAMED)}. Pickles are never loaded."
+    )
+
+
+def _sample_shape(shape: Sequence[int] | None) -> Shape | None:
+    if shape is not None and (not as_shape(shape) or 0 in as_shape(shape)):
+        raise ConfigError(f"shape must be one sample's, such as (3, 32, 32), not {shape!r}.")
+    return None if shape is None else as_shape(shape)

@@ -105,6 +105,6 @@ def _size(size: Any) -> tuple[int, int]:
 
 def _per_channel(name: str, given: Any) -> tuple[float, ...]:
     numbers = _items(given)
-    finite = all(isinstance(number, Real) and abs(number) < 1e30 for number in numbers)
+    finite = all(isinstance(number, Real) and not number < -1e30 and number <= 1e30 for number in numbers)
     _require(finite and bool(numbers), name, given, "a finite number, or one for each channel")
     return tuple(map(float, numbers))

@@ -9,6 +9,8 @@ import numpy as np
 from ..backends.handler import whole_number
 from ..data.dataset import Dataset
 from ..data.inputs import read_inputs
+from ..data.preprocess import Preprocess
+from ..data.storage import release
 from ..errors import ConfigError, DataError, ShapeError
 from ..layers.context import Sketch
 from ..layers.node import Node
@@ -49,8 +51,9 @@ class _Batch:
 def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
     if output not in ("raw", "probabilities", "labels"):
         raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
-    graph = net._graph
-    arrays = [_samples(each, node) for each, node in zip(each_input(graph, x), graph.inputs)]
+    graph, given = net._graph, each_input(net._graph, x)
+    preprocesses = [graph.preprocess] + [None] * (len(given) - 1)
+    arrays = [_samples(*each) for each in zip(given, graph.inputs, preprocesses)]
     check_batches(graph.inputs, arrays, any_size=True)
     sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
     size = sizing.batch if batch_size is None else whole_number("batch_size", batch_size, 1)
@@ -64,24 +67,23 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
         with net.handler._turn():
             key = (settings, *[(x.shape, x.dtype) for x in batch])
             parts.append(net._predictors.get(key, lambda: _Batch(net, batch)).run(batch))  # noqa: B023
+        for array in arrays:
+            release(array)
     results = parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
     return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
 
 
-def _samples(x: Any, node: Node) -> np.ndarray:
+def _samples(x: Any, node: Node, preprocess: Preprocess | None) -> np.ndarray:
     if isinstance(x, Dataset):
         return x.x
     if isinstance(x, Volume):
         return x.to_numpy()
-    if isinstance(x, str | os.PathLike):
-        return read_inputs(x, node.shape)
-    if isinstance(x, list | tuple) and x and all(isinstance(path, str | os.PathLike) for path in x):
-        parts = [read_inputs(path, node.shape) for path in x]
-        if len({part.dtype for part in parts}) > 1:
-            raise DataError(
-                f"The files hold different types, {sorted({p.dtype.name for p in parts})}. Predict each alone."
-            )
-        return np.concatenate(parts)
+    paths = x if isinstance(x, list | tuple) else [x]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        parts = [lot.x for lot in read_inputs(paths, node.shape, preprocess)]
+        if len(kinds := sorted({f"{part.dtype} {part.shape[1:]}" for part in parts})) > 1:
+            raise DataError(f"The files hold different kinds of sample: {', '.join(kinds)}. Predict each alone.")
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
     return x if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.dtype.isnative else as_samples(x)
 
 

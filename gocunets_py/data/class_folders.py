@@ -1,0 +1,73 @@
+"""A folder of images for each class, directly or under `train`, `val` and `test`."""
+
+import dataclasses
+import os
+import warnings
+
+from ..errors import DataError
+from ..tensor.layout import Shape
+from .image_files import choose_target, entries, read_images, walk
+from .preprocess import Preprocess
+from .source import PART_NAMES, Samples
+from .targets import Targets, listed
+
+
+class ClassFolders:
+    def __init__(self, root: str) -> None:
+        self.parts = _find_parts(root)
+        self._listings: dict[str, tuple[list[str], list[str]]] = {}
+        if not self.parts:
+            raise DataError(
+                f"'{root}' holds no IDX files, no x.npy and y.npy, and no folders of images. Images go in one folder "
+                "for each class, such as cat/a.jpg. A CSV or npz file is given by its own path."
+            )
+
+    def targets(self, part: str) -> Targets:
+        paths, names = self._listing(part)
+        folder = self.parts[part]
+        return Targets(names, f"'{folder}'", lambda sample: f"The image '{os.path.relpath(paths[sample], folder)}'")
+
+    def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
+        # The training part decides what is left open, so that all parts agree.
+        target = choose_target(self._listing("train" if "train" in self.parts else part)[0], shape, preprocess)
+        x, kept = read_images(self._listing(part)[0], target, skip=True)
+        return Samples(x, dataclasses.replace(preprocess or Preprocess(), size=target[1:3]), kept)
+
+    def _listing(self, part: str) -> tuple[list[str], list[str]]:
+        """The images, and each one's class."""
+        if part not in self._listings:
+            folders, loose = entries(self.parts[part])
+            images = {os.path.basename(folder): list(walk(folder)) for folder in folders}
+            if loose:
+                warnings.warn(
+                    f"Left out {len(loose):,} image(s) that are in no class's folder: {listed(loose)}.", stacklevel=4
+                )
+            if empty := [name for name, paths in images.items() if not paths]:
+                warnings.warn(
+                    f"Left out folders of '{self.parts[part]}' with no images: {listed(empty)}.", stacklevel=4
+                )
+            names = [name for name, paths in images.items() for _ in paths]
+            self._listings[part] = [path for paths in images.values() for path in paths], names
+        return self._listings[part]
+
+
+def _holds_classes(folder: str) -> bool:
+    return any(any(walk(inner)) for inner in entries(folder)[0])
+
+
+def _find_parts(root: str) -> dict[str, str]:
+    folders = [folder for folder in entries(root)[0] if any(walk(folder))]
+    parts: dict[str, str] = {}
+    for folder in folders:
+        # A folder called train that holds images itself is a class, as among buses and cars.
+        if (part := PART_NAMES.get(os.path.basename(folder).lower())) and _holds_classes(folder):
+            if parts.setdefault(part, folder) != folder:
+                raise DataError(f"Both '{parts[part]}' and '{folder}' could be the {part} part. Rename one.")
+    others = [folder for folder in folders if os.path.basename(folder).lower() not in PART_NAMES]
+    if parts and not (others and "train" in parts and entries(parts["train"])[1]):
+        return parts
+    if len(folders) > 1 and not others:
+        raise DataError(f"'{folders[0]}' holds images with no class. Put them in one folder for each class.")
+    if len(folders) == 1 and not entries(folders[0])[1]:
+        return _find_parts(folders[0])  # unzipping often adds a level
+    return {"train": root} if folders else {}

@@ -1,0 +1,196 @@
+"""A CSV file with a row for each sample: numbers, and a label."""
+
+import functools
+import itertools
+import math
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import ConfigError, DataError
+from ..tensor.layout import Shape
+from .csv_numbers import decimal_mark, is_number, parse
+from .csv_table import LABEL_NAMES, Table, plain_name
+from .preprocess import Preprocess
+from .samples import arrange
+from .source import Samples
+from .storage import collect
+from .targets import Targets, listed
+
+_MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
+_LARGEST = float(np.finfo(np.float32).max)
+_ROWS_TO_FIND_LABELS = 2000
+
+
+def is_csv(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (".csv", ".tsv", ".txt")
+
+
+class _Contents(NamedTuple):
+    x: np.ndarray
+    labels: list[str]
+    lines: list[int]
+    mark: str
+
+
+class _CommaInNumber(Exception):
+    pass
+
+
+class CsvFile:
+    parts = ("train",)
+
+    def __init__(self, path: Path, label: str | int | None) -> None:
+        self._label = None if label is None else str(label)
+        self._table = Table(path, self._label)
+
+    def targets(self, part: str) -> Targets:
+        _, labels, lines, mark = self._labelled
+        counts = Counter(labels)
+        targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}")
+        if missing := [label for label in counts if label in _MISSING]:
+            raise targets.fault(labels.index(missing[0]), f"has no label: its cell is {missing[0]!r}.")
+        numbers = {label: parse(label, mark) for label in counts}
+        if not (words := [label for label, number in numbers.items() if number is None]):
+            return targets._replace(values=np.array([numbers[label] for label in labels]))
+        # Digits and letters may be classes together, but a rare word among numbers is a slip.
+        if all(counts[word] == 1 for word in words) and 2 * len(words) < len(labels):
+            raise targets.fault(labels.index(words[0]), f"has the label {words[0][:40]!r}, but the others are numbers.")
+        return targets
+
+    def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
+        return Samples(*arrange(self._labelled.x, self._table.origin, shape, preprocess, untyped=True))
+
+    def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
+        """The samples, whether or not the file has a label column."""
+        table, count = self._table, len(self._table.columns)
+        label = self._named_label()
+        resizable = preprocess and preprocess.size and math.isqrt((count - 1) // shape[0]) ** 2 * shape[0] == count - 1
+        if label is None and count != math.prod(shape) and (count == math.prod(shape) + 1 or resizable):
+            label = self._label_at_an_end()
+        elif not self._label and count == math.prod(shape) and table.names and label is not None:
+            label = None if plain_name(table.names[label]) == "y" else label  # a coordinate, more likely
+        return arrange(self._read(label).x, table.origin, shape, preprocess, untyped=True)[0]
+
+    @functools.cached_property
+    def _labelled(self) -> _Contents:
+        if len(self._table.columns) < 2:
+            raise DataError(f"{self._table.origin} has one column, but needs a label and at least one number a row.")
+        label = self._named_label()
+        return self._read(self._label_at_an_end() if label is None else label)
+
+    # ---- Which column holds the labels
+
+    def _named_label(self) -> int | None:
+        table, asked = self._table, self._label
+        names = {column: plain_name(table.names[column]) for column in table.columns} if table.names else {}
+        for wanted in LABEL_NAMES if asked is None else [plain_name(asked)]:
+            if len(found := [column for column, name in names.items() if name == wanted]) > 1:
+                raise DataError(f"{table.origin} has {len(found)} columns called {wanted!r}. Give --label a number.")
+            if found:
+                return found[0]
+        if asked is None:
+            return None
+        places = {str(column + 1): column for column in table.columns} | {
+            "first": table.columns[0],
+            "last": table.columns[-1],
+        }
+        if plain_name(asked) not in places:
+            known = f"Its columns are {listed(table.names)}" if table.names else "It has no header"
+            raise ConfigError(
+                f"{table.origin} has no column {asked!r}. {known}. "
+                "The label's is given by its name, by its number counting from 1, or as first or last."
+            )
+        return places[plain_name(asked)]
+
+    def _label_at_an_end(self) -> int:
+        table = self._table
+        ends = table.columns[0], table.columns[-1]
+        rows = [
+            [cells[end].strip() for end in ends] for _, cells in itertools.islice(table.rows(), _ROWS_TO_FIND_LABELS)
+        ]
+        cells = dict(zip(ends, zip(*rows)))
+
+        def has_words(end: int) -> bool:
+            return 2 * sum(not is_number(cell) for cell in cells[end]) > len(rows)
+
+        def has_odd_name(end: int) -> bool:
+            stems = {column: re.sub(r"\d+", "", name) for column, name in enumerate(table.names or ())}
+            others = {stems.get(column) for column in table.columns if column != end}
+            return len(others) == 1 and stems.get(end) not in others
+
+        def counts_classes(end: int) -> bool:
+            values = {parse(cell, ".") for cell in cells[end]}
+            return 1 < len(values) < len(rows) and any(values == {*range(low, low + len(values))} for low in (0, 1))
+
+        for clue in (has_words, has_odd_name, counts_classes):
+            if len(found := list(filter(clue, ends))) == 1:
+                if clue is counts_classes:
+                    warnings.warn(f"Taking {table.describe(found[0])} of {table.origin} as the labels.", stacklevel=2)
+                return found[0]
+        raise DataError(
+            f"No column of {table.origin} is called label, and the labels could be first or last. "
+            "Name their column with --label or label=: by its name, by its number, or as first or last."
+        )
+
+    # ---- Numbers
+
+    def _read(self, label: int | None) -> _Contents:
+        try:
+            return self._read_with(label, None)
+        except _CommaInNumber:
+            return self._read_with(label, decimal_mark(self._table.rows(), self._table.separator, self._table.origin))
+
+    def _read_with(self, label: int | None, mark: str | None) -> _Contents:
+        columns = [column for column in self._table.columns if column != label]
+        if not columns:
+            raise DataError(f"{self._table.origin} has no column of numbers.")
+        wanted = np.isin(np.arange(columns[-1] + 1), columns).tolist()
+        labels, lines = list[str](), list[int]()
+
+        def rows() -> Iterator[np.ndarray]:
+            for line, cells in self._table.rows():
+                lines.append(line)
+                if label is not None:
+                    labels.append(cells[label].strip())
+                    if mark is None and "," in labels[-1] and is_number(labels[-1]):
+                        raise _CommaInNumber
+                row = _plain_numbers(list(itertools.compress(cells, wanted)), mark)
+                yield np.array([self._number(line, i, cells[i], mark) for i in columns]) if row is None else row
+
+        x = collect(rows(), np.float32, (len(columns),))
+        if not lines:
+            raise DataError(f"{self._table.origin} has a header, but no rows after it.")
+        return _Contents(x, labels, lines, mark or ".")
+
+    def _number(self, line: int, column: int, cell: str, mark: str | None) -> float:
+        number = parse(cell, mark or ".")
+        if mark is None and "," in cell and is_number(cell):
+            raise _CommaInNumber
+        if number is not None and abs(number) <= _LARGEST:
+            return number
+        if not cell.strip():
+            problem = "is empty. Fill it in, or remove the row."
+        elif number is None and is_number(cell):
+            problem = f"is {cell!r}, but elsewhere the decimal mark is {mark!r}."
+        else:
+            problem = f"is {cell[:40]!r}, but must be a finite number{' that fits float32' * (number is not None)}."
+        raise self._table.fault(line, column, problem)
+
+
+def _plain_numbers(cells: list[str], mark: str | None) -> np.ndarray | None:
+    """The usual row, parsed at NumPy's speed. None leaves it to the slower code that can say what is wrong."""
+    text = "\n".join(cells)
+    if "_" in text or (mark == "," and "." in text):  # Python would read 1_0, and 1.000 as one
+        return None
+    try:
+        row = np.array([cell.replace(",", ".") for cell in cells] if mark == "," else cells, np.float64)
+    except ValueError:
+        return None
+    return row if np.abs(row).max() <= _LARGEST else None

@@ -1,0 +1,77 @@
+"""Arrays of any size in flat resident memory: large ones lie in a file, and are visited in pieces."""
+
+import contextlib
+import mmap
+import os
+import resource
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+
+MAX_IN_MEMORY = 128 << 20
+PIECE_BYTES = 4 << 20
+
+
+def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple[int, ...] = ()) -> np.ndarray:
+    """The parts' elements, joined. Past `MAX_IN_MEMORY` they go to a file with no name, which ends with the array."""
+    held, file = bytearray(), None
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            held += part if isinstance(part, bytes) else np.asarray(part, dtype).tobytes()
+            if file or len(held) > MAX_IN_MEMORY:
+                try:
+                    file = file or stack.enter_context(tempfile.TemporaryFile(buffering=0))
+                    while held:
+                        del held[: file.write(held)]
+                except OSError as error:
+                    raise _no_room(error) from error
+        try:
+            elements = np.memmap(file, dtype, "r+") if file else np.frombuffer(held, dtype)
+        except OSError as error:
+            raise _no_room(error) from error
+    return elements.reshape(-1, *sample_shape)
+
+
+def _no_room(error: OSError) -> DataError:
+    return DataError(
+        f"Large data is kept in '{tempfile.gettempdir()}' while in use, but that failed: {error.strerror}. "
+        "Set TMPDIR to a folder with room."
+    )
+
+
+def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Views of a few megabytes, each with the number of its first sample."""
+    step = max(1, PIECE_BYTES // max(1, array[:1].nbytes))
+    for start in range(0, len(array), step):
+        yield start, array[start : start + step]
+        release(array)
+
+
+def release(array: np.ndarray) -> None:
+    """Takes a memory map's pages out of this process's resident memory. Its contents stay."""
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    # A copy-on-write map's changes exist only in those pages.
+    if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) and owner.mode != "c":
+        owner.base.madvise(mmap.MADV_DONTNEED)
+
+
+def select(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """`array[chosen]`, for a mask over the samples."""
+    parts = (piece[chosen[start : start + len(piece)]] for start, piece in pieces(array))
+    return collect(parts, array.dtype, array.shape[1:])
+
+
+def host_memory() -> int:
+    """The bytes that this process may use: the machine's, or less under a container's or a shell's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -1,0 +1,113 @@
+"""From the labels or targets in a file to those of a data set."""
+
+import unicodedata
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import DataError
+from .dataset import require_finite
+from .storage import collect, pieces
+
+MAX_CLASSES = 100_000
+MAX_LISTED = 12
+
+
+class Targets(NamedTuple):
+    """`values` are names or numbers. `origin` is the file in quotes, and `place` says where in it a sample is."""
+
+    values: np.ndarray | list[str]
+    origin: str
+    place: Callable[[int], str] = "Sample {} (counting from 0)".format
+    names: list[str] | None = None  # of the classes that the numbers stand for, where the data tells
+
+    def fault(self, sample: int, problem: str) -> DataError:
+        return DataError(f"{self.place(sample)} of {self.origin} {problem}")
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(repr(name[:80]) for name in names[:MAX_LISTED]) + more
+
+
+def encode(targets: Targets, classes: list[str] | None) -> tuple[np.ndarray, list[str] | None]:
+    """`y` and its classes, which are `classes` if that is given. Targets that are not labels have none."""
+    if isinstance(targets.values, list):
+        return _from_names(targets, targets.values, classes)
+    y = targets.values
+    if targets.names and classes and sorted(classes) == sorted(targets.names):
+        return _from_names(targets, [targets.names[label] for label in y], classes)
+    classes = classes or targets.names
+    if y.dtype.kind == "f":
+        require_finite(y, targets.origin)
+    if y.ndim == 2 and y.shape[1] > 1 and all(_is_one_hot(piece) for _, piece in pieces(y)):
+        y = collect((piece.argmax(1) for _, piece in pieces(y)), np.int64)
+        classes = classes or [str(label) for label in range(targets.values.shape[1])]
+    if y.dtype.kind in "biu" and y.ndim in (2, 4) and 1 in (y.shape[1], y.shape[-1]):
+        y = y.squeeze(1 if y.shape[1] == 1 else -1)
+    if y.ndim == 1 and y.dtype.kind == "f" and not classes and np.mean(y != np.floor(y)) > 0.5:
+        y = y[:, None]
+    if y.ndim == 1 or (y.ndim > 2 and y.dtype.kind in "biu"):
+        return _from_numbers(targets, y, classes)
+    if classes:
+        raise DataError(f"{targets.origin} holds targets of {y.dtype} {y.shape}, but the classes need labels.")
+    return y if y.dtype.kind == "f" else y.astype(np.float32), None
+
+
+def _is_one_hot(rows: np.ndarray) -> bool:
+    return bool(((rows == 0) | (rows == 1)).all() and (np.count_nonzero(rows, axis=1) == 1).all())
+
+
+def _composed(name: str) -> str:
+    """macOS spells an accent in a folder's name as two characters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _from_names(targets: Targets, names: list[str], classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
+    names = [_composed(name) for name in names]
+    classes = classes or sorted(set(names))
+    labels = {_composed(name): label for label, name in enumerate(classes)}
+    y = np.array([labels.get(name, -1) for name in names], np.int64)
+    if (unknown := y < 0).any():
+        first = int(unknown.argmax())
+        raise targets.fault(first, _unknown(names[first], classes))
+    return y, classes
+
+
+def _unknown(name: str, classes: list[str]) -> str:
+    return f"has the class {name[:80]!r}, which the training data lacks. Its classes are {listed(classes)}."
+
+
+def _from_numbers(targets: Targets, y: np.ndarray, classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
+    def refuse(is_wrong: Callable[[np.ndarray], np.ndarray], rule: str) -> None:
+        for start, piece in pieces(y):
+            if (wrong := is_wrong(piece)).any():
+                first = np.unravel_index(wrong.argmax(), wrong.shape)
+                label = str(piece[first]).removesuffix(".0")
+                raise targets.fault(start + int(first[0]), f"has the label {label}, but {rule}")
+
+    y = y.view(np.uint8) if y.dtype.kind == "b" else y.astype(np.float64) if y.dtype.kind == "f" else y
+    refuse(
+        lambda y: (y < 0) | (y >= MAX_CLASSES) | (y % 1 != 0),
+        f"labels are whole numbers from 0 to {MAX_CLASSES - 1:,}.",
+    )
+    y = y.astype(np.int64) if y.ndim == 1 else y
+    used = sorted({int(label) for _, piece in pieces(y) for label in np.unique(piece)})
+    if not classes:
+        if 2 * len(used) <= used[-1] > 20:
+            warnings.warn(
+                f"The largest label of {targets.origin} is {used[-1]}, which makes {used[-1] + 1:,} classes, "
+                f"but only {len(used):,} of them have samples.",
+                stacklevel=5,
+            )
+        return y, [str(label) for label in range(used[-1] + 1)]
+    # Folders called 1, 10 and 2 are classes with those names, and a number then means the name.
+    by_name = {name: label for label, name in enumerate(classes)}
+    if not all(name.isdecimal() for name in classes) or list(by_name) == [str(n) for n in range(len(classes))]:
+        refuse(lambda y: y >= len(classes), f"there are only {len(classes):,} classes. Is it from other data?")
+        return y, classes
+    table = np.array([by_name.get(str(label), -1) for label in range(used[-1] + 1)])
+    refuse(lambda y: table[y] < 0, f"the classes are {listed(classes)}.")
+    return collect((table[piece] for _, piece in pieces(y)), np.int64, y.shape[1:]), classes
