@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import gocunets_py as gn
 from gocunets_py import layers as L
@@ -150,6 +151,81 @@ def test_evaluate_gives_the_mean_loss_of_one_logit_or_two(gocunets, digits, weig
     assert figures["loss"] == pytest.approx(np.mean(np.log1p(np.exp(logit)) - logit * data.y), rel=1e-5)
 
 
+# ---- Your own data
+
+
+def write_photos(folder, count):
+    """Red and blue ones, of mixed sizes."""
+    for name in ("red", "blue"):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGB", (12 + number, 20), name).save(folder / name / f"{number:02}.jpg")
+
+
+def test_a_folder_of_photos_becomes_a_model_that_labels_new_ones(gocunets):
+    write_photos(Path("photos"), 10)
+    write_photos(Path("new"), 1)
+    trained = gocunets("train", "--data", "photos", *QUICK, "--epochs", 8, "--size", "8x4", "--out", "run", "--json")
+    assert trained.json["val_accuracy"] == 1 and "2 samples, is held out" in trained.err
+    net = gn.Network.load("run/model.safetensors", handler=gn.Handler("reference"))
+    assert (net.inputs.shape, net.classes, net.preprocess.size) == ((3, 8, 4), ["blue", "red"], (8, 4))
+    rows = gocunets("predict", "run", "new/", "photos/red/05.jpg", *QUICK[:2]).rows[1:]
+    assert [row[:2] for row in rows] == [
+        ["new/blue/00.jpg", "blue"],
+        ["new/red/00.jpg", "red"],
+        ["photos/red/05.jpg", "red"],
+    ]
+    assert gocunets("evaluate", "run", "--data", "new", *QUICK[:2], "--json").json["accuracy"] == 1
+
+
+def test_training_validates_on_val_and_evaluation_measures_test(gocunets):
+    for part, count in (("train", 4), ("val", 3), ("test", 1)):
+        write_photos(Path("photos", part), count)
+    assert "validating on 6," in gocunets("train", "--data", "photos", *QUICK, "--out", "run").err
+    assert gocunets("evaluate", "run", "--data", "photos", *QUICK[:2], "--json").json["samples"] == 2
+    Path("photos/val/red").rename("photos/val/pink")
+    result = gocunets("train", "--data", "photos", *QUICK)
+    assert result.status == 2 and "'pink'" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [
+        ("--shape 4x15", (1, 4, 15)),
+        ("--shape 3,4,5", (3, 4, 5)),
+        ("--shape 5,4,3", (3, 5, 4)),
+        ("--shape 5,12", (5, 12)),
+    ],
+)
+def test_a_spreadsheet_trains_with_a_label_and_a_shape(gocunets, flags, shape):
+    header = ";".join([*(f"p{n}" for n in range(30)), "Kind", *(f"q{n}" for n in range(30))])
+    for name, count in (("a.csv", 12), ("b.csv", 3)):
+        rows = [";".join([*[str(n)] * 30, "ab"[n % 2], *["7"] * 30]) for n in range(count)]
+        Path(name).write_text("\n".join([header, *rows]))
+    command = ("train", "--data", "a.csv", "--label", "kind", *QUICK)
+    assert "--shape" in gocunets(*command).err
+    assert "validating on 3," in gocunets(*command, *flags.split(), "--validation", "b.csv", "--out", "run").err
+    net = gn.Network.load("run/model.safetensors", handler=gn.Handler("reference"))
+    assert (net.inputs.shape, net.preprocess.interleaved) == (shape, flags == "--shape 5,4,3")
+    assert len(gocunets("predict", "run", "b.csv", "--label", "kind", *QUICK[:2]).rows) == 4
+
+
+def test_targets_that_are_not_labels_train_a_regression(gocunets):
+    np.savez("a.npz", x=np.ones((20, 4, 4), np.uint8), y=np.full((20, 3), 0.5))
+    figures = gocunets("train", "--data", "a.npz", *QUICK, "--out", "run", "--json").json
+    assert "val_accuracy" not in figures
+    measured = gocunets("evaluate", "run", "--data", "a.npz", *QUICK[:2], "--json").json
+    assert measured["loss"] == pytest.approx(figures["val_loss"], rel=1e-4)
+
+
+def test_evaluate_takes_no_second_softmax(gocunets, digits):
+    def loss(*last):
+        save_linear("m", np.eye(2, 16) * [[3], [-3]], shape=(1, 4, 4), last=last)
+        return gocunets("evaluate", "m", "--data", digits, *QUICK[:2], "--json").json["loss"]
+
+    assert loss(L.Softmax()) == pytest.approx(loss())
+
+
 # ---- Mistakes
 
 
@@ -162,6 +238,9 @@ def test_evaluate_gives_the_mean_loss_of_one_logit_or_two(gocunets, digits, weig
         ("train --data nowhere", "'nowhere' does not exist"),
         ("train --data digits --model vgg", "resnet20"),
         ("train --data digits --model resnet9 --backend reference", "MaxPool"),
+        ("train --data digits --label y", "not a CSV"),
+        ("train --data digits --size 3,4,5", "(height, width)"),
+        ("train --data digits --shape 3,4,5", "(3, 4, 5)"),
         ("train --data digits --epochs 0", "1 or more"),
         ("train --data digits --batch-size two", "whole number"),
         ("train --data digits --rate nan", "above 0"),

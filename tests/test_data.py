@@ -16,17 +16,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from gocunets_py.data import Dataset, array_files, download, fashion, fashion_mnist, load
+from gocunets_py.data import Dataset, download, fashion, fashion_mnist, inputs, load, storage
 from gocunets_py.data.array_files import read_array
 from gocunets_py.data.dataset import as_dataset, require_finite
-from gocunets_py.data.inputs import read_inputs
-from gocunets_py.data.loading import has_part
+from gocunets_py.data.loading import open_source
 from gocunets_py.errors import ConfigError, DataError
 
 IDX_TYPES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
 IMAGES = np.arange(4 * 5 * 6, dtype=np.uint8).reshape(4, 5, 6)
 LABELS = np.array([2, 0, 1, 0], np.uint8)
-TEST_IMAGES, TEST_LABELS = IMAGES[:2] + 100, np.array([11, 1], np.uint8)
+TEST_IMAGES, TEST_LABELS = IMAGES[:2] + 100, np.array([1, 1], np.uint8)
 
 
 def idx_header(shape, element_type=0x08):
@@ -63,6 +62,15 @@ def put_part(folder, part="train", images=IMAGES, labels=LABELS, pattern="{part}
     for role, rank, array in (("images", 3, images), ("labels", 1, labels)):
         name = pattern.format(part=part, role=role, rank=rank)
         put(folder / name, zipped(idx(array)) if name.endswith(".gz") else idx(array))
+
+
+def has_part(path, part):
+    return part in open_source(path).parts
+
+
+def read_inputs(path, shape):
+    (lot,) = inputs.read_inputs([path], shape)
+    return lot.x
 
 
 def peak_memory(action):
@@ -205,8 +213,8 @@ class TestArrayFiles:
         assert peak_memory(read) < 1e6
 
     def test_a_whole_file_larger_than_memory_is_refused(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(array_files, "_host_memory", lambda: 100)
-        with pytest.raises(DataError, match="120 bytes, but this machine's memory is 100"):
+        monkeypatch.setattr(storage, "host_memory", lambda: 100)
+        with pytest.raises(DataError, match="120 bytes, but the limit is this machine's memory, 100"):
             read_array(put(tmp_path / "file", idx(IMAGES)))
 
     @pytest.mark.filterwarnings("ignore")  # NumPy warns about some damaged headers before it refuses them.
@@ -254,12 +262,12 @@ class TestLoad:
         train, test = load(folder), load(str(folder), part="test")
         assert_array_equal(train.x, IMAGES[:, None], strict=True)
         assert_array_equal(test.x, TEST_IMAGES[:, None], strict=True)
-        assert (train.y.tolist(), test.y.tolist()) == ([2, 0, 1, 0], [11, 1])
-        assert train.classes == test.classes == [str(label) for label in range(12)]
+        assert (train.y.tolist(), test.y.tolist()) == ([2, 0, 1, 0], [1, 1])
+        assert train.classes == test.classes == [str(label) for label in range(3)]
         assert has_part(folder, "test")
 
     def test_channels_are_put_first(self, tmp_path):
-        colour = np.arange(4 * 3 * 5 * 6, dtype=np.int16).reshape(4, 3, 5, 6)
+        colour = np.arange(4 * 3 * 5 * 6, dtype=np.float32).reshape(4, 3, 5, 6)
         for stored, expected in [(colour, colour), (colour.transpose(0, 2, 3, 1), colour), (IMAGES[:, 0],) * 2]:
             put_part(tmp_path, images=stored)
             assert_array_equal(load(tmp_path).x, expected, strict=True)
@@ -267,12 +275,12 @@ class TestLoad:
     @pytest.mark.parametrize(
         ("images", "labels", "cause"),
         [
-            (IMAGES, LABELS[:3], "images-idx3-ubyte' holds 4 images, but .*labels-idx1-ubyte' holds 3 labels"),
+            (IMAGES, LABELS[:3], "labels-idx1-ubyte' holds 3 labels, but there are 4 samples"),
             (IMAGES, np.int8([0, 1, -1, 0]), "Sample 2 .*labels-idx1-ubyte' has the label -1"),
             (IMAGES, np.int32([0, 2**31 - 1, 0, 0]), "label 2147483647"),
             (IMAGES, np.float32([0, 1, 1.5, 0]), "label 1.5"),
-            (IMAGES, np.float32([0, 1, np.nan, 0]), "label nan"),
-            (LABELS, IMAGES, "one label a sample"),
+            (IMAGES, np.float32([0, 1, np.nan, 0]), "Sample 2 .* holds nan"),
+            (LABELS, IMAGES, "Is it a file of labels"),
             (LABELS, LABELS, "must hold images"),
             (np.where(IMAGES == 70, np.inf, 0), LABELS, "Sample 2 .*images-idx3-ubyte' holds inf"),
             (np.zeros((4, 3, 8, 3)), LABELS, "is ambiguous"),
@@ -294,14 +302,14 @@ class TestLoad:
     def test_a_missing_part_and_half_a_part_differ(self, tmp_path):
         put_part(tmp_path)
         assert has_part(tmp_path, "train") and not has_part(tmp_path, "test")
-        with pytest.raises(DataError, match="no test images"):
+        with pytest.raises(DataError, match="no test part, only train"):
             load(tmp_path, part="test")
         put(tmp_path / "t10k-images-idx3-ubyte", idx(IMAGES))
         assert has_part(tmp_path, "test")
         with pytest.raises(DataError, match="no test labels, such as t10k-labels-idx1-ubyte"):
             load(tmp_path, part="test")
-        with pytest.raises(ConfigError, match="'val'"):
-            load(tmp_path, part="val")
+        with pytest.raises(ConfigError, match="'dev'"):
+            load(tmp_path, part="dev")
 
     def test_a_models_classes_replace_the_folders(self, tmp_path):
         put_part(tmp_path)
@@ -311,10 +319,10 @@ class TestLoad:
 
     @pytest.mark.parametrize(
         ("name", "cause"),
-        [("a.csv", "not a folder.*IDX"), ("b", "does not exist.*fashion-mnist"), ("", "no IDX files")],
+        [("a.pkl", "not a data set.*IDX"), ("b", "does not exist.*fashion-mnist"), ("", "no IDX files")],
     )
     def test_other_paths_are_told_what_is_read(self, tmp_path, name, cause):
-        put(tmp_path / "a.csv", b"1,2\n")
+        put(tmp_path / "a.pkl", b"1,2\n")
         with pytest.raises(DataError, match=cause):
             load(tmp_path / name)
 
@@ -338,8 +346,8 @@ class TestReadInputs:
     @pytest.mark.parametrize(
         ("array", "shape", "cause"),
         [
-            (IMAGES, (1, 6, 5), r"\(4, 5, 6\), but the model takes samples of \(1, 6, 5\)"),
-            (IMAGES, (3, 5, 6), "but the model takes"),
+            (IMAGES, (1, 6, 5), r"\(4, 5, 6\), but samples of \(1, 6, 5\) are needed"),
+            (IMAGES, (3, 5, 6), "are needed"),
             (np.zeros((2, 3, 3, 3)), (3, 3, 3), "is ambiguous"),
             (np.array([[0, 1], [np.nan, 2]]), (2,), "Sample 1 .* holds nan"),
         ],

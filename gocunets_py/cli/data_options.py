@@ -1,38 +1,88 @@
 """The flags that name data, and loading what they name."""
 
 import argparse
+import dataclasses
 
 from ..data import loading
 from ..data.dataset import Dataset
+from ..data.preprocess import Preprocess
+from ..data.samples import MAX_CHANNELS
 from ..errors import ConfigError, DataError
 from ..network.network import Network
+from ..tensor.layout import Shape
+from . import model_options, options
 from .output import note
 
-FLAGS = ("data",)  # with the seed, all that `for_training` reads
+FLAGS = ("data", "validation", "label", "shape", "size")  # with the seed, all that decides what `for_training` gives
 HELD_OUT = 0.1
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
     group = parser.add_argument_group("data")
-    group.add_argument("--data", metavar="PATH", help="a folder of IDX files, fashion-mnist or fashion-mnist-sample")
+    group.add_argument(
+        "--data",
+        metavar="PATH",
+        help="a folder of class folders, a .csv or .npz file, a folder of IDX or npy files, fashion-mnist or "
+        "fashion-mnist-sample",
+    )
+    add_reading(group)
+    if training:
+        group.add_argument("--validation", metavar="PATH", help="validation data that lies apart from --data")
+        group.add_argument("--size", type=options.sizes, metavar="N|HxW", help="scale images to this size")
+
+
+def add_reading(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--label", metavar="COLUMN", help="a CSV's label column: a name, a number from 1, first or last"
+    )
+    parser.add_argument(
+        "--shape", type=options.image_shape, metavar="C,H,W", help="one sample, where the file does not tell"
+    )
 
 
 def for_training(args: argparse.Namespace, net: Network | None = None) -> tuple[Dataset, Dataset]:
     """The training and validation sets. With `net`, one that was trained before, they are read as it needs them."""
-    train = _load(args, "train", net)
+    shape, preprocess = reading(args, net)
+    if args.size:
+        preprocess = dataclasses.replace(preprocess or Preprocess(), size=args.size)
+    classes = net.classes if net else None
+    train = loading.load(_path(args), preprocess=preprocess, classes=classes, shape=shape, label=args.label)
     if train.classes and len(train.classes) < 2:
         raise DataError(f"'{args.data}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
-    if loading.has_part(args.data, "test"):
-        return train, loading.load(args.data, part="test", classes=train.classes)
-    train, validation = train.split(HELD_OUT, seed=args.seed)
-    note(f"The data has no validation part, so a tenth of it, {len(validation):,} samples, is held out as one.")
-    return train, validation
+    if train.x.ndim == 2 and net is None and model_options.is_ready(args.model):
+        raise ConfigError(
+            f"'{args.data}' has {train.x.shape[1]:,} numbers a sample, which is no square image. Give --shape: "
+            "C,H,W or HxW for an image, or C,T for a signal."
+        )
+    path = args.validation or args.data
+    if not (part := _first_part(args, path, ("val", "test", "train") if args.validation else ("val", "test"))):
+        train, validation = train.split(HELD_OUT, seed=args.seed)
+        note(f"The data has no validation part, so a tenth of it, {len(validation):,} samples, is held out as one.")
+        return train, validation
+    shape = shape or train.x.shape[1:]
+    return train, loading.load(
+        path, part=part, preprocess=train.preprocess, classes=train.classes, shape=shape, label=args.label
+    )
 
 
 def for_evaluation(args: argparse.Namespace, net: Network) -> tuple[Dataset, str]:
-    """The part that `--part` names, else the test part, else all there is; and which that was."""
-    part = args.part or ("test" if loading.has_part(_path(args), "test") else "train")
-    return _load(args, part, net), part
+    """The part that `--part` names, else the test part, the validation part or all there is; and which that was."""
+    part = args.part or _first_part(args, _path(args), ("test", "val")) or "train"
+    shape, preprocess = reading(args, net)
+    return loading.load(
+        _path(args), part=part, preprocess=preprocess, classes=net.classes, shape=shape, label=args.label
+    ), part
+
+
+def reading(args: argparse.Namespace, net: Network | None) -> tuple[Shape | None, Preprocess | None]:
+    """A sample's shape, channels first, and the Preprocess to read it with."""
+    preprocess = net.preprocess if net else None
+    if not args.shape:
+        return net._graph.inputs[0].shape if net else None, preprocess
+    *spatial, last = args.shape
+    if len(spatial) > 1 and last <= MAX_CHANNELS < spatial[0]:
+        return (last, *spatial), dataclasses.replace(preprocess or Preprocess(), interleaved=True)
+    return tuple(args.shape), preprocess
 
 
 def _path(args: argparse.Namespace) -> str:
@@ -41,5 +91,6 @@ def _path(args: argparse.Namespace) -> str:
     return args.data
 
 
-def _load(args: argparse.Namespace, part: str, net: Network | None) -> Dataset:
-    return loading.load(_path(args), part=part, classes=net.classes if net else None)
+def _first_part(args: argparse.Namespace, path: str, wanted: tuple[str, ...]) -> str | None:
+    parts = loading.open_source(path, args.label).parts
+    return next((part for part in wanted if part in parts), None)

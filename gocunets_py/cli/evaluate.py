@@ -3,6 +3,7 @@
 import argparse
 
 from ..data.dataset import Dataset
+from ..data.loading import PARTS
 from ..network.network import Network
 from ..trainers.losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from ..trainers.optimizers import SGD
@@ -14,11 +15,11 @@ from .output import report
 def configure(parser: argparse.ArgumentParser) -> None:
     model_options.add_saved(parser)
     add = parser.add_argument
-    add("--part", choices=["train", "test"], help="default: test if the data has it, else all of the data")
+    add("--part", choices=PARTS, help="default: test, else val, else all of the data")
     add("--batch-size", type=options.count, default=128, metavar="N", help="default: %(default)s")
     add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
     options.add_json(parser)
-    data_options.add(parser)
+    data_options.add(parser, training=False)
     options.add_device(parser)
 
 

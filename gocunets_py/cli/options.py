@@ -32,6 +32,12 @@ def sizes(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
+def image_shape(text: str) -> tuple[int, ...]:
+    """Two sizes are channels and length, unless they are written as a picture's: 20x30, or 28,28."""
+    shape = sizes(text)
+    return (1, *shape) if len(shape) == 2 and ("," not in text or shape[0] == shape[1]) else shape
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="end standard output with the result as one JSON object")
 

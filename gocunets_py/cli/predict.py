@@ -13,13 +13,15 @@ from ..data.inputs import read_inputs
 from ..errors import ConfigError
 from ..network.network import Network
 from ..network.predicting import classify
-from . import model_options, options
+from . import data_options, model_options, options
 from .output import cell, note
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     model_options.add_saved(parser)
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="IDX or npy files, or folders of IDX files")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="images, folders of them, or CSV, npy, npz or IDX files"
+    )
     parser.add_argument(
         "--output",
         choices=["labels", "probabilities", "raw"],
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "the others give a column for each output",
     )
     parser.add_argument("--batch-size", type=options.count, metavar="N", help="default: by the model's size")
+    data_options.add_reading(parser)
     options.add_device(parser)
 
 
@@ -36,9 +39,10 @@ def run(args: argparse.Namespace) -> None:
         output = _choose_output(net, args.output)
         paths: list[str] = []
         results = []
-        for path in args.inputs:
-            x = read_inputs(path, net._graph.inputs[0].shape)
-            paths += [f"{path}[{row}]" for row in range(len(x))]
+        shape, preprocess = data_options.reading(args, net)
+        assert shape
+        for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, skip=True):
+            paths += names
             results.append(net.predict(x, batch_size=args.batch_size))
     header, rows = _table(net, np.concatenate(results), output)
     writer = csv.writer(sys.stdout, lineterminator="\n")

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ready = ", ".join(model_options.READY)
     parser.add_argument("model", metavar="MODEL", help=f"a saved model, its folder, or one of: {ready}")
     parser.add_argument(
-        "--shape", type=options.sizes, metavar="C,H,W", help="a ready model's input (default: its usual)"
+        "--shape", type=options.image_shape, metavar="C,H,W", help="a ready model's input (default: its usual)"
     )
     parser.add_argument("--classes", type=options.count, metavar="N", help="a ready model's classes (default: 10)")
 

@@ -60,9 +60,9 @@ def _find_parts(root: str) -> dict[str, str]:
     parts: dict[str, str] = {}
     for folder in folders:
         # A folder called train that holds images itself is a class, as among buses and cars.
-        if (part := PART_NAMES.get(os.path.basename(folder).lower())) and _holds_classes(folder):
-            if parts.setdefault(part, folder) != folder:
-                raise DataError(f"Both '{parts[part]}' and '{folder}' could be the {part} part. Rename one.")
+        part = PART_NAMES.get(os.path.basename(folder).lower())
+        if part and _holds_classes(folder) and parts.setdefault(part, folder) != folder:
+            raise DataError(f"Both '{parts[part]}' and '{folder}' could be the {part} part. Rename one.")
     others = [folder for folder in folders if os.path.basename(folder).lower() not in PART_NAMES]
     if parts and not (others and "train" in parts and entries(parts["train"])[1]):
         return parts

@@ -119,8 +119,7 @@ class Table:
                     header
                     or _filled(cells) >= usual
                     or sum(map(is_number, cells)) > 1
-                    or (all(map(is_number, cells))
-                    and usual < 3)
+                    or (all(map(is_number, cells)) and usual < 3)
                 ):
                     return (header[1], header[0] + 1) if header else (None, line)
             elif names_label:

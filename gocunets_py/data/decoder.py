@@ -4,12 +4,13 @@ Run as a script, it is a worker process. It imports nothing from this package, s
 of a second.
 """
 
+import contextlib
 import json
 import math
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -59,14 +60,15 @@ def measure(path: str) -> tuple[bool, int, int] | None:
         return None
 
 
-def _open(path: str) -> "Image":
+@contextlib.contextmanager
+def _open(path: str) -> Iterator["Image"]:
     from PIL import Image
 
-    image = Image.open(path, formats=FORMATS)
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ValueError(_TOO_LARGE)
-    return image
+    # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
+    with open(path, "rb") as file, Image.open(file, formats=FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        yield image
 
 
 def _decode(path: str, target: Target) -> bytes:

@@ -1,0 +1,134 @@
+"""Loading data, beside PyTorch's DataLoader and at ten times the size: `python -m benchmarks.loading`.
+
+Every load runs in a process of its own, on files that the system has cached. Linux only.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import gocunets_py as gn
+
+CORES = len(os.sched_getaffinity(0))
+DISTINCT, CLASSES = 100, 10
+# A JPEG's width and height, and the side that it is loaded at.
+JPEGS = [(32, 32, 32), (500, 375, 224), (500, 375, 64)]
+
+
+def write_jpegs(folder, count, width, height):
+    """Smooth colours under grain, which compress about as photos do."""
+    random, files = np.random.default_rng(0), []
+    for number in range(count):
+        files.append(folder / str(number % CLASSES) / f"{number}.jpg")
+        files[-1].parent.mkdir(parents=True, exist_ok=True)
+        if number >= DISTINCT:
+            os.link(files[number % DISTINCT], files[-1])
+            continue
+        smooth = Image.fromarray(random.integers(0, 236, (8, 8, 3), np.uint8)).resize((width, height))
+        pixels = np.minimum(smooth, 235) + random.integers(0, 20, (height, width, 1), np.uint8)
+        Image.fromarray(pixels).save(files[-1], quality=85)
+    return folder
+
+
+def write_csv(path, count):
+    data = gn.data.load("fashion-mnist-sample")
+    lines = [",".join(map(str, [y, *x.ravel().tolist()])) + "\n" for x, y in zip(data.x, data.y)]
+    path.write_text(
+        "label," + ",".join(f"pixel{n}" for n in range(784)) + "\n" + "".join(lines * (count // len(lines)))
+    )
+    return path
+
+
+def write_npz(path, count):
+    np.savez(path, x=np.broadcast_to(np.uint8(7), (count, 3, 64, 64)), y=np.arange(count) % CLASSES)
+    return path
+
+
+class Photos:
+    """What torchvision's ImageFolder does with Resize and CenterCrop, less the conversion to floats."""
+
+    def __init__(self, folder, side):
+        self.paths, self.side = sorted(Path(folder).glob("*/*.jpg")), side
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, number):
+        with Image.open(self.paths[number]) as stored:
+            image = stored.convert("RGB")
+        image = image.resize([self.side * n // min(image.size) for n in image.size], Image.Resampling.BILINEAR)
+        left, top = ((n - self.side) // 2 for n in image.size)
+        return np.array(image.crop((left, top, left + self.side, top + self.side))), number % CLASSES
+
+
+def peak_mebibytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def load_once(who, path, side):
+    if who == "torch":
+        from torch.utils.data import DataLoader
+    started = time.perf_counter()
+    if who == "torch":  # it keeps nothing, where we keep every sample
+        count = sum(len(x) for x, _ in DataLoader(Photos(path, side), batch_size=128, num_workers=CORES))
+    else:
+        count = len(gn.data.load(path, preprocess=gn.Preprocess(side or None)))
+    print(json.dumps([time.perf_counter() - started, peak_mebibytes(), count]))
+
+
+def measure(runs, *cases):
+    """Each case's median seconds and peak memory. The cases take turns, so that other load falls on all alike."""
+
+    def once(who, path, side, count):
+        command = [sys.executable, "-m", "benchmarks.loading", "--once", who, str(path), str(side)]
+        *figures, loaded = json.loads(subprocess.check_output(command))
+        assert loaded == count
+        return figures
+
+    rounds = [[once(*case) for case in cases] for _ in range(runs)]
+    return [tuple(map(statistics.median, zip(*figures))) for figures in zip(*rounds)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", choices=["peer", "scaling"])
+    parser.add_argument("--once", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.once:
+        return load_once(*args.once[:2], int(args.once[2]))
+    print(f"{CORES} cores, Pillow {Image.__version__}, median of {args.runs}")
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        for width, height, side in JPEGS * (args.only != "scaling"):
+            folder = write_jpegs(root / "photos", 10_000, width, height)
+            (ours, _), (theirs, _) = measure(args.runs, *((who, folder, side, 10_000) for who in ("ours", "torch")))
+            print(
+                f"10,000 JPEGs, {width}x{height} to {side}: {ours:.2f} s, DataLoader {theirs:.2f} s, {ours / theirs:.2f}x"
+            )
+            shutil.rmtree(folder)
+        for name, count, side, write in [
+            ("JPEGs", 12_000, 64, lambda count: write_jpegs(root / f"photos{count}", count, 96, 96)),
+            ("CSV rows", 6_000, 0, lambda count: write_csv(root / f"{count}.csv", count)),
+            ("npz images", 12_000, 0, lambda count: write_npz(root / f"{count}.npz", count)),
+        ] * (args.only != "peer"):
+            small, large = measure(args.runs, *(("ours", write(n), side, n) for n in (count, 10 * count)))
+            print(
+                f"{count:,} {name}: {small[0]:.2f} s, {small[1]:.0f} MiB; ten times as many: {large[0]:.2f} s, "
+                f"{large[1]:.0f} MiB; {large[0] / small[0]:.1f}x the time"
+            )
+
+
+if __name__ == "__main__":
+    main()
