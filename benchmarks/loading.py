@@ -114,9 +114,7 @@ def main():
         for width, height, side in JPEGS * (args.only != "scaling"):
             folder = write_jpegs(root / "photos", 10_000, width, height)
             (ours, _), (theirs, _) = measure(args.runs, *((who, folder, side, 10_000) for who in ("ours", "torch")))
-            print(
-                f"10,000 JPEGs, {width}x{height} to {side}: {ours:.2f} s, DataLoader {theirs:.2f} s, {ours / theirs:.2f}x"
-            )
+            print(f"10,000 JPEGs, {width}x{height} to {side}: {ours:.2f} s, torch {theirs:.2f} s, {ours / theirs:.2f}x")
             shutil.rmtree(folder)
         for name, count, side, write in [
             ("JPEGs", 12_000, 64, lambda count: write_jpegs(root / f"photos{count}", count, 96, 96)),

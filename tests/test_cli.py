@@ -143,7 +143,7 @@ def test_an_unusable_out_is_found_before_training(gocunets, digits, out):
 
 @pytest.mark.parametrize(("weight", "part", "samples"), [([[0], [1]], "test", 10), ([[1]], "train", 40)])
 def test_evaluate_gives_the_mean_loss_of_one_logit_or_two(gocunets, digits, weight, part, samples):
-    save_linear("m", np.pad(weight, [(0, 0), (0, 15)]), shape=(1, 4, 4))
+    save_linear("m", np.pad(weight, [(0, 0), (0, 15)]), ["0", "1"], shape=(1, 4, 4))
     data = gn.data.load(digits, part=part)
     logit = data.x[:, 0, 0, 0] / 255
     figures = gocunets("evaluate", "m", "--data", digits, "--part", part, "--backend", "reference", "--json").json
@@ -218,6 +218,34 @@ def test_targets_that_are_not_labels_train_a_regression(gocunets):
     assert measured["loss"] == pytest.approx(figures["val_loss"], rel=1e-4)
 
 
+def test_a_loss_for_numbers_makes_whole_targets_a_regression(gocunets):
+    np.savez("a.npz", x=np.ones((20, 4, 4), np.uint8), y=np.full(20, -3))
+    assert "label -3" in gocunets("train", "--data", "a.npz", *QUICK).err
+    figures = gocunets("train", "--data", "a.npz", *QUICK, "--loss", "mse", "--out", "run", "--json").json
+    measured = gocunets("evaluate", "run", "--data", "a.npz", *QUICK[:2], "--json").json
+    assert measured["loss"] == pytest.approx(figures["val_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("void", [255, -1])
+def test_an_ignored_label_in_masks_is_no_class(gocunets, void):
+    np.savez("a.npz", x=np.ones((10, 4, 4), np.uint8), y=np.broadcast_to([0, 1, 1, void], (10, 4, 4)))
+    flags = ("--data", "a.npz", *QUICK[:2], f"--ignore-index={void}", "--json")
+    figures = gocunets("train", *flags, "--model", "unet", "--epochs", 1, "--out", "run").json
+    assert "2 classes: 0, 1" in gocunets("summary", "run").out
+    assert gocunets("evaluate", "run", *flags).json["loss"] == pytest.approx(figures["val_loss"], rel=1e-4)
+
+
+def test_a_run_on_your_own_data_resumes_from_another_folder(gocunets, monkeypatch):
+    write_photos(Path("photos"), 4)
+    write_photos(Path("held"), 3)
+    assert (
+        gocunets("train", "--data", "photos", "--validation", "held", "--size", 8, *QUICK, "--out", "run").status == 0
+    )
+    monkeypatch.chdir("run")
+    resumed = gocunets("train", "--resume", ".", "--epochs", 2, "--json")
+    assert resumed.json["epochs"] == 2 and "(3, 8, 8), validating on 6," in resumed.err
+
+
 def test_evaluate_takes_no_second_softmax(gocunets, digits):
     def loss(*last):
         save_linear("m", np.eye(2, 16) * [[3], [-3]], shape=(1, 4, 4), last=last)
@@ -249,7 +277,7 @@ def test_evaluate_takes_no_second_softmax(gocunets, digits):
         ("train --data digits --backend miopen", "AMD"),
         ("evaluate nothing --data digits --backend reference", "'nothing'"),
         ("evaluate digits --data digits --backend reference", "model.safetensors"),
-        ("evaluate m --data digits --backend reference", "(N, 2)"),
+        ("evaluate m --data digits --backend reference", "samples of (2,) are needed"),
         ("evaluate digits/t10k-images-idx3-ubyte --data digits --backend reference", "Cannot read"),
         ("predict m nothing.npy --backend reference", "nothing.npy"),
         ("predict m digits --backend reference", "(10, 4, 4)"),

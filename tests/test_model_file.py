@@ -5,6 +5,7 @@ import errno
 import os
 import random
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,6 +74,17 @@ def test_a_network_comes_back_whole_on_any_backend(h, handler, path):
         assert_allclose(found, expected, rtol=1e-4)
     loaded.save(path.with_name("again"))
     assert path.with_name("again").read_bytes() == path.read_bytes()
+
+
+def test_a_file_of_format_1_still_loads(handler):
+    """Never write this file again: it stands for those that users have kept."""
+    net = gn.Network.load(Path(__file__).parent / "saved" / "model-1.safetensors", handler=handler)
+    assert net.classes == ["cat", "dog"] and not net["edge"].trainable
+    assert net.preprocess == gn.Preprocess((1, 3), crop=0.5, interpolation="bicubic", mean=0.2, std=0.1, pixels=True)
+    assert list(net.layers) == ["edge", "batchnorm1", "relu1", "tower1", "add1", "flatten1", "dense1"]
+    # The pixels become 0, 2, 8, and their differences 2, 6. The norm, (x - 4) / 2 * 3 + 1, gives -2, 4, and ReLU 0, 4.
+    # The tower doubles the differences, so the sum is 4, 16. The dense layer has [[1, 2], [-1, 0]] and [0, 5].
+    assert_allclose(net.predict(np.uint8([[[[51, 102, 255]]]])), [[36, 1]], rtol=1e-5)
 
 
 def test_other_tools_read_the_weights_in_logical_order(handler, path):

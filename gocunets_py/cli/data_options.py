@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 
 from ..data import loading
 from ..data.dataset import Dataset
@@ -13,7 +14,6 @@ from ..tensor.layout import Shape
 from . import model_options, options
 from .output import note
 
-FLAGS = ("data", "validation", "label", "shape", "size")  # with the seed, all that decides what `for_training` gives
 HELD_OUT = 0.1
 
 
@@ -45,8 +45,8 @@ def for_training(args: argparse.Namespace, net: Network | None = None) -> tuple[
     shape, preprocess = reading(args, net)
     if args.size:
         preprocess = dataclasses.replace(preprocess or Preprocess(), size=args.size)
-    classes = net.classes if net else None
-    train = loading.load(_path(args), preprocess=preprocess, classes=classes, shape=shape, label=args.label)
+    classes = [] if args.loss not in (None, "cross-entropy") else _classes(net) if net else None
+    train = _load(args, _path(args), "train", classes, shape, preprocess)
     if train.classes and len(train.classes) < 2:
         raise DataError(f"'{args.data}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
     if train.x.ndim == 2 and net is None and model_options.is_ready(args.model):
@@ -59,19 +59,19 @@ def for_training(args: argparse.Namespace, net: Network | None = None) -> tuple[
         train, validation = train.split(HELD_OUT, seed=args.seed)
         note(f"The data has no validation part, so a tenth of it, {len(validation):,} samples, is held out as one.")
         return train, validation
-    shape = shape or train.x.shape[1:]
-    return train, loading.load(
-        path, part=part, preprocess=train.preprocess, classes=train.classes, shape=shape, label=args.label
-    )
+    return train, _load(args, path, part, train.classes or [], shape or train.x.shape[1:], train.preprocess)
 
 
 def for_evaluation(args: argparse.Namespace, net: Network) -> tuple[Dataset, str]:
     """The part that `--part` names, else the test part, the validation part or all there is; and which that was."""
     part = args.part or _first_part(args, _path(args), ("test", "val")) or "train"
-    shape, preprocess = reading(args, net)
-    return loading.load(
-        _path(args), part=part, preprocess=preprocess, classes=net.classes, shape=shape, label=args.label
-    ), part
+    return _load(args, _path(args), part, _classes(net), *reading(args, net)), part
+
+
+def absolute_paths(args: argparse.Namespace) -> dict[str, str]:
+    """For a run that may be resumed from another folder."""
+    paths = {"data": args.data, "validation": args.validation}
+    return {flag: os.path.abspath(path) for flag, path in paths.items() if path and path not in loading.NAMED}
 
 
 def reading(args: argparse.Namespace, net: Network | None) -> tuple[Shape | None, Preprocess | None]:
@@ -94,3 +94,20 @@ def _path(args: argparse.Namespace) -> str:
 def _first_part(args: argparse.Namespace, path: str, wanted: tuple[str, ...]) -> str | None:
     parts = loading.open_source(path, args.label).parts
     return next((part for part in wanted if part in parts), None)
+
+
+def _classes(net: Network) -> list[str] | None:
+    """A network of one output and no classes predicts a number."""
+    return net.classes or ([] if net._graph.outputs[0].shape == (1,) else None)
+
+
+def _load(
+    args: argparse.Namespace,
+    path: str,
+    part: str,
+    classes: list[str] | None,
+    shape: Shape | None,
+    preprocess: Preprocess | None,
+) -> Dataset:
+    flags = {"label": args.label, "ignore_index": args.ignore_index}
+    return loading.load(path, part=part, preprocess=preprocess, classes=classes, shape=shape, **flags)

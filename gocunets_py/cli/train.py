@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 from ..backends.handler import Handler
-from ..data import loading
 from ..data.dataset import Dataset
 from ..errors import ConfigError
 from ..network.network import Network
@@ -45,8 +44,7 @@ def run(typed: argparse.Namespace) -> None:
         net, train, validation = _network_and_data(args, saved, h)
         trainer = recipe_options.trainer(args, net, train)
         if trainer._folder:
-            is_path = args.data not in loading._NAMED
-            trainer._folder.command = settings.of(args) | ({"data": os.path.abspath(args.data)} if is_path else {})
+            trainer._folder.command = settings.of(args) | data_options.absolute_paths(args)
             trainer._folder.overwrite = args.overwrite
         note(
             f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "

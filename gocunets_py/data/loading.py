@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 
 from ..errors import ConfigError, DataError
@@ -17,7 +18,7 @@ from .source import Source
 from .targets import encode
 
 PARTS = ("train", "val", "test")
-_NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
+NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
 
 
 def load(
@@ -28,6 +29,7 @@ def load(
     classes: Iterable[str] | None = None,
     shape: Sequence[int] | None = None,
     label: str | int | None = None,
+    ignore_index: int | None = None,
 ) -> Dataset:
     """Read one part of a data set, in its stored order. Every part takes its classes and size from the training part.
 
@@ -36,14 +38,18 @@ def load(
             string "fashion-mnist" or "fashion-mnist-sample".
         part: "train", "val" or "test". Data with no parts is all "train".
         preprocess: How to read it: the images' size above all. For a trained network, give `net.preprocess`.
-        classes: A network's class names, for the labels to index in place of the data's own.
+        classes: A network's class names, for the labels to index in place of the data's own. An empty list says
+            that the targets are no labels, even if they are whole numbers.
         shape: One sample's, channels first, where the file does not tell.
         label: A CSV's label column: its name, its number counting from 1, "first" or "last".
+        ignore_index: A label that stands for no class, such as 255 in a mask. Give the loss the same.
 
     >>> train = load("photos", preprocess=Preprocess(64))
     """
     if part not in PARTS:
         raise ConfigError(f"part must be 'train', 'val' or 'test', but is {part!r}.")
+    if not isinstance(ignore_index, Integral | None):
+        raise ConfigError(f"ignore_index must be a whole number or None, not {ignore_index!r}.")
     classes, preprocess, wanted = as_classes(classes), as_preprocess(preprocess), _sample_shape(shape)
     source = open_source(path, label)
     if part == "test" and "test" not in source.parts and "val" in source.parts:
@@ -52,10 +58,10 @@ def load(
     if part not in source.parts:
         present = " and ".join(name for name in PARTS if name in source.parts)
         raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
-    if not classes and part != "train" and "train" in source.parts:
-        classes = encode(source.targets("train"), None)[1]
+    if classes is None and part != "train" and "train" in source.parts:
+        classes = encode(source.targets("train"), None, ignore_index)[1] or []
     targets = source.targets(part)
-    y, classes = encode(targets, classes)  # before the samples, which may take minutes
+    y, classes = encode(targets, classes, ignore_index)  # before the samples, which may take minutes
     x, preprocess, kept = source.samples(part, wanted, preprocess)
     if kept is None and len(x) != len(y):
         raise DataError(f"{targets.origin} holds {len(y):,} labels, but there are {len(x):,} samples.")
@@ -75,14 +81,14 @@ def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
 def open_source(path: str | os.PathLike[str], label: str | int | None = None) -> Source:
     if not isinstance(path, str | os.PathLike):
         problem = f"A {type(path).__name__} is not a path"
-    elif not os.path.exists(path) and not (isinstance(path, str) and path in _NAMED):
+    elif not os.path.exists(path) and not (isinstance(path, str) and path in NAMED):
         problem = f"'{path}' does not exist"
     elif os.path.isfile(path) and is_csv(path):
         return CsvFile(Path(path), label)
     elif label is not None:
         raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
-    elif isinstance(path, str) and path in _NAMED:
-        return _NAMED[path]
+    elif isinstance(path, str) and path in NAMED:
+        return NAMED[path]
     elif os.path.isdir(path):
         return array_sets.open_folder(Path(path)) or ClassFolders(os.fspath(path))
     elif Path(path).suffix.lower() == ".npz":
@@ -93,7 +99,7 @@ def open_source(path: str | os.PathLike[str], label: str | int | None = None) ->
         problem = f"'{path}' is not a data set"
     raise DataError(
         f"{problem}. Data is a folder with a folder of images for each class, a .csv or .npz file, a folder of IDX "
-        f"files or of x.npy and y.npy, or a name: {' or '.join(_NAMED)}. Pickles are never loaded."
+        f"files or of x.npy and y.npy, or a name: {' or '.join(NAMED)}. Pickles are never loaded."
     )
 
 

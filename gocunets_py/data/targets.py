@@ -32,28 +32,39 @@ def listed(names: list[str]) -> str:
     return ", ".join(repr(name[:80]) for name in names[:MAX_LISTED]) + more
 
 
-def encode(targets: Targets, classes: list[str] | None) -> tuple[np.ndarray, list[str] | None]:
+def encode(
+    targets: Targets, classes: list[str] | None, ignored: int | None = None
+) -> tuple[np.ndarray, list[str] | None]:
     """`y` and its classes, which are `classes` if that is given. Targets that are not labels have none."""
+    if not isinstance(targets.values, list):
+        require_finite(targets.values, targets.origin)
+    if classes == []:
+        return _measurements(targets), None
     if isinstance(targets.values, list):
         return _from_names(targets, targets.values, classes)
     y = targets.values
     if targets.names and classes and sorted(classes) == sorted(targets.names):
         return _from_names(targets, [targets.names[label] for label in y], classes)
     classes = classes or targets.names
-    if y.dtype.kind == "f":
-        require_finite(y, targets.origin)
     if y.ndim == 2 and y.shape[1] > 1 and all(_is_one_hot(piece) for _, piece in pieces(y)):
         y = collect((piece.argmax(1) for _, piece in pieces(y)), np.int64)
         classes = classes or [str(label) for label in range(targets.values.shape[1])]
     if y.dtype.kind in "biu" and y.ndim in (2, 4) and 1 in (y.shape[1], y.shape[-1]):
         y = y.squeeze(1 if y.shape[1] == 1 else -1)
     if y.ndim == 1 and y.dtype.kind == "f" and not classes and np.mean(y != np.floor(y)) > 0.5:
-        y = y[:, None]
+        return _measurements(targets), None
     if y.ndim == 1 or (y.ndim > 2 and y.dtype.kind in "biu"):
-        return _from_numbers(targets, y, classes)
+        return _from_numbers(targets, y, classes, ignored)
     if classes:
         raise DataError(f"{targets.origin} holds targets of {y.dtype} {y.shape}, but the classes need labels.")
-    return y if y.dtype.kind == "f" else y.astype(np.float32), None
+    return _measurements(targets), None
+
+
+def _measurements(targets: Targets) -> np.ndarray:
+    if isinstance(y := targets.values, list):
+        raise targets.fault(0, f"has the class {y[0][:80]!r}, but targets that are numbers are needed.")
+    y = y if y.dtype.kind == "f" else y.astype(np.float32)
+    return y[:, None] if y.ndim == 1 else y
 
 
 def _is_one_hot(rows: np.ndarray) -> bool:
@@ -80,10 +91,12 @@ def _unknown(name: str, classes: list[str]) -> str:
     return f"has the class {name[:80]!r}, which the training data lacks. Its classes are {listed(classes)}."
 
 
-def _from_numbers(targets: Targets, y: np.ndarray, classes: list[str] | None) -> tuple[np.ndarray, list[str]]:
+def _from_numbers(
+    targets: Targets, y: np.ndarray, classes: list[str] | None, ignored: int | None
+) -> tuple[np.ndarray, list[str]]:
     def refuse(is_wrong: Callable[[np.ndarray], np.ndarray], rule: str) -> None:
         for start, piece in pieces(y):
-            if (wrong := is_wrong(piece)).any():
+            if (wrong := is_wrong(piece) & (ignored is None or piece != ignored)).any():
                 first = np.unravel_index(wrong.argmax(), wrong.shape)
                 label = str(piece[first]).removesuffix(".0")
                 raise targets.fault(start + int(first[0]), f"has the label {label}, but {rule}")
@@ -94,7 +107,7 @@ def _from_numbers(targets: Targets, y: np.ndarray, classes: list[str] | None) ->
         f"labels are whole numbers from 0 to {MAX_CLASSES - 1:,}.",
     )
     y = y.astype(np.int64) if y.ndim == 1 else y
-    used = sorted({int(label) for _, piece in pieces(y) for label in np.unique(piece)})
+    used = sorted({int(label) for _, piece in pieces(y) for label in np.unique(piece)} - {ignored}) or [0]
     if not classes:
         if 2 * len(used) <= used[-1] > 20:
             warnings.warn(
@@ -108,6 +121,8 @@ def _from_numbers(targets: Targets, y: np.ndarray, classes: list[str] | None) ->
     if not all(name.isdecimal() for name in classes) or list(by_name) == [str(n) for n in range(len(classes))]:
         refuse(lambda y: y >= len(classes), f"there are only {len(classes):,} classes. Is it from other data?")
         return y, classes
-    table = np.array([by_name.get(str(label), -1) for label in range(used[-1] + 1)])
-    refuse(lambda y: table[y] < 0, f"the classes are {listed(classes)}.")
-    return collect((table[piece] for _, piece in pieces(y)), np.int64, y.shape[1:]), classes
+    known = [label for label in used if str(label) in by_name]
+    refuse(lambda y: ~np.isin(y, known), f"the classes are {listed(classes)}.")
+    table = np.array([by_name.get(str(label), 0) for label in range(used[-1] + 1)])
+    parts = (np.where(np.isin(piece, known), table.take(piece, mode="clip"), piece) for _, piece in pieces(y))
+    return collect(parts, np.int64, y.shape[1:]), classes
