@@ -382,3 +382,14 @@ def test_dilated_block(handler, size, cells):
     random, layer = np.random.default_rng(0), L.DilatedBlock(2, (1, 3), size=size)
     assert layer.output_shape((2, 3, 7)) == (2, 4, cells)
     assert_matches(handler, layer, [normal(random, (2, 3, 7))], oracle, random, "float32")
+
+
+@pytest.mark.parametrize(("mean", "first"), [(1e4, 1e4), (0, 1e4)])
+def test_batch_norm_keeps_its_digits_beside_a_large_mean_or_an_outlier(handler, mean, first):
+    x = (np.random.default_rng(0).normal(size=(40, 1, 50, 50)) + mean).astype(np.float32)
+    x.flat[0] = first
+    exact = x.astype(np.float64)
+    expected = (exact - exact.mean()) / np.sqrt(exact.var() + 1e-5)
+    y = L.BatchNorm().forward(handler, gn.Volume.from_numpy(handler, x)).to_numpy()
+    # The mean itself is a float32, which at 10,000 is up to 5e-4 off.
+    np.testing.assert_allclose(y, expected, rtol=1e-4, atol=1e-3)

@@ -3,20 +3,33 @@
 from collections.abc import Sequence
 
 from ..tensor.dtypes import BFLOAT16
-from .elementwise import exp, log, maximum, sqrt, widen
+from .elementwise import exp, log, maximum, minimum, sqrt, widen
 from .graph import Value
 from .markers import custom_gradient, keep, stop_gradient
 from .movement import select
 from .reduction import count, fold
 
 
+def _median_of_three(x: Value, axes: Sequence[int]) -> Value:
+    """Of the first, middle and last cells along `axes`, so that one outlier does no harm."""
+
+    def cell(share: float) -> Value:
+        starts = [int((extent - 1) * share) for extent in x.shape]
+        return select(
+            x, [range(n)[at : at + 1] if i in axes else range(n) for i, (n, at) in enumerate(zip(x.shape, starts))]
+        )
+
+    a, b, c = cell(0), cell(0.5), cell(1)
+    return maximum(minimum(a, b), minimum(maximum(a, b), c))
+
+
 def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     """The mean and the biased variance in one pass. They pass no gradient."""
     n, coarse = count(x.shape, axes), x.dtype == BFLOAT16
     x = widen(stop_gradient(x))
-    # Sums of squares lose the variance when the mean dwarfs it, so cells are measured from the first of them.
+    # Sums of squares lose the variance when the mean dwarfs it, so cells are measured from a typical one.
     # In bfloat16, the cells themselves have lost it by then.
-    origin = select(x, [range(min(extent, 1) if axis in axes else extent) for axis, extent in enumerate(x.shape)])
+    origin = _median_of_three(x, axes)
     offsets = x if coarse else x - origin
     total, squares = fold("add", offsets, axes), fold("add", offsets * offsets, axes)
     shift = total * (1 / n)

@@ -12,7 +12,8 @@ from .place import Lifetime, place
 from .schedule import Schedule
 
 MIN_OVERLAP = 3  # launches that a call must leave room for before it is worth a second stream
-MAX_SIDE_CALLS = 2  # under way at once: each holds its operands, so more would cost memory
+# Under way at once. Each holds its operands, so more would cost memory.
+MAX_SIDE_CALLS, MAX_SIDE_BYTES = 4, 48 << 20
 
 
 class Kernel(Protocol):
@@ -75,7 +76,11 @@ def _side_calls(launches: Sequence[Launch]) -> dict[int, int]:
             end = next((other for other in later if launch.conflicts(launches[other])), len(launches) - 1)
             if end - position >= MIN_OVERLAP:
                 ends[position] = end
-    calls = list(ends)
-    for earlier, later_call in zip(calls, calls[MAX_SIDE_CALLS:]):
-        ends[earlier] = min(ends[earlier], later_call)
+    under_way: dict[int, int] = {}
+    for position in ends:
+        under_way = {earlier: nbytes for earlier, nbytes in under_way.items() if ends[earlier] > position}
+        under_way[position] = sum(x.nbytes for x in launches[position].reads)
+        while len(under_way) > MAX_SIDE_CALLS or (len(under_way) > 1 and sum(under_way.values()) > MAX_SIDE_BYTES):
+            del under_way[earliest := min(under_way)]
+            ends[earliest] = position
     return ends

@@ -61,14 +61,21 @@ class Nest:
 
     def _order(self) -> list[int]:
         axes = range(len(self.loop.extents))
+
+        def traffic(access: Access) -> int:
+            return min(access.value.size, self.loop.size) * access.form.dtype.itemsize
+
         contiguous: Counter[int] = Counter()
         for access in self.accesses:
             for axis in axes:
-                contiguous[axis] += access.value.nbytes * (access.address.step(axis) == 1)
+                contiguous[axis] += traffic(access) * (access.address.step(axis) == 1)
         lane = max(axes, key=lambda axis: (contiguous[axis], axis), default=None)
-        heaviest = sorted(self.accesses, key=lambda access: -access.value.nbytes)
+        heaviest = sorted(self.accesses, key=lambda access: -traffic(access))
 
         def stride(axis: int) -> int:
+            # In a transposition, the other operand's contiguous axis comes next, so that its cache lines are used up.
+            if contiguous[axis] * 2 >= traffic(heaviest[0]):
+                return 1
             return next((abs(step) for access in heaviest if (step := access.address.step(axis))), 0)
 
         return sorted(axes, key=lambda axis: (axis == lane, -stride(axis)))

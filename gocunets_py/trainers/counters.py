@@ -1,6 +1,7 @@
 """Numbers that change from step to step. They live on the device, since a replayed step cannot take new arguments."""
 
 import math
+import time
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
 
 MAX_SKIPPED = 25
+SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Counters:
@@ -47,15 +49,19 @@ class Watch:
     """Says when the host must look at the run of skipped steps: only once that could have reached its limit."""
 
     def __init__(self) -> None:
-        self._unseen = self._streak = 0
+        self._unseen = self._streak = self._leeway = 0
+        self._seen_at = time.perf_counter()
 
-    def is_due(self) -> bool:
-        """Counts a step."""
+    def is_due(self, *, loosely: bool = False) -> bool:
+        """Counts a step. A look leaves the device idle for a moment, so `loosely` spaces them out over quick steps."""
         self._unseen += 1
-        return self._streak + self._unseen >= MAX_SKIPPED
+        return self._streak + self._unseen >= MAX_SKIPPED and not (loosely and self._unseen < self._leeway)
 
     def saw(self, counters: Counters, streak: float) -> None:
-        self._unseen, self._streak = 0, int(streak)
+        now = time.perf_counter()
+        if self._unseen >= MAX_SKIPPED:
+            self._leeway = int(self._unseen * SECONDS_BETWEEN_LOOKS / (now - self._seen_at))
+        self._unseen, self._streak, self._seen_at = 0, int(streak), now
         if streak >= MAX_SKIPPED:
             self._streak = 0
             counters.set(streak=0)

@@ -147,7 +147,7 @@ class Run:
                     plan.run(*table.volumes)
                     at.batch += 1
                     display.advance()
-                    if (totals := steps.count()) and display.wants_figures():
+                    if (totals := steps.count(loosely=True)) and display.wants_figures():
                         display.show(self._recipe.metrics.values(totals), at.batch)
                     if self._folder and (self._interrupts.received or time.perf_counter() >= self._next_checkpoint):
                         at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received

@@ -66,10 +66,10 @@ class Steps:
         loss = self._waiting[slot] = LossValue(lambda: float(counters.read()["recent"][slot]))
         return loss
 
-    def count(self) -> dict[str, Any] | None:
-        """Follows each training step. Now and then it must `look`."""
+    def count(self, *, loosely: bool = False) -> dict[str, Any] | None:
+        """Follows each training step. Now and then it must `look`; `loosely`, when no step's loss is handed out."""
         self._slot = (self._slot + 1) % RECENT_LOSSES
-        return self.look() if self._watch.is_due() else None
+        return self.look() if self._watch.is_due(loosely=loosely) else None
 
     def look(self) -> dict[str, Any]:
         """Waits for the device, raises if the run has diverged, and gives the counters."""

@@ -15,7 +15,7 @@ from ..ops.reduction import reduce
 from ..planner.trace import Plan, Plans, Trace
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
-from .counters import Counters, Watch
+from .counters import MAX_SKIPPED, Counters, Watch
 from .schedules import Schedule
 
 if TYPE_CHECKING:
@@ -69,7 +69,9 @@ def write_check(trace: Trace, counters: Counters, gradients: Iterable[Value], *,
     # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
     parts = [cast(g, FLOAT64) ** 2 if squares else widen(g) * 0 for g in gradients]
     total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
-    finite, streak = keep(total < math.inf), trace.read(counters["streak"])
+    streak = trace.read(counters["streak"])
+    # A run that has diverged stands still until the host notices, so that the host need not look often.
+    finite = keep((total < math.inf) & (streak < MAX_SKIPPED))
     trace.write(streak, where(finite, 0, streak + 1))
     return finite, total
 

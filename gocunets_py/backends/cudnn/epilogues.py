@@ -22,7 +22,8 @@ from .tiled import CONVOLVE, STORE, entry_point, template_for
 from .tilings import Tiling, up
 
 MAX_PARTIAL_SUMS = 2048  # octets' worth, which the last block folds alone
-MAX_SLOWDOWN = 1.25  # of a tiling that suits the loop, against the likeliest
+PARTIAL_SUM_CYCLES = 2
+MAX_SLOWDOWN = 1.3  # of a tiling that suits the loop, against the likeliest
 
 
 class _EpilogueCode(LoopCode):
@@ -64,13 +65,14 @@ def _follows_tiles(nest: Nest, result: Value) -> bool:
 
 
 def _suitable(tilings: list[Tiling], channels: int) -> Tiling | None:
+    """Fewer blocks leave less to fold, so the loop may shift the choice."""
+    least, costs = min((tiling.cycles for tiling in tilings), default=0), dict[Tiling, float]()
     for tiling in tilings:
-        columns = _columns(tiling)
+        columns, cycles = _columns(tiling), least if tiling is tilings[0] else tiling.cycles
         partial_sums = tiling.blocks // up(channels // 8, columns) * columns
-        quick = tiling is tilings[0] or tiling.cycles <= MAX_SLOWDOWN * min(other.cycles for other in tilings)
-        if columns.bit_count() == 1 and partial_sums <= MAX_PARTIAL_SUMS and quick:
-            return tiling
-    return None
+        if columns.bit_count() == 1 and partial_sums <= MAX_PARTIAL_SUMS and cycles <= MAX_SLOWDOWN * least:
+            costs.setdefault(tiling, cycles + PARTIAL_SUM_CYCLES * partial_sums)
+    return min(costs, key=costs.__getitem__, default=None)
 
 
 def fuse_epilogues(backend: GpuBackend, schedule: Schedule, tilings_for: Callable[[Value], list[Tiling]]) -> None:
