@@ -7,6 +7,7 @@ import argparse
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from .networks import WORKLOADS
 
@@ -27,11 +28,15 @@ def main():
     parser.add_argument("networks", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--autotune", nargs="+", default=[], help="also try max-autotune on these; it takes minutes")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--save", type=Path, help="a JSON file for the figures, which chart.py can draw")
     arguments = parser.parse_args()
     ours = [(name, "ours") for name in arguments.networks]
     peers = [(name, "compile") for name in arguments.networks] + [(name, "autotune") for name in arguments.autotune]
     results = measure(ours)
     results |= measure([] if arguments.no_peers else peers)
+    if arguments.save:
+        rows = [{"network": name, "contender": who} | figures for (name, who), figures in results.items()]
+        arguments.save.write_text(json.dumps(rows, indent=1))
 
     print(next((figures["device"] for figures in results.values() if "device" in figures), ""))
     print(f"{'network':16}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>10}{'our memory':>12}")
