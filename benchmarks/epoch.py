@@ -74,7 +74,7 @@ def private_mebibytes():
 
 
 def streamed_epoch(backend, folder):
-    """The peak of the process's own memory, what the GPU holds, and the second epoch's seconds."""
+    """The peak of the process's own memory, what the GPU holds, and an epoch's seconds."""
     streaming.MAX_SHARE, seen, on_device, done = 0, [], [0], threading.Event()
     with gn.Handler(backend) as h:
 
@@ -91,9 +91,9 @@ def streamed_epoch(backend, folder):
         net = gn.Network.chain(data[0].shape[1:], layers, handler=h)
         trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.01), batch_size=256)
         threading.Thread(target=watch, daemon=True).start()
-        history = trainer.fit(data, epochs=2, callbacks=[Held()], progress=False)
+        history = trainer.fit(data, epochs=1 + ROUNDS, callbacks=[Held()], progress=False)
         done.set()
-        return max(seen), max(on_device), history["seconds"][1]
+        return max(seen), max(on_device), statistics.median(history["seconds"][1:])
 
 
 def memory(args):

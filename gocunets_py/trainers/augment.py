@@ -9,6 +9,7 @@ from ..layers.context import Sketch
 from ..network.inputs import activations
 from ..ops.elementwise import cast, clip, cos, floor, full, log1p, positions, sqrt, where
 from ..ops.graph import Value
+from ..ops.markers import keep
 from ..ops.movement import flip, gather, transpose
 from ..ops.randomness import uniform
 from ..ops.reshaping import reshape
@@ -32,7 +33,7 @@ class Augmentation:
 def _draw(tracer: Sketch, x: Value, choices: int) -> Value:
     """For each sample of `x`, a whole number below `choices`."""
     share = uniform(tracer.next_key(), (x.shape[0],) + (1,) * (x.ndim - 1))
-    return cast(floor(share * choices), INT32)
+    return keep(cast(floor(share * choices), INT32))
 
 
 @dataclass(frozen=True)

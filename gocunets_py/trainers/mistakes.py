@@ -33,6 +33,9 @@ class Inspector:
     def __init__(self, h: Handler, classifies: bool) -> None:
         self._h, self._classifies = h, classifies
         self._volumes: dict[tuple[int, str], Volume] = {}
+        self.forget()
+
+    def forget(self) -> None:
         self.confusion: Counter[tuple[int, int]] = Counter()  # by label and guess
         self.worst: list[Mistake] = []
 
@@ -48,7 +51,8 @@ class Inspector:
             trace.write(self._volumes[size, name], value)
 
     def start(self, table: Table) -> None:
-        self.confusion, self.worst, self._seen, self._x = Counter(), [], 0, table.columns[0].array
+        self.forget()
+        self._seen, self._x = 0, table.columns[0].array
 
     def collect(self, size: int) -> None:
         found = {name: volume.to_numpy() for (rows, name), volume in self._volumes.items() if rows == size}

@@ -110,7 +110,7 @@ class Run:
         data = {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
         self._identity = Identity(settings=self._recipe.settings() | {"monitor": self._goal.monitor}, data=data)
         self._folder = folder
-        self._steps.inspector.start(self._train)
+        self._steps.inspector.forget()
         if saved := folder.begin(resume=resume):
             self._at = checkpoint.restore(saved, self._recipe.net, self._steps, self._identity)
             self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
@@ -194,7 +194,7 @@ class Run:
     def _report(self, state: str) -> None:
         assert self._folder
         history, goal, name = self._at.history, self._goal, self._folder.path.resolve().name
-        status = f"{state}: {len(history)} of {goal.epochs} epochs done."
+        status = f"{state}: {len(history)} of {goal.epochs} epochs done at {time.strftime('%H:%M on %Y-%m-%d')}."
         if best := goal.best_epoch(history):
             status += f" The best {goal.monitor}, {history[best - 1][goal.monitor]:.4g}, came in epoch {best}."
         page = render(name, status, history, self._recipe, self._steps.inspector, refresh=state == "Running")

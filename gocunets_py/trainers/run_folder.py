@@ -88,6 +88,7 @@ class RunFolder:
             raise ConfigError(f"'{self.path}' already holds a run's {files[0].name}. Use another run_dir, or {advice}.")
         self._good = [saved.path] if saved else []
         if saved:
+            self.command = self.command or saved.description.command
             self._good[:0] = [path for path in self.checkpoints() if path.name < saved.path.name][:1]
         for path in self.path.glob(_HALF_WRITTEN):
             path.unlink()

@@ -119,8 +119,8 @@ class Steps:
         tracer = Tracer(trace, training=training, seed=recipe.seed, counter=draws)
         *inputs, target = feed.batch(trace, size)
         if training and recipe.augment:
-            batch = augmented(tracer, recipe.augment, inputs[0], target, output_shape(recipe.net), recipe.loss._ignored)
-            inputs, target = [keep(batch[0])], batch[1] if batch[1] is target else keep(batch[1])
+            output, ignored = output_shape(recipe.net), recipe.loss._ignored
+            inputs[0], target = augmented(tracer, recipe.augment, inputs[0], target, output, ignored)
         (y,) = recipe.net._apply(tracer, inputs, recipe.dtype)
         result, answers = score(recipe.loss, tracer, y, target), Answers(recipe.loss, y, target)
         totals = {"loss": result.total, "weight": result.weight} | recipe.metrics.sums(answers)
