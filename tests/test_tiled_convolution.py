@@ -1,5 +1,7 @@
 """The tensor-core convolutions on odd shapes: on the GPU, and on the CPU with stand-ins for their instructions."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -64,11 +66,12 @@ class EmulatedTiles(EmulatedBackend):
 
 
 def residual_pass(h, channels, size):
-    """Everything that a forward and a backward pass of a residual block give."""
+    """All that both passes of a residual block give. It has no ReLU, whose kink would magnify one flipped rounding."""
     x = gn.Input((channels[0], *size))
-    y = skip = L.ReLU()(L.BatchNorm()(L.Conv(channels[1], 3, padding=1, bias=False)(x)))
-    y = L.ReLU()(L.BatchNorm()(L.Conv(channels[2], (1, 3), padding="same", bias=False)(y)))
-    y = L.ReLU()(L.Add()([L.BatchNorm()(L.Conv(channels[1], 1, bias=False)(y)), skip]))
+    y = skip = L.Tanh()(L.BatchNorm()(L.Conv(channels[1], 3, padding=1, bias=False)(x)))
+    y = L.Tanh()(L.BatchNorm()(L.Conv(channels[2], (1, 3), padding="same", bias=False)(y)))
+    y = L.Tanh()(L.Add()([L.BatchNorm()(L.Conv(channels[1], 1, bias=False)(y)), skip]))
+    y = L.Conv(8, 1, bias=False)(L.Tanh()(L.Conv(channels[2], 1)(y)))
     net = gn.Network(x, y, handler=h)
     random = np.random.default_rng(1)
     batch, dy = (random.normal(size=(3, *node.shape)) for node in (x, y))
@@ -79,15 +82,14 @@ def residual_pass(h, channels, size):
 
 @pytest.mark.only("emulated", "cudnn")
 @pytest.mark.parametrize(("channels", "size"), [((8, 16, 8), (19, 21)), ((8, 40, 24), (9, 41))])
-def test_batch_norm_sums_ride_on_the_convolutions(backend, channels, size, monkeypatch):
+def test_biases_and_batch_norm_sums_ride_on_the_convolutions(backend, channels, size, monkeypatch):
     monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
     launch, names = Task.launch, []
     monkeypatch.setattr(Task, "launch", lambda task, *rest: (names.append(task.kernel.name), launch(task, *rest)))
     with gn.Handler(backend, deterministic=True) as h:
         got = residual_pass(h, channels, size)
-    fused = [name for name in names if name.endswith("and_sums")]
-    assert sum(name.startswith("forward") for name in fused) == 3
-    assert sum(name.startswith("backward_data") for name in fused) == 2
+    kinds = Counter((name.partition("_tiled")[0], name.rpartition("_and_")[2]) for name in names)
+    assert [kinds["forward", "map"], kinds["forward", "sums"], kinds["backward_data", "sums"]] == [1, 3, 4]
 
     # Sums in another order flip a few roundings, by 0.4% of a cell. One lost pixel in 1,200 would be 3% of a sum.
     for key, expected in residual_pass(gn.Handler("reference"), channels, size).items():

@@ -12,6 +12,7 @@ from ..ops.recurrent import Recurrence, RecurrenceGradient
 from ..ops.reduction import fold
 from ..ops.reshaping import reshape
 from ..ops.windows import reach, windows
+from .rewrite import Rule
 
 
 class Opaque(Op):
@@ -95,8 +96,8 @@ def even_padding(node: Value) -> Value | None:
     return op(pad(node.inputs[0], extra), node.inputs[1])
 
 
-def widen_rank(node: Value) -> Value:
-    """A 1-d convolution as a 2-d one of height 1."""
+def widen_rank(node: Value, then: Rule = lambda _: None) -> Value:
+    """A 1-d convolution as a 2-d one of height 1, which `then` may lower further."""
     assert isinstance(node.op, Conv)
     g = node.op.geometry
 
@@ -106,4 +107,6 @@ def widen_rank(node: Value) -> Value:
     flat = replace(
         g, x=raised(g.x), w=raised(g.w), stride=(1, *g.stride), padding=((0, 0), *g.padding), dilation=(1, *g.dilation)
     )
-    return reshape(replace(node.op, geometry=flat)(*(reshape(x, raised(x.shape)) for x in node.inputs)), node.shape)
+    wider = replace(node.op, geometry=flat)(*(reshape(x, raised(x.shape)) for x in node.inputs))
+    lowered = then(wider)
+    return reshape(wider if lowered is None else lowered, node.shape)

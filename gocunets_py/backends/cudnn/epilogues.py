@@ -1,4 +1,4 @@
-"""A tiled convolution takes on the per-channel sums that follow it, such as batch norm's in either direction.
+"""A tiled convolution takes on the loop that follows it: a bias and an activation, or batch norm's sums.
 
 Each block runs the loop on the tile that it has just made, which saves a launch and a trip through memory.
 """
@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...planner.fuse import Call
-from ...planner.launches import Bundle, Launch
+from ...planner.launches import Bundle, Launch, bundled
 from ...planner.loop import Loop
 from ...planner.nest import Nest
 from ...planner.schedule import Schedule
@@ -29,17 +29,24 @@ MAX_SLOWDOWN = 1.3  # of a tiling that suits the loop, against the likeliest
 class _EpilogueCode(LoopCode):
     def __init__(self, nest: Nest, buffer_of: dict[Value, Value], result: Value, tiling: Tiling) -> None:
         self._result, octets, columns = result, result.shape[1] // 8, _columns(tiling)
-        rows, splits = loops.THREADS // columns, tiling.blocks // up(octets, columns)
-        super().__init__(
-            nest, buffer_of, 0, loops.Tiling(8, octets, [], nest.dimensions[:-1], columns, rows, splits, 1)
-        )
+        rows, tiles, pixels = loops.THREADS // columns, tiling.blocks // up(octets, columns), nest.dimensions[:-1]
+        summing = loops.Tiling(8, octets, [], pixels, columns, rows, splits=tiles, groups=1)
+        mapping = loops.Tiling(8, octets, pixels, [], columns, 1, splits=tiles, groups=1)
+        super().__init__(nest, buffer_of, 0, summing if nest.loop.reduced else mapping)
+
+    def _over_tile(self, position: str, start: str) -> None:
+        step = loops.THREADS // self._tiling.columns
+        self._lines += [
+            f"if (active) sweep<PIXELS, {step}, {self._unroll(1)}>({start}, [&](unsigned pixel) INLINE {{",
+            f"const int {position} = Tile(split).place(pixel);",
+            f"if ({position} < 0) return;",
+        ]
+
+    def _open_positions(self) -> None:
+        self._over_tile("outer", "team")
 
     def _open_sweep(self, *, backwards: bool) -> None:
-        self._lines += [
-            f"if (active) sweep<PIXELS, {self._tiling.rows}, {self._unroll(1)}>(row, [&](unsigned pixel) INLINE {{",
-            "const int inner = Tile(split).place(pixel);",
-            "if (inner < 0) return;",
-        ]
+        self._over_tile("inner", "row")
 
     def _statement(self, number: int) -> str:
         if number not in self._nest.loads or self._nest.loads[number].value is not self._result:
@@ -53,7 +60,7 @@ def _columns(tiling: Tiling) -> int:
 
 
 def _follows_tiles(nest: Nest, result: Value) -> bool:
-    """Whether the loop sums over all but the channels of `result`, and reads it only where it stands."""
+    """Whether the loop reads `result` only where it stands, and reduces all but its channels, or nothing."""
     *outer, lane = nest.dimensions
     loads = [access.address for access in nest.loads.values() if access.value is result]
     if len(loads) != 1 or nest.loop.size != result.size or nest.loop.revisits_rows() or not outer:
@@ -61,15 +68,16 @@ def _follows_tiles(nest: Nest, result: Value) -> bool:
     steps = [math.prod(later.extent for later in nest.dimensions[i + 1 :]) for i in range(len(nest.dimensions))]
     plain = not loads[0].constant and all(atom.kind == "axis" for atom, _ in loads[0].parts)
     in_step = [loads[0].step(dimension.axis) for dimension in nest.dimensions] == steps
-    return plain and in_step and lane.extent == result.shape[1] and not lane.reduced and all(d.reduced for d in outer)
+    alike = all(dimension.reduced == outer[0].reduced for dimension in outer)
+    return plain and in_step and alike and lane.extent == result.shape[1] and not lane.reduced
 
 
-def _suitable(tilings: list[Tiling], channels: int) -> Tiling | None:
+def _suitable(tilings: list[Tiling], channels: int, *, sums: bool) -> Tiling | None:
     """Fewer blocks leave less to fold, so the loop may shift the choice."""
     least, costs = min((tiling.cycles for tiling in tilings), default=0), dict[Tiling, float]()
     for tiling in tilings:
         columns, cycles = _columns(tiling), least if tiling is tilings[0] else tiling.cycles
-        partial_sums = tiling.blocks // up(channels // 8, columns) * columns
+        partial_sums = tiling.blocks // up(channels // 8, columns) * columns * sums
         if columns.bit_count() == 1 and partial_sums <= MAX_PARTIAL_SUMS and cycles <= MAX_SLOWDOWN * least:
             costs.setdefault(tiling, cycles + PARTIAL_SUM_CYCLES * partial_sums)
     return min(costs, key=costs.__getitem__, default=None)
@@ -82,10 +90,10 @@ def fuse_epilogues(backend: GpuBackend, schedule: Schedule, tilings_for: Callabl
         work = launch.work
         if not (isinstance(work, Call) and isinstance(work.value.op, Conv)):
             continue
-        tiling = work.value.op.direction != "backward_weights" and _suitable(
-            tilings_for(work.value), work.value.shape[1]
-        )
-        if tiling and (found := _take_loop(schedule, position, work.value)):
+        tilings = tilings_for(work.value) if work.value.op.direction != "backward_weights" else []
+        later, found = _find_loop(schedule, position, work.value) if tilings else (0, None)
+        if found and (tiling := _suitable(tilings, work.value.shape[1], sums=bool(found.reduced))):
+            launches[later] = _without(schedule, launches[later], found)
             others = (other for other in launches[position + 1 :] if schedule.buffer(work.value) in other.reads)
             stored = schedule.buffer(work.value) is not work.value or any(others)
             code = _code(schedule, work.value, found, tiling, stored=stored)
@@ -96,8 +104,8 @@ def fuse_epilogues(backend: GpuBackend, schedule: Schedule, tilings_for: Callabl
     schedule.launches = [x for x in launches if not isinstance(x.work, Bundle) or x.work.loops]
 
 
-def _take_loop(schedule: Schedule, position: int, result: Value) -> Loop | None:
-    """Removes a loop that can run with the call at `position` from the next bundle, and gives it."""
+def _find_loop(schedule: Schedule, position: int, result: Value) -> tuple[int, Loop | None]:
+    """The next bundle's position, and a loop in it that can run with the call at `position`."""
     launches, between = schedule.launches, list[Launch]()
     for later in range(position + 1, len(launches)):
         bundle = launches[later].work
@@ -108,14 +116,16 @@ def _take_loop(schedule: Schedule, position: int, result: Value) -> Loop | None:
             alone = schedule.launch(loop)
             free = alone.writes.isdisjoint(launches[position].reads | launches[position].writes)
             if free and not any(map(alone.conflicts, between)) and _follows_tiles(Nest(loop, schedule.form), result):
-                rest = Launch(Bundle([]), set(), set(), set())
-                for other in bundle.loops:
-                    if other is not loop:
-                        rest.absorb(schedule.launch(other))
-                launches[later] = rest
-                return loop
+                return later, loop
         break
-    return None
+    return 0, None
+
+
+def _without(schedule: Schedule, launch: Launch, loop: Loop) -> Launch:
+    assert isinstance(launch.work, Bundle)
+    rest = bundled(schedule.launch(other) for other in launch.work.loops if other is not loop)
+    (remaining,) = rest or [Launch(Bundle([]), set(), set(), set())]
+    return remaining
 
 
 def _code(schedule: Schedule, node: Value, loop: Loop, tiling: Tiling, *, stored: bool) -> KernelCode:
@@ -136,7 +146,7 @@ def _code(schedule: Schedule, node: Value, loop: Loop, tiling: Tiling, *, stored
 epilogue::run(block, (char*)memory, scratch, tickets{"".join(f", b{slots[x]}" for x in epilogue.buffers)});"""
 
     tiling = replace(tiling, shared_bytes=max(tiling.shared_bytes, epilogue.shared_bytes))
-    name = f"{node.op.direction}_{tiling.name}_and_sums"
+    name = f"{node.op.direction}_{tiling.name}_and_{'sums' if loop.reduced else 'map'}"
     source = f"{template_for(node, tiling)}\nnamespace epilogue {{\n{epilogue.source.replace('LINKAGE', 'DEVICE')}\n}}"
     sizes = epilogue.scratch_bytes, epilogue.tickets, tiling.shared_bytes
     return KernelCode(name, source + entry_point(name, buffers, body), buffers, tiling.blocks, *sizes)

@@ -88,7 +88,7 @@ class GpuBackend(ABC):
             pinned(node.op, [LOOPS])
             return as_loops(node)
         if rank == 1:
-            return widen_rank(node)
+            return widen_rank(node, self.lower)
         return pad_channels(node, MATRIX_UNIT_CHANNELS) if node.dtype.itemsize == 2 else None
 
     def as_tuned(self, node: Value) -> Value:

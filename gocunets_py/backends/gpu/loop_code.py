@@ -62,11 +62,16 @@ class LoopCode:
         fixed = set() if lane.reduced else {lane.axis}
         self._compute(n for n in self._nest.live if self._counters(n) <= fixed and not self._body.phases[n])
         if t.rows == 1:
-            unroll = self._unroll(extent(t.inner))
-            add(f"stretch<{extent(t.outer)}, {t.teams}, {t.trips}, {unroll}>(outer, [&](unsigned outer) INLINE {{")
+            self._open_positions()
         self._decode("outer", t.outer)
         self._write_position()
         add("});\n}" if t.rows == 1 else "}")
+
+    def _open_positions(self) -> None:
+        """Opens a lambda in which `outer` is each of a thread's positions along the axes that stay."""
+        t = self._tiling
+        stretch = f"stretch<{extent(t.outer)}, {t.teams}, {t.trips}, {self._unroll(extent(t.inner))}>"
+        self._lines.append(f"{stretch}(outer, [&](unsigned outer) INLINE {{")
 
     def _write_position(self) -> None:
         nest, phases = self._nest, self._body.phases
