@@ -108,6 +108,7 @@ def square(n, ins, outs, side, taps, stride=1, groups=1):
 BLOCKINGS = {
     "sums in several chunks": ("direct", square(2, 331, 45, 5, 3)),
     "the gradient's sum in uneven shares": ("direct", square(23, 3, 21, 17, 3)),
+    "both factors are copied": ("direct", square(2, 1500, 263, 5, 1)),
     "depthwise": ("direct", square(23, 21, 21, 17, 3, 2, 21)),
     "cells that no tap meets": ("direct", square(3, 17, 9, 11, 1, 3)),
     "each item transforms its weights": ("winograd_4", square(3, 131, 101, 5, 3)),
@@ -183,7 +184,7 @@ def test_deterministic_never_times_and_ignores_the_thread_count(monkeypatch, tmp
     monkeypatch.setattr("gocunets_py.backends.cache.cache_folder", lambda: tmp_path)
     monkeypatch.setattr(algorithms, "SHORTLIST", 100)
     timed = []
-    monkeypatch.setattr(Trial, "seconds", lambda self, kernel, to_beat: timed.append(kernel.name) or 1 / len(timed))
+    monkeypatch.setattr(Trial, "seconds", lambda self, kernel, to_beat: timed.append(kernel.name) or 0.5 ** len(timed))
     given = operands(LARGE)[direction]
     handlers = [Handler("cpu", deterministic=True, threads=threads) for threads in (1, 2, 2, 5)]
     assert len({run(h, Conv(direction, LARGE), *given)[0].tobytes() for h in handlers}) == 1

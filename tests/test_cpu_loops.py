@@ -6,7 +6,10 @@ import math
 import numpy as np
 import pytest
 
+import gocunets_py as gn
+from gocunets_py import layers as L
 from gocunets_py import ops
+from gocunets_py.backends.cpu import backend, jit
 from gocunets_py.backends.handler import Handler
 from gocunets_py.ops.graph import Value
 from gocunets_py.planner.lower import Opaque
@@ -44,6 +47,34 @@ def test_operations_between_guard_pages(monkeypatch, test, seed):
 @pytest.mark.parametrize("seed", range(len(common.TILINGS)))
 def test_split_reductions_between_guard_pages(monkeypatch, seed):
     common.test_large_reductions_run_again_and_again(strict(monkeypatch, seed), *common.TILINGS[seed])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_training_step_between_guard_pages(monkeypatch, shape):
+    random = np.random.default_rng(0)
+    x, labels = random.normal(size=(7, 3, 19, 15)).astype("float32"), random.integers(5, size=7)
+
+    def gradients(h):
+        layers = [L.Conv(21, 3, padding=1, bias=False), L.BatchNorm(), L.SiLU()]
+        layers += [L.Conv(21, 3, stride=2, padding=1, groups=21), L.GroupNorm(3), L.AvgPool(2)]
+        net = gn.Network.chain(x.shape[1:], [*layers, L.Flatten(), L.Dense(5)], handler=h)
+        loss = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3)).step(x, labels)
+        return [float(loss), *(parameter.grad.to_numpy() for parameter in net.parameters().values())]
+
+    for got, want in zip(gradients(strict_handler(monkeypatch, shape)), gradients(Handler("reference")), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * abs(np.array(want)).max())
+
+
+def test_a_small_program_is_optimised_once_it_is_hot_and_keeps_its_bits(monkeypatch):
+    case, levels, load = Case(Handler("cpu"), 0, "channels_last"), [], jit.load
+    monkeypatch.setattr(jit, "load", lambda *how: levels.append(how[2]) or load(*how))
+    y = ops.conv(case.normal((2, 3, 6, 6), "float32"), case.normal((4, 3, 3, 3), "float32"), padding=1)
+    case.output(ops.tanh(y * 0.3 + 0.1))
+    cold = case.results()[-1]
+    assert set(levels) == {False}
+    levels.clear()
+    hot = case.results(runs=backend.HOT_RUNS + 1)[-1]
+    assert levels[-1] and hot.tobytes() == cold.tobytes()
 
 
 def evaluate(h, function, array):

@@ -29,6 +29,7 @@ from .winograd import winograd
 ESTIMATED_PRODUCTS = 1 << 20
 TIMED_PRODUCTS = 1 << 23
 SHORTLIST = 1.4  # an algorithm whose estimate is this far behind the best is not timed
+UPSET = 1.1  # and it must win by this much, since times are noisy
 MIN_DEFAULT_WORKSPACE = 1 << 30
 
 Recipe = Callable[[Conv, Value, Value, Machine], Value | None]  # None where it does not apply
@@ -97,7 +98,8 @@ class Chooser:
         rivals = [other for other in others if other.kernel.cycles < SHORTLIST * best.kernel.cycles]
         if node.op.multiply_adds(node) < TIMED_PRODUCTS or not rivals:
             return best
-        return self._timed(node, machine, [best, *rivals])[0][1]
+        timed = self._timed(node, machine, [best, *rivals])
+        return min(timed, key=lambda pair: pair[0] * (1 if pair[1] is best else UPSET))[1]
 
     def algorithms(self, node: Value, machine: Machine) -> list[Algorithm]:
         timed = self._timed(node, machine, list(self._candidates(node, machine)))

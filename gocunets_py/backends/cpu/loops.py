@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...ops.graph import Value
 from ...planner.launches import Bundle
-from ...planner.nest import Dimension, Nest
+from ...planner.nest import Access, Dimension, Nest
 from ...planner.reductions import running_reductions
 from ...planner.schedule import Schedule
 from ...tensor.dtypes import FLOAT32, FLOAT64
 from .chunks import Chunks, ceil_div, dot, unflatten
 from .ir import Code, Int, Pointer, Register, Span
-from .machine import Machine
+from .machine import BYTES_PER_CYCLE, Machine
 from .running import FLOAT32_STEPS, State, held_types
 from .scalars import register_kind
 from .stages import SCRATCH, Kernel, Stage
@@ -22,7 +22,6 @@ SPLIT_CELLS = 16384
 MAX_PARTIAL_RESULTS = 1 << 20
 SHORT_LANE = 7  # a reduced lane of at most this many cells is not worth a vector
 UNROLLED_TERMS = 200
-BYTES_PER_CYCLE = 10
 
 
 def loop_kernel(bundle: Bundle, schedule: Schedule, machine: Machine) -> tuple[Kernel, list[Value]]:
@@ -171,7 +170,7 @@ class LoopCode:
             for innermost, others in self._walk(code, inner, dimensions[1:], spans[1:], carried, unroll):
                 yield innermost, [i, *others]
 
-    def _swept_stores(self, phase: int) -> list:
+    def _swept_stores(self, phase: int) -> list[tuple[int, Access]]:
         phases = self._nest.body.phases
         return [(s.term, access) for s, access in self._nest.stores if s.per_cell and phases[s.term] == phase]
 

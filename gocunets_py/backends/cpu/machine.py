@@ -10,6 +10,7 @@ from pathlib import Path
 from ...tensor.dtypes import DType
 
 SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
+BYTES_PER_CYCLE = 10  # from memory to one core, for estimates
 CGROUP = Path("/sys/fs/cgroup")
 
 

@@ -95,37 +95,43 @@ class Tile:
             place.store(x.resize(n))
 
 
-def pack(
-    code: Code,
-    b: Pointer,
-    stride: int,
-    columns: int,
-    panel: Pointer,
-    width: int,
-    steps: Sequence[Step],
-    most: Sequence[int],
-    lanes: int,
-) -> list[Step]:
-    """Copies `columns` of `b`, `stride` apart, to a panel of shape `(*most, width)`. Gives the steps through that."""
-    pitches, last = [math.prod(most[axis + 1 :]) * width for axis in range(len(steps))], steps[-1]
-    turns = stride != 1 and last.b == 1 and most[-1] >= lanes
-    for outer in code.loops([(0, step.trips) for step in steps[:-1]]):
-        source, target = b + dot(outer, (step.b for step in steps)), panel + dot(outer, pitches)
-        squares = last.trips // lanes if turns else 0
-        for _ in code.when(squares > 0):
-            for square in code.loop(0, squares):
-                here, there = source + square * lanes, target + square * (lanes * width)
-                for start, n in vectors_of(columns, lanes):
-                    loaded = [(here + (start + i) * stride).load(lanes) for i in range(n)]
-                    for i, x in enumerate(_transposed(loaded + [code.constant(b.kind, 0, lanes)] * (lanes - n))):
-                        (there + (i * width + start)).store(x)
-        rest = last.trips - squares * lanes
-        for _ in code.when(rest > 0):
-            for k in code.loop(squares * lanes, rest):
-                here, there = source + k * last.b, target + k * width
-                for start, n in vectors_of(columns, lanes):
-                    (there + start).store((here + start * stride).load(n, stride).resize(lanes))
-    return [step._replace(b=pitch) for step, pitch in zip(steps, pitches)]
+class Panel:
+    """A factor's copy in the order that tiles read it: `width` columns for each of at most `depth` steps."""
+
+    def __init__(self, depth: Sequence[int], width: int, lanes: int) -> None:
+        self._depth, self._width, self._lanes = depth, width, lanes
+        self.size = math.prod(depth) * width
+        self.steps = [math.prod(depth[axis + 1 :]) * width for axis in range(len(depth))]
+
+    def fill(
+        self,
+        code: Code,
+        copy: Pointer,
+        x: Pointer,
+        counts: Sequence[Int],
+        steps: Sequence[int],
+        columns: int,
+        stride: int,
+    ) -> None:
+        """From `columns` of `x` that lie `stride` apart. If the last step is contiguous, squares are turned."""
+        lanes, width, vectors = self._lanes, self._width, vectors_of(columns, self._lanes)
+        turns = stride != 1 and steps[-1] == 1 and self._depth[-1] >= lanes
+        for outer in code.loops([(0, count) for count in counts[:-1]]):
+            source, target = x + dot(outer, steps), copy + dot(outer, self.steps)
+            squares = counts[-1] // lanes if turns else 0
+            for _ in code.when(squares > 0):
+                for square in code.loop(0, squares):
+                    here, there = source + square * lanes, target + square * (lanes * width)
+                    for start, n in vectors:
+                        rows = [(here + (start + i) * stride).load(lanes) for i in range(n)]
+                        for i, row in enumerate(_transposed(rows + [code.constant(x.kind, 0, lanes)] * (lanes - n))):
+                            (there + (i * width + start)).store(row)
+            rest = counts[-1] - squares * lanes
+            for _ in code.when(rest > 0):
+                for k in code.loop(squares * lanes, rest):
+                    here, there = source + k * steps[-1], target + k * width
+                    for start, n in vectors:
+                        (there + start).store((here + start * stride).load(n, stride).resize(lanes))
 
 
 def _transposed(rows: Sequence[Register]) -> list[Register]:

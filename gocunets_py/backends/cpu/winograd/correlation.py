@@ -8,7 +8,7 @@ from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer
 from ..machine import Machine
 from ..stages import SCRATCH, Kernel, Stage
-from ..tiles import Step, Tile, best_tile, pack
+from ..tiles import Panel, Step, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import transform, transform_cycles
 
@@ -91,9 +91,9 @@ class Correlation(Tiling):
     ) -> None:
         """For one panel and `count` input channels. Packing comes first, and turns the forward pass's weights."""
         taps, corner = math.prod(self.taps), w + (panel * (self._width * self._by_output) + first * self._by_input)
-        packed = code.stack(self.kind, taps * most * self._width)
-        steps = [Step(taps, 0, self._by_tap), Step(count, 0, self._by_input)]
-        pack(code, corner, self._by_output, width, packed, self._width, steps, [taps, most], self.lanes)
+        copy = Panel([taps, most], self._width, self.lanes)
+        packed = code.stack(self.kind, copy.size)
+        copy.fill(code, packed, corner, [taps, count], [self._by_tap, self._by_input], width, self._by_output)
         for k in code.loop(0, count):
             source = grid_of(packed + k * self._width, self.taps[1], most * self._width)
             target = self.planes(to + k * self._width, self._weight_plane)
