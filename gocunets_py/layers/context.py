@@ -83,6 +83,7 @@ class Context:
             wanted = len(_signature(type(layer).apply).parameters) - 2
             raise ShapeError(f"takes {wanted} input(s), but got {len(inputs)}. Several go in one list.") from None
         result = layer.apply(self, *inputs)
+        result = self._tracer.applied(self, layer, inputs, result)
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         if not outputs or not all(isinstance(y, Value) for y in outputs):
             raise ConfigError(f"must return a symbolic value, or a list of them, from apply, but gave {result!r}.")
@@ -122,6 +123,10 @@ class Sketch:
     def apply(self, layer: "Layer", inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
         with labelled(layer._label(name)):
             return Context(self, layer, float_type(inputs))._run(layer, inputs)
+
+    def applied(self, ctx: Context, layer: "Layer", inputs: Sequence[Value], result: Any) -> Any:
+        """Sees each layer's result, a part's too, and may put another in its place."""
+        return result
 
     def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
         first = self.declared.setdefault(layer, {}).setdefault(name, variable)

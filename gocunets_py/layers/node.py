@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, ShapeError
 from ..ops.graph import Value, placeholder
-from ..tensor.dtypes import FLOAT32
+from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.layout import Shape, as_shape, check_limits
 from .context import Sketch
 
@@ -22,9 +22,11 @@ class Node:
     """An input of a network, or an output of one of its layers."""
 
     _preprocess: Any = None  # for the networks that start here
+    _free: Shape = ()  # axes of an input that may have any extent, besides the batch and those of space
 
     def __init__(self, like: Value, call: "Call | None" = None, position: int = 0) -> None:
         self._like, self._call, self._position = placeholder(like.shape, like.dtype), call, position
+        self._batched = call is None or all(node._batched for node in call.inputs)
 
     @property
     def shape(self) -> Shape:
@@ -47,6 +49,18 @@ class Input(Node):
         if not extents or 0 in extents:
             raise ShapeError(f"An Input needs one sample's shape, such as (3, 32, 32), but got {extents}.")
         super().__init__(placeholder(check_limits((NOMINAL_BATCH, *extents)), FLOAT32))
+
+
+class DeclaredInput(Node):
+    """An input as another framework declares it: of any type, which is not scaled, and of the whole `shape`.
+
+    Unless it is `batched`, its first axis is one like any other, and `predict` takes it all at once.
+    """
+
+    def __init__(self, shape: Sequence[int], free: Sequence[int], dtype: DType, batched: bool) -> None:
+        extents = as_shape(shape)
+        super().__init__(placeholder(check_limits((NOMINAL_BATCH, *extents[1:]) if batched else extents), dtype))
+        self._free, self._batched = tuple(free), batched
 
 
 class Call:

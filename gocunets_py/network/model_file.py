@@ -10,13 +10,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..backends.handler import Handler
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, Error, OutOfMemoryError
-from ..layers.config import from_config
+from ..layers.config import DTypeName, from_config
 from ..layers.context import Sketch
 from ..layers.layer import Layer
-from ..layers.node import Call, Input, Node
+from ..layers.node import Call, DeclaredInput, Input, Node
 from ..layers.parameter import Variable
 from ..ops.graph import Value
-from ..tensor.dtypes import FLOAT32, DType
+from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from . import state, tensor_file
 from .graph import MAX_CALLS, Graph, as_list
 
@@ -40,6 +40,26 @@ class _Call(_Record):
     inputs: list[NonNegativeInt]
 
 
+class _Declared(_Record):
+    shape: list[NonNegativeInt]
+    free: list[NonNegativeInt]
+    dtype: DTypeName
+    batched: bool
+
+
+def _input_record(node: Node) -> list[int] | _Declared:
+    if node._batched and not node._free and is_float(node._like.dtype):
+        return list(node.shape)
+    like = node._like
+    return _Declared(shape=list(like.shape), free=list(node._free), dtype=like.dtype.name, batched=node._batched)
+
+
+def _input(record: list[int] | _Declared) -> Node:
+    if isinstance(record, list):
+        return Input(record)
+    return DeclaredInput(record.shape, record.free, as_dtype(record.dtype), record.batched)
+
+
 class _Preprocess(_Record):
     size: list[int] | None
     crop: float
@@ -53,7 +73,7 @@ class _Preprocess(_Record):
 class Description(_Record):
     """Nodes are numbered in order: the inputs, then each call's outputs."""
 
-    inputs: list[list[PositiveInt]]
+    inputs: list[list[PositiveInt] | _Declared]
     layers: list[_Layer]
     calls: list[_Call]
     outputs: list[NonNegativeInt]
@@ -80,7 +100,7 @@ def describe(graph: Graph, classes: list[str] | None) -> Description:
 
     outputs = graph.walk(range(len(graph.inputs)), step)
     description = Description(
-        inputs=[list(node.shape) for node in graph.inputs],
+        inputs=[_input_record(node) for node in graph.inputs],
         layers=layers,
         calls=calls,
         outputs=outputs,
@@ -127,7 +147,7 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
     for layer, record in zip(layers, description.layers):
         layer.name, layer.trainable = None if record.numbered else record.name, record.trainable
     sketch = _Stored({layer: record.name for layer, record in zip(layers, description.layers)}, tensors)
-    nodes: list[Node] = [Input(shape) for shape in description.inputs]
+    nodes = [_input(record) for record in description.inputs]
     inputs = list(nodes)
     if description.preprocess:
         inputs[0]._preprocess = Preprocess(**dict(description.preprocess))

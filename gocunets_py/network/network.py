@@ -24,7 +24,7 @@ from ..tensor.dtypes import FLOAT32, DType
 from . import model_file, predicting
 from .folding import Prepared
 from .graph import Graph
-from .inputs import activations, check_batches, each_input
+from .inputs import check_batches, each_input, first_activations
 from .state import fitting, named_volumes
 from .summary import summarise
 
@@ -234,12 +234,10 @@ class Network:
         with self._handler._turn():
             return latest(self._recording, "The network").backward(dy, None, OVERWRITE, blend, self._space)
 
-    def _apply(self, tracer: Tracer, inputs: Sequence[Value], dtype: DType) -> list[Value]:
+    def _apply(self, tracer: Sketch, inputs: Sequence[Value], dtype: DType) -> list[Value]:
         """The outputs, with activations of `dtype`."""
         self._refuse_blends()
-        first, *others = inputs
-        xs = [activations(first, dtype, self._graph.preprocess), *(activations(x, dtype) for x in others)]
-        return self._graph.apply(tracer, xs)
+        return self._graph.apply(tracer, first_activations(self._graph, inputs, dtype))
 
     def _settings(self) -> tuple[Any, ...]:
         """Differs whenever plans must."""

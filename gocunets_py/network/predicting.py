@@ -55,22 +55,33 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
     preprocesses = [graph.preprocess] + [None] * (len(given) - 1)
     arrays = [_samples(*each) for each in zip(given, graph.inputs, preprocesses)]
     check_batches(graph.inputs, arrays, any_size=True)
+    if all(node._batched for node in graph.inputs):
+        results = _in_batches(net, arrays, batch_size)
+    else:
+        results = _at_once(net, arrays)
+    return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
+
+
+def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
+    arrays = [as_samples(array) for array in arrays]
+    with net.handler._turn():
+        key = (net._settings(), *[(x.shape, x.dtype) for x in arrays])
+        return net._predictors.get(key, _Batch, net, arrays).run(arrays)
+
+
+def _in_batches(net: "Network", arrays: list[np.ndarray], batch_size: int | None) -> list[np.ndarray]:
     sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
     size = sizing.batch if batch_size is None else whole_number("batch_size", batch_size, 1)
     if len(arrays[0]) > size and not sizing.by_sample:
         raise ShapeError(
             "This network does not give one result a sample, so predict needs a batch_size that covers all."
         )
-    settings, parts = net._settings(), []
+    parts = []
     for start in range(0, max(1, len(arrays[0])), size):
-        batch = [as_samples(array[start : start + size]) for array in arrays]
-        with net.handler._turn():
-            key = (settings, *[(x.shape, x.dtype) for x in batch])
-            parts.append(net._predictors.get(key, lambda: _Batch(net, batch)).run(batch))  # noqa: B023
+        parts.append(_at_once(net, [array[start : start + size] for array in arrays]))
         for array in arrays:
             release(array)
-    results = parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
-    return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
+    return parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
 
 
 def _samples(x: Any, node: Node, preprocess: Preprocess | None) -> np.ndarray:
@@ -94,7 +105,8 @@ class _Sizing(NamedTuple):
 
 def _sizing(net: "Network", arrays: list[np.ndarray]) -> _Sizing:
     def outputs(samples: int) -> list[Value]:
-        return net._graph.apply(Sketch(training=False), [placeholder((samples, *x.shape[1:]), FLOAT32) for x in arrays])
+        xs = [placeholder((samples, *x.shape[1:]), node._like.dtype) for x, node in zip(arrays, net._graph.inputs)]
+        return net._graph.apply(Sketch(training=False), xs)
 
     try:
         two, four = outputs(2), outputs(4)

@@ -19,13 +19,14 @@ def _size(nbytes: float) -> str:
     return f"{nbytes / 2**20:,.1f} MiB" if nbytes >= 2**20 else f"{nbytes / 2**10:,.1f} KiB"
 
 
-def _shapes(values: list[Value]) -> str:
-    return ", ".join(str(value.shape[1:]) for value in values)
-
-
 def summarise(graph: Graph) -> Summary:
-    inputs = [node._like for node in graph.inputs]
-    rows = [("input", "Input", _shapes(inputs), 0, 0, sum(x.nbytes for x in inputs) // NOMINAL_BATCH)]
+    inputs, batched = [node._like for node in graph.inputs], all(node._batched for node in graph.inputs)
+    samples = NOMINAL_BATCH if batched else 1
+
+    def shapes(values: list[Value]) -> str:
+        return ", ".join(str(value.shape[batched:]) for value in values)
+
+    rows = [("input", "Input", shapes(inputs), 0, 0, sum(x.nbytes for x in inputs) // samples)]
     uncounted = {layer: sum(math.prod(p.value.shape) for p in layer.parameters().values()) for layer in graph.names}
     frozen = sum(count for layer, count in uncounted.items() if not layer.trainable)
 
@@ -33,10 +34,10 @@ def summarise(graph: Graph) -> Summary:
         layer, given = call.layer, set(xs)
         ys = as_list(Sketch(training=False).apply(layer, xs))
         work = sum(x.op.multiply_adds(x) for x in ancestors(ys, stop=given.__contains__) if x not in given)
-        per_sample = (2 * work // NOMINAL_BATCH, sum(y.nbytes for y in ys) // NOMINAL_BATCH)
+        per_sample = (2 * work // samples, sum(y.nbytes for y in ys) // samples)
         # A name comes from a file, and must not steer the terminal.
         name = graph.names[layer] if graph.names[layer].isprintable() else repr(graph.names[layer])
-        rows.append((name, type(layer).__name__, _shapes(ys), uncounted.pop(layer, 0), *per_sample))
+        rows.append((name, type(layer).__name__, shapes(ys), uncounted.pop(layer, 0), *per_sample))
         return ys
 
     graph.walk(inputs, step)
