@@ -300,6 +300,14 @@ def test_the_module_is_the_command(tmp_path):
     assert result.stderr.startswith("gocunets summary: error:") and result.stderr.count("\n") == 1
 
 
+def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
+    save_linear(tmp_path / "m", np.eye(2), ["é", "b"])
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"2 classes: \xe9, b" in subprocess.check_output(
+        [*COMMAND, "summary", tmp_path / "m"], cwd=ROOT, env=environment
+    )
+
+
 def test_a_closed_pipe_is_quiet():
     reader, writer = os.pipe()
     os.close(reader)

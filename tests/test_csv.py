@@ -177,6 +177,29 @@ def test_other_files_are_scaled_as_the_training_file_was(file):
         identity((1, 2, 2), pixels).predict(file("0,0,0,0.5\n"))
 
 
+def test_other_files_are_read_by_the_training_files_column_names(file, tmp_path):
+    identity((3,), load(file(PLAIN)).preprocess).save(tmp_path / "model")
+    net = gn.Network.load(tmp_path / "model", handler=gn.Handler("reference"))
+    assert net.predict(file("C,weight,a,b\n3,9,1,2\n")).tolist() == [[1, 2, 3]]
+    data = load(file("b,kind,c,a\n2,1,3,1\n"), preprocess=net.preprocess)
+    assert (data.x.tolist(), data.y.tolist()) == ([[1, 2, 3]], [1])
+    assert net.predict(file("p,q,r\n4,5,6\n")).tolist() == net.predict(file("4,5,6\n")).tolist() == [[4, 5, 6]]
+    with pytest.raises(gn.DataError, match="lacks columns that the training data had: 'c'"):
+        net.predict(file("a,b,d\n1,2,3\n"))
+
+
+def test_a_column_of_remarks_is_left_out_with_a_warning(file):
+    lines = [f"{line},{remark}" for line, remark in zip(LINES, ["Remarks", "", "checked", ""])]
+    with pytest.warns(UserWarning, match=r"only text .* column 5 \('Remarks'\)"):
+        assert_array_equal(load(file(each_line("{}", lines))).x, X)
+
+
+def test_file_names_are_not_taken_for_labels(file):
+    text = "file,a,species\n" + "".join(f"{n}.jpg,{n},{'ab'[n % 2]}\n" for n in range(12))
+    with pytest.warns(UserWarning, match="'file'"):
+        assert load(file(text)).classes == ["a", "b"]
+
+
 def test_prediction_takes_files_with_labels_or_without(file):
     unlabelled = each_line("{}", [line.split(",", 1)[1] for line in LINES])
     for text in (PLAIN, FORMS["no header"], unlabelled, PLAIN.replace("cat", "").replace("dog", "")):

@@ -1,6 +1,7 @@
 """The `gocunets` command. Each command is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and gives its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(words, argparse.Namespace(words=words))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a class name that the locale cannot spell
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")

@@ -1,5 +1,6 @@
 """A CSV file with a row for each sample: numbers, and a label."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -16,14 +17,13 @@ import numpy as np
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
 from .csv_numbers import decimal_mark, is_number, parse
-from .csv_table import LABEL_NAMES, Table, plain_name
+from .csv_table import LABEL_NAMES, MISSING, Table, plain_name
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
 from .storage import collect
 from .targets import Targets, listed
 
-_MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _LARGEST = float(np.finfo(np.float32).max)
 _ROWS_TO_FIND_LABELS = 2000
 
@@ -34,6 +34,7 @@ def is_csv(path: str | os.PathLike[str]) -> bool:
 
 class _Contents(NamedTuple):
     x: np.ndarray
+    columns: list[int]
     labels: list[str]
     lines: list[int]
     mark: str
@@ -46,15 +47,16 @@ class _CommaInNumber(Exception):
 class CsvFile:
     parts = ("train",)
 
-    def __init__(self, path: Path, label: str | int | None) -> None:
+    def __init__(self, path: Path, label: str | int | None, preprocess: Preprocess | None) -> None:
+        self._known = [plain_name(name) for name in (preprocess and preprocess.columns) or ()]
         self._label = None if label is None else str(label)
         self._table = Table(path, self._label)
 
     def targets(self, part: str) -> Targets:
-        _, labels, lines, mark = self._labelled
+        *_, labels, lines, mark = self._labelled
         counts = Counter(labels)
         targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}")
-        if missing := [label for label in counts if label in _MISSING]:
+        if missing := [label for label in counts if label in MISSING]:
             raise targets.fault(labels.index(missing[0]), f"has no label: its cell is {missing[0]!r}.")
         numbers = {label: parse(label, mark) for label in counts}
         if not (words := [label for label, number in numbers.items() if number is None]):
@@ -65,25 +67,52 @@ class CsvFile:
         return targets
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
-        return Samples(*arrange(self._labelled.x, self._table.origin, shape, preprocess, untyped=True))
+        table, contents = self._table, self._labelled
+        names = [plain_name(table.names[column]) for column in contents.columns] if table.names else []
+        if names and len(set(names)) == len(names) and not self._known:
+            preprocess = dataclasses.replace(preprocess or Preprocess(), columns=tuple(names))
+        return Samples(*arrange(contents.x, table.origin, shape, preprocess, untyped=True))
 
     def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
         """The samples, whether or not the file has a label column."""
-        table, count = self._table, len(self._table.columns)
-        label = self._named_label()
-        resizable = preprocess and preprocess.size and math.isqrt((count - 1) // shape[0]) ** 2 * shape[0] == count - 1
-        if label is None and count != math.prod(shape) and (count == math.prod(shape) + 1 or resizable):
-            label = self._label_at_an_end()
-        elif not self._label and count == math.prod(shape) and table.names and label is not None:
-            label = None if plain_name(table.names[label]) == "y" else label  # a coordinate, more likely
-        return arrange(self._read(label).x, table.origin, shape, preprocess, untyped=True)[0]
+        if (columns := self._known_columns()) is None:
+            label, needed, channels = self._named_label(), math.prod(shape), shape[0]
+            rest = len(self._table.columns) - len(self._table.text_columns) - 1
+            resizable = preprocess and preprocess.size and rest == channels * math.isqrt(abs(rest) // channels) ** 2
+            if label is None and rest + 1 != needed and (rest == needed or resizable):
+                label = self._label_at_an_end()
+            columns = self._input_columns(label)
+        return arrange(self._read(columns, None).x, self._table.origin, shape, preprocess, untyped=True)[0]
 
     @functools.cached_property
     def _labelled(self) -> _Contents:
         if len(self._table.columns) < 2:
             raise DataError(f"{self._table.origin} has one column, but needs a label and at least one number a row.")
-        label = self._named_label()
-        return self._read(self._label_at_an_end() if label is None else label)
+        columns, label = self._known_columns(), self._named_label()
+        if label is None:
+            others = set(self._table.columns) - set(columns or ())
+            label = others.pop() if len(others) == 1 else self._label_at_an_end()
+        return self._read(columns or self._input_columns(label), label)
+
+    # ---- Which columns hold the inputs
+
+    def _known_columns(self) -> list[int] | None:
+        """Those that the training file had, in its order. None where only their positions can tell."""
+        places = {plain_name(name): column for column, name in enumerate(self._table.names or ())}
+        missing = [name for name in self._known if name not in places]
+        if 0 < len(missing) < len(self._known):
+            raise DataError(f"{self._table.origin} lacks columns that the training data had: {listed(missing)}.")
+        return None if missing or not self._known else [places[name] for name in self._known]
+
+    def _input_columns(self, label: int | None) -> list[int]:
+        table = self._table
+        if text := [table.describe(column) for column in sorted(table.text_columns - {label})]:
+            warnings.warn(f"Left out what holds only text in {table.origin}: {', '.join(text[:12])}.", stacklevel=2)
+        if not (
+            columns := [column for column in table.columns if column != label and column not in table.text_columns]
+        ):
+            raise DataError(f"{table.origin} has no column of numbers.")
+        return columns
 
     # ---- Which column holds the labels
 
@@ -118,7 +147,8 @@ class CsvFile:
         cells = dict(zip(ends, zip(*rows)))
 
         def has_words(end: int) -> bool:
-            return 2 * sum(not is_number(cell) for cell in cells[end]) > len(rows)
+            all_differ = len(set(cells[end])) == len(rows) > 10  # as file names do
+            return not all_differ and 2 * sum(not is_number(cell) for cell in cells[end]) > len(rows)
 
         def has_odd_name(end: int) -> bool:
             stems = {column: re.sub(r"\d+", "", name) for column, name in enumerate(table.names or ())}
@@ -141,17 +171,15 @@ class CsvFile:
 
     # ---- Numbers
 
-    def _read(self, label: int | None) -> _Contents:
+    def _read(self, columns: list[int], label: int | None) -> _Contents:
         try:
-            return self._read_with(label, None)
+            return self._read_with(columns, label, None)
         except _CommaInNumber:
-            return self._read_with(label, decimal_mark(self._table.rows(), self._table.separator, self._table.origin))
+            return self._read_with(
+                columns, label, decimal_mark(self._table.rows(), self._table.separator, self._table.origin)
+            )
 
-    def _read_with(self, label: int | None, mark: str | None) -> _Contents:
-        columns = [column for column in self._table.columns if column != label]
-        if not columns:
-            raise DataError(f"{self._table.origin} has no column of numbers.")
-        wanted = np.isin(np.arange(columns[-1] + 1), columns).tolist()
+    def _read_with(self, columns: list[int], label: int | None, mark: str | None) -> _Contents:
         labels, lines = list[str](), list[int]()
 
         def rows() -> Iterator[np.ndarray]:
@@ -161,13 +189,13 @@ class CsvFile:
                     labels.append(cells[label].strip())
                     if mark is None and "," in labels[-1] and is_number(labels[-1]):
                         raise _CommaInNumber
-                row = _plain_numbers(list(itertools.compress(cells, wanted)), mark)
+                row = _plain_numbers(list(map(cells.__getitem__, columns)), mark)
                 yield np.array([self._number(line, i, cells[i], mark) for i in columns]) if row is None else row
 
         x = collect(rows(), np.float32, (len(columns),))
         if not lines:
             raise DataError(f"{self._table.origin} has a header, but no rows after it.")
-        return _Contents(x, labels, lines, mark or ".")
+        return _Contents(x, columns, labels, lines, mark or ".")
 
     def _number(self, line: int, column: int, cell: str, mark: str | None) -> float:
         number = parse(cell, mark or ".")

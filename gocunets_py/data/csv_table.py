@@ -11,6 +11,7 @@ from ..errors import DataError
 from .csv_numbers import is_number
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
+MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0")
 _SEPARATORS = ",;\t| "
 _HEAD_ROWS, _HEAD_CHARACTERS = 100, 100_000
@@ -28,6 +29,7 @@ class Table:
 
     Attributes:
         columns: The positions of the columns that hold data.
+        text_columns: Those of them that have a name, and in the first rows words but no numbers.
         names: The header's cells, or None.
     """
 
@@ -54,6 +56,7 @@ class Table:
         first = self.names and plain_name(self.names[self.columns[0]])
         if first in _INDEX_NAMES and first not in self._label_names:
             del self.columns[0]
+        self.text_columns = {i for i in self.columns if self.names and len(body) > 1 and _is_text(body, i)}
 
     def rows(self) -> Iterator[Row]:
         for line, cells in self._all_rows():
@@ -147,6 +150,11 @@ def _filled(cells: list[str]) -> int:
 
 def _is_numeric(cells: list[str]) -> bool:
     return 2 * sum(map(is_number, cells)) >= _filled(cells)
+
+
+def _is_text(rows: list[list[str]], column: int) -> bool:
+    cells = [row[column].strip() for row in rows if column < len(row)]
+    return not any(map(is_number, cells)) and any(cell not in MISSING for cell in cells)
 
 
 def _numbers_columns(cells: list[str], names_label: bool) -> bool:

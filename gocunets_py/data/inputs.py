@@ -59,7 +59,7 @@ def _sources(path: str) -> list[str]:
 def _read_rows(path: Path, shape: Shape, preprocess: Preprocess | None, label: str | None) -> np.ndarray:
     arrays = array_sets.open_folder(path) if path.is_dir() else None
     if arrays is None and is_csv(path):
-        return CsvFile(path, label).unlabelled(shape, preprocess)
+        return CsvFile(path, label, preprocess).unlabelled(shape, preprocess)
     if arrays is None and path.suffix.lower() == ".npz":
         arrays = array_sets.open_npz(path)
     if arrays:

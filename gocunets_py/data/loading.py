@@ -51,7 +51,7 @@ def load(
     if not isinstance(ignore_index, Integral | None):
         raise ConfigError(f"ignore_index must be a whole number or None, not {ignore_index!r}.")
     classes, preprocess, wanted = as_classes(classes), as_preprocess(preprocess), _sample_shape(shape)
-    source = open_source(path, label)
+    source = open_source(path, label, preprocess)
     if part == "test" and "test" not in source.parts and "val" in source.parts:
         warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
         part = "val"
@@ -78,13 +78,15 @@ def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
     return load(name), load(name, part="test")
 
 
-def open_source(path: str | os.PathLike[str], label: str | int | None = None) -> Source:
+def open_source(
+    path: str | os.PathLike[str], label: str | int | None = None, preprocess: Preprocess | None = None
+) -> Source:
     if not isinstance(path, str | os.PathLike):
         problem = f"A {type(path).__name__} is not a path"
     elif not os.path.exists(path) and not (isinstance(path, str) and path in NAMED):
         problem = f"'{path}' does not exist"
     elif os.path.isfile(path) and is_csv(path):
-        return CsvFile(Path(path), label)
+        return CsvFile(Path(path), label, preprocess)
     elif label is not None:
         raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
     elif isinstance(path, str) and path in NAMED:

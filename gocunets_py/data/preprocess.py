@@ -1,7 +1,7 @@
 """How files become samples, and samples a network's first activations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -27,6 +27,7 @@ class Preprocess:
         mean: One number, or one for each channel. So is `std`.
         pixels: Whether a file's numbers are 8-bit pixels, where it has no type that tells. None judges by the values.
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
+        columns: The names of a table's input columns, by which a file that has them in another order is read.
 
     >>> net.preprocess = Preprocess(224, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
@@ -38,6 +39,7 @@ class Preprocess:
     std: tuple[float, ...] | None
     pixels: bool | None
     interleaved: bool
+    columns: tuple[str, ...] | None = field(repr=False)
 
     def __init__(
         self,
@@ -49,12 +51,15 @@ class Preprocess:
         std: float | Sequence[float] | None = None,
         pixels: bool | None = None,
         interleaved: bool = False,
+        columns: Sequence[str] | None = None,
     ) -> None:
         _require(isinstance(crop, Real) and MIN_CROP <= crop <= 1, "crop", crop, f"from {MIN_CROP} to 1")
         known = isinstance(interpolation, str) and interpolation in INTERPOLATIONS
         _require(known, "interpolation", interpolation, f"one of {', '.join(INTERPOLATIONS)}")
         _require(isinstance(pixels, bool | None), "pixels", pixels, "True, False or None")
         _require(isinstance(interleaved, bool), "interleaved", interleaved, "True or False")
+        named = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
+        _require(columns is None or named, "columns", columns, "a list of names")
         vars(self).update(
             size=None if size is None else _size(size),
             crop=float(crop),
@@ -63,6 +68,7 @@ class Preprocess:
             std=None if std is None else _per_channel("std", std),
             pixels=pixels,
             interleaved=interleaved,
+            columns=tuple(columns) if columns else None,
         )
         _require(min(self.std or (1,)) > 1e-30, "std", std, "above 0")
 

@@ -68,6 +68,7 @@ class _Preprocess(_Record):
     std: list[float] | None
     pixels: bool | None
     interleaved: bool
+    columns: list[str] | None = None
 
 
 class Description(_Record):
