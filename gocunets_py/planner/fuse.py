@@ -36,7 +36,8 @@ def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]
     def urgency(value: Value) -> int:
         # Loops on nothing but inputs, such as casts of weights, all go first and so share a launch.
         on_inputs = not is_product(value) and all(isinstance(x.op, Input) for x in storage.recipes[value].reads)
-        return 2 if value in replaces else 0 if on_inputs and value not in outputs else 1
+        early = on_inputs and value not in outputs and value not in storage.late
+        return 2 if value in replaces else 0 if early else 1
 
     grouped = _group(sorted(order, key=urgency), storage, replaces)
     steps = [_recomputing(step, storage) if isinstance(step, Loop) else step for step in grouped]
@@ -66,7 +67,7 @@ def _group(order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Va
                 sources = (storage.recipes[value] if job.source is value else storage.use(job.source)).reads
                 # A scalar that all parameters read is no reason to update them in one loop.
                 large = [x for x in sources if x.size * NEGLIGIBLE >= value.size and (x.size > 1 or value.size == 1)]
-                earliest = max((ready[x] for x in sources), default=0)
+                earliest = len(steps) if value in storage.late else max((ready[x] for x in sources), default=0)
                 earliest = max(earliest, last_read[replaces[value]]) if value in replaces else earliest
                 for position in sorted({p for x in large for p in touching[x] if p >= earliest}):
                     if isinstance(loop := steps[position], Loop) and loop.join(job):

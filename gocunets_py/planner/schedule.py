@@ -15,6 +15,7 @@ from .fuse import Call, fuse
 from .launches import Bundle, Launch, bundled
 from .loop import Job, Loop
 from .lower import is_product
+from .recompute import remake_activations
 from .rewrite import apply_rule
 from .storage import Storage
 
@@ -35,7 +36,12 @@ class Schedule:
             writes[place] = copy(x) if isinstance(x.op, Input) or x in outputs else x
             outputs.add(writes[place])
         order = ancestors(outputs)
-        steps = fuse(order, Storage(order, outputs | self._kept), writes)
+        storage = Storage(order, outputs | self._kept)
+        order, twins = remake_activations(order, storage)
+        if twins:
+            self._required |= {twin: self._required[x] for x, twin in twins.items()}
+            storage = Storage(order, outputs | self._kept, late=twins.values())
+        steps = fuse(order, storage, writes)
         steps += [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
         self.launches = bundled(map(self.launch, steps))
 

@@ -25,8 +25,9 @@ class Recipe:
 
 
 class Storage:
-    def __init__(self, order: Sequence[Value], required: Iterable[Value]) -> None:
+    def __init__(self, order: Sequence[Value], required: Iterable[Value], late: Iterable[Value] = ()) -> None:
         self.stored = set(required)
+        self.late = set(late)  # not to be made earlier than where they stand
         self.recipes: dict[Value, Recipe] = {}
         for value in order:
             if is_product(value):
