@@ -23,7 +23,7 @@ import gocunets_py as gn
 CORES = len(os.sched_getaffinity(0))
 DISTINCT, CLASSES = 100, 10
 # A JPEG's width and height, and the side that it is loaded at.
-JPEGS = [(32, 32, 32), (500, 375, 224), (500, 375, 64)]
+JPEGS = [(32, 32, 32), (500, 375, 224)]
 
 
 def write_jpegs(folder, count, width, height):
@@ -79,16 +79,16 @@ def peak_mebibytes():
 def load_once(who, path, side):
     if who == "torch":
         from torch.utils.data import DataLoader
-    started = time.perf_counter()
+    started, used = time.perf_counter(), sum(os.times()[:4])
     if who == "torch":  # it keeps nothing, where we keep every sample
         count = sum(len(x) for x, _ in DataLoader(Photos(path, side), batch_size=128, num_workers=CORES))
     else:
         count = len(gn.data.load(path, preprocess=gn.Preprocess(side or None)))
-    print(json.dumps([time.perf_counter() - started, peak_mebibytes(), count]))
+    print(json.dumps([time.perf_counter() - started, sum(os.times()[:4]) - used, peak_mebibytes(), count]))
 
 
 def measure(runs, *cases):
-    """Each case's median seconds and peak memory. The cases take turns, so that other load falls on all alike."""
+    """Each case's median seconds, CPU seconds and peak memory. They take turns, so other load falls on all alike."""
 
     def once(who, path, side, count):
         command = [sys.executable, "-m", "benchmarks.loading", "--once", who, str(path), str(side)]
@@ -98,6 +98,14 @@ def measure(runs, *cases):
 
     rounds = [[once(*case) for case in cases] for _ in range(runs)]
     return [tuple(map(statistics.median, zip(*figures))) for figures in zip(*rounds)]
+
+
+def compare(title, names, figures):
+    print(title)
+    for name, (seconds, cpu, memory) in zip(names, figures):
+        print(f"  {name:12}{seconds:7.2f} s {cpu:7.2f} CPU s {memory:6.0f} MiB in the main process")
+    first, second = figures
+    print(f"  {'ratio':12}{second[0] / first[0]:7.2f}   {second[1] / first[1]:7.2f}", flush=True)
 
 
 def main():
@@ -113,19 +121,16 @@ def main():
         root = Path(temporary)
         for width, height, side in JPEGS * (args.only != "scaling"):
             folder = write_jpegs(root / "photos", 10_000, width, height)
-            (ours, _), (theirs, _) = measure(args.runs, *((who, folder, side, 10_000) for who in ("ours", "torch")))
-            print(f"10,000 JPEGs, {width}x{height} to {side}: {ours:.2f} s, torch {theirs:.2f} s, {ours / theirs:.2f}x")
+            cases = [(who, folder, side, 10_000) for who in ("torch", "ours")]
+            compare(f"10,000 JPEGs, {width}x{height} to {side}", ("DataLoader", "ours"), measure(args.runs, *cases))
             shutil.rmtree(folder)
         for name, count, side, write in [
             ("JPEGs", 12_000, 64, lambda count: write_jpegs(root / f"photos{count}", count, 96, 96)),
             ("CSV rows", 6_000, 0, lambda count: write_csv(root / f"{count}.csv", count)),
             ("npz images", 12_000, 0, lambda count: write_npz(root / f"{count}.npz", count)),
         ] * (args.only != "peer"):
-            small, large = measure(args.runs, *(("ours", write(n), side, n) for n in (count, 10 * count)))
-            print(
-                f"{count:,} {name}: {small[0]:.2f} s, {small[1]:.0f} MiB; ten times as many: {large[0]:.2f} s, "
-                f"{large[1]:.0f} MiB; {large[0] / small[0]:.1f}x the time"
-            )
+            cases = [("ours", write(n), side, n) for n in (count, 10 * count)]
+            compare(name, (f"{count:,}", f"{10 * count:,}"), measure(args.runs, *cases))
 
 
 if __name__ == "__main__":

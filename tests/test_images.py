@@ -266,8 +266,10 @@ class TestManyImages:
             load(folder)
 
     def test_a_worker_that_dies_is_reported(self, folder, monkeypatch):
-        send = image_files._Worker.send
-        monkeypatch.setattr(image_files._Worker, "send", lambda self, paths: (self._process.kill(), send(self, paths)))
+        decode = image_files._Worker.decode
+        monkeypatch.setattr(
+            image_files._Worker, "decode", lambda self, paths: self._process.kill() or decode(self, paths)
+        )
         with pytest.raises(gn.DataError, match=r"died with status -9, between '.*000"):
             load(folder)
 

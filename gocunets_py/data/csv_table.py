@@ -38,7 +38,9 @@ class Table:
         self._label_names = {*LABEL_NAMES, plain_name(label)} if label and not label.isdecimal() else {*LABEL_NAMES}
         self.separator = self._find_separator()
         head = [(line, _trimmed(cells)) for line, cells in _head(self._all_rows())]
-        numeric = [cells for _, cells in head if _is_numeric(cells)]
+        counts = Counter(filter(None, (sum(map(is_number, cells)) for _, cells in head)))
+        self._usual_numbers = max(counts, key=counts.__getitem__, default=1)
+        numeric = [cells for _, cells in head if self._is_numeric(cells)]
         if not numeric:
             raise DataError(f"{self.origin} has no rows of numbers{' near its start' * (len(head) > 10)}.")
         usual = Counter(map(_filled, reversed(numeric))).most_common(1)[0][0]
@@ -111,12 +113,15 @@ class Table:
 
         return max(_SEPARATORS, key=numbers)
 
+    def _is_numeric(self, cells: list[str]) -> bool:
+        return sum(map(is_number, cells)) >= min(self._usual_numbers, _filled(cells) / 2)
+
     def _find_start(self, head: list[Row], usual: int) -> tuple[list[str] | None, int]:
         """The header, if there is one, and the first line of data. `usual` is how many cells a row fills."""
         header: Row | None = None
         for line, cells in head:
             names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * _filled(cells) > usual
-            if _is_numeric(cells) and not _numbers_columns(cells, names_label):
+            if self._is_numeric(cells) and not _numbers_columns(cells, names_label):
                 # A title such as "Year,2024" is short, and lacks the numbers that a ragged row would have.
                 if (
                     header
@@ -146,10 +151,6 @@ def _trimmed(cells: list[str]) -> list[str]:
 
 def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
-
-
-def _is_numeric(cells: list[str]) -> bool:
-    return 2 * sum(map(is_number, cells)) >= _filled(cells)
 
 
 def _is_text(rows: list[list[str]], column: int) -> bool:

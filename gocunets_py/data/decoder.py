@@ -36,16 +36,16 @@ class Target(NamedTuple):
 
 
 def decode_all(paths: Sequence[str], target: Target) -> tuple[bytes, list[str | None]]:
-    """The readable images' pixels, each as `(channels, height, width)` bytes; and for each path its fault, or None."""
-    planes, faults = [], list[str | None]()
+    """The readable images' pixels, each as `(height, width, channels)` bytes; and for each path its fault, or None."""
+    pixels, faults = [], list[str | None]()
     with warnings.catch_warnings(action="ignore"):  # Pillow's are about metadata, and a limit lower than ours
         for path in paths:
             try:
-                planes.append(_decode(path, target))
+                pixels.append(_decode(path, target))
                 faults.append(None)
             except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
                 faults.append(_reason(error))
-    return b"".join(planes), faults
+    return b"".join(pixels), faults
 
 
 def measure(path: str) -> tuple[bool, int, int] | None:
@@ -122,7 +122,7 @@ def _eight_bits(image: "Image") -> "Image":
 
 
 def fitted(image: "Image", target: Target, whole: tuple[int, ...]) -> bytes:
-    """The middle of an image that had the size `whole` before it was reduced, channel by channel.
+    """The middle of an image that had the size `whole` before it was reduced, pixel by pixel.
 
     The rounding is that of torchvision's Resize and CenterCrop, with which published weights were measured.
     """
@@ -136,7 +136,7 @@ def fitted(image: "Image", target: Target, whole: tuple[int, ...]) -> bytes:
         x0, x1 = (edge * image.width / scaled[0] for edge in (left, left + target.width))
         y0, y1 = (edge * image.height / scaled[1] for edge in (top, top + target.height))
         image = image.resize(size, Resampling[target.interpolation.upper()], (x0, y0, x1, y1))
-    return b"".join([image.tobytes("raw", band) for band in image.mode])
+    return image.tobytes()
 
 
 def _reason(error: Exception) -> str:

@@ -1,15 +1,18 @@
 """Finding images, and decoding many of them at once."""
 
+import collections
 import contextlib
 import itertools
 import json
 import math
 import os
+import queue
 import statistics
 import subprocess
 import sys
 import warnings
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,7 +21,7 @@ from ..tensor.layout import Shape
 from . import decoder
 from .decoder import Target
 from .preprocess import Preprocess
-from .storage import collect
+from .storage import collect_images
 
 _READ = (
     ".png",
@@ -113,7 +116,7 @@ def read_images(paths: Sequence[str], target: Target, *, skip: bool) -> tuple[np
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
         contextlib.closing(_decoded(paths, target)) as results,
     ):
-        x = collect(pixels(results), np.uint8, target[:3])
+        x = collect_images(pixels(results), *target[:3])
     if unreadable:
         warnings.warn(f"Skipped {len(unreadable):,} unreadable image(s):{_lines(unreadable, most)}", stacklevel=4)
     return x, kept
@@ -132,15 +135,27 @@ def _decoded(paths: Sequence[str], target: Target) -> Generator[Result, None, No
     if count == 1:
         yield from (decoder.decode_all(job, target) for job in jobs)
         return
+    idle = queue.SimpleQueue[_Worker]()
+
+    def run(job: Sequence[str]) -> Result:
+        worker = idle.get()
+        try:
+            return worker.decode(job)
+        finally:
+            idle.put(worker)
+
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(contextlib.closing(_Worker(target))) for _ in range(count)]
-        for worker, job in zip(workers, jobs):
-            worker.send(job)
-        for number, (worker, job) in enumerate(zip(itertools.cycle(workers), jobs)):
-            result = worker.receive(job)
-            if number + count < len(jobs):
-                worker.send(jobs[number + count])
-            yield result
+        threads = ThreadPoolExecutor(count)
+        for _ in range(count):
+            idle.put(worker := _Worker(target))
+            stack.callback(worker.close)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        # A few jobs ahead: enough that a slow one idles no worker, and few enough to keep memory flat.
+        futures = (threads.submit(run, job) for job in jobs)
+        ahead = collections.deque(itertools.islice(futures, 2 * count + 2))
+        while ahead:
+            yield ahead.popleft().result()
+            ahead.extend(itertools.islice(futures, 1))
 
 
 class _Worker:
@@ -157,12 +172,10 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
 
-    def send(self, paths: Sequence[str]) -> None:
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports it
+    def decode(self, paths: Sequence[str]) -> Result:
+        with contextlib.suppress(BrokenPipeError):  # reported below
             self._requests.write(json.dumps([paths, self._target]).encode() + b"\n")
             self._requests.flush()
-
-    def receive(self, paths: Sequence[str]) -> Result:
         if (line := self._answers.readline()).endswith(b"\n"):
             faults = json.loads(line)
             size = faults.count(None) * math.prod(self._target[:3])
@@ -175,4 +188,7 @@ class _Worker:
 
     def close(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        self._answers.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._requests.close()

@@ -11,7 +11,7 @@ from ..tensor.layout import Shape
 from . import decoder
 from .dataset import require_finite
 from .preprocess import Preprocess
-from .storage import collect, pieces
+from .storage import collect, collect_images, pieces
 
 MAX_CHANNELS = 4
 
@@ -108,4 +108,4 @@ def _resized(x: np.ndarray, origin: str, rules: Preprocess) -> np.ndarray:
                 image = Image.fromarray(sample[0] if len(sample) == 1 else np.moveaxis(sample, 0, -1))
                 yield decoder.fitted(image, target, image.size)
 
-    return collect(images(), np.uint8, target[:3])
+    return collect_images(images(), *target[:3])

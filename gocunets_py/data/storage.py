@@ -37,6 +37,11 @@ def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple
     return elements.reshape(-1, *sample_shape)
 
 
+def collect_images(parts: Iterable[bytes], channels: int, height: int, width: int) -> np.ndarray:
+    """Channels first, as a view: in memory they stay last, as decoders give them and the backends like them."""
+    return np.moveaxis(collect(parts, np.uint8, (height, width, channels)), -1, 1)
+
+
 def _no_room(error: OSError) -> DataError:
     return DataError(
         f"Large data is kept in '{tempfile.gettempdir()}' while in use, but that failed: {error.strerror}. "
