@@ -112,9 +112,8 @@ def cpu(names, threads):
         ours, theirs = milliseconds(lambda: net.predict(x), lambda: session.run(None, {given.name: x}))
         print(f"{path.stem:20}{batch:6}{ours:11.3f}{theirs:13.3f}{ours / theirs:7.2f}{difference:12.1e}", flush=True)
 
-    for path in sorted(REAL.glob("*.onnx")):
-        if not names or path.stem in names:
-            compare(path, 1)
+    for path in [Path(name) for name in names if name.endswith(".onnx")] if names else sorted(REAL.glob("*.onnx")):
+        compare(path, 1)
     shapes = {"fashion_cnn": (1, 28, 28), "resnet20": (3, 32, 32), "unet": (3, 64, 64), "resnet18": (3, 224, 224)}
     with tempfile.TemporaryDirectory() as folder:
         for name, shape in shapes.items():
@@ -126,7 +125,7 @@ def cpu(names, threads):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", help="on the CPU, only these")
+    parser.add_argument("models", nargs="*", help="on the CPU, only these: names, or .onnx files")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()

@@ -1,6 +1,6 @@
 """Small convolutional networks, trained as one fused CUDA graph or on a CPU. These names are the public ones."""
 
-from . import data, layers, models, ops, testing
+from . import data, layers, models, onnx, ops, testing
 from .backends.handler import Handler
 from .data.preprocess import Preprocess
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
@@ -36,6 +36,7 @@ __all__ = [
     "layers",
     "losses",
     "models",
+    "onnx",
     "ops",
     "optimizers",
     "register_layer",

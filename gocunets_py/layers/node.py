@@ -26,7 +26,7 @@ class Node:
 
     def __init__(self, like: Value, call: "Call | None" = None, position: int = 0) -> None:
         self._like, self._call, self._position = placeholder(like.shape, like.dtype), call, position
-        self._batched = call is None or all(node._batched for node in call.inputs)
+        self._batched: bool = call is None or all(node._batched for node in call.inputs)
 
     @property
     def shape(self) -> Shape:
