@@ -21,16 +21,13 @@ from ..tensor.volume import Form, Volume
 from .cpu.backend import CpuBackend
 from .cudnn import libraries
 from .cudnn.backend import CudnnBackend
+from .miopen.backend import MiopenBackend
+from .miopen.libraries import has_gpu as has_amd_gpu
 from .reference import ReferenceBackend
-
-
-def _miopen(options: Options) -> Backend:
-    raise BackendError("This version has no backend for AMD GPUs. Use 'cpu'.")
-
 
 BACKENDS: dict[str, Callable[[Options], Backend]] = {
     "cudnn": CudnnBackend,
-    "miopen": _miopen,
+    "miopen": MiopenBackend,
     "cpu": CpuBackend,
     "reference": ReferenceBackend,
 }
@@ -185,14 +182,21 @@ class _Turns:
 
 
 def _choose(options: Options) -> Backend:
-    if libraries.driver_version() is not None:
+    gpus = [("cudnn", "NVIDIA")] * (libraries.driver_version() is not None) + [("miopen", "AMD")] * has_amd_gpu()
+    passed_over = []
+    for name, vendor in gpus:
         try:
-            return BACKENDS["cudnn"](options)
+            backend = BACKENDS[name](options)
+            break
         except BackendError as error:
             if options.device:
                 raise
-            _warn_once(f"Using the CPU although there is an NVIDIA GPU. {error}")
-    return BACKENDS["cpu"](options)
+            passed_over.append(f"there is an {vendor} GPU. {error}")
+    else:
+        backend = BACKENDS["cpu"](options)
+    for reason in passed_over:
+        _warn_once(f"Using {'the CPU' if backend.name == 'cpu' else 'the AMD GPU'} although {reason}")
+    return backend
 
 
 @functools.cache
