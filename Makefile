@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+AMD := build/amd
 
-.PHONY: demo test test-peers test-gpu lint
+.PHONY: demo test test-peers test-gpu test-amd test-keeping-kernels amd-report lint
 
 demo: $(VENV)/.has-gpu
 	$(BIN)/gocunets train --data fashion-mnist-sample --model fashion-cnn --epochs 8 --out runs/demo --overwrite
@@ -19,10 +20,39 @@ test-gpu: $(VENV)/.has-test $(VENV)/.has-gpu
 	$(BIN)/gocunets doctor --backend cudnn
 	$(PYTEST) --numprocesses auto --maxprocesses 8 --backend cudnn --ignore tests/peers $(ARGS)
 
+# The AMD backend without an AMD GPU: see docs/amd.md. The first run adds its kernels to those that the second compiles.
+test-amd: $(AMD)/.built $(AMD)/.kernels
+	$(AMD)/standin/bin/python -m pytest --numprocesses auto --maxprocesses 8 --backend miopen \
+		$(addprefix tests/miopen/test_,convolutions.py networks.py device.py)
+	$(PYTEST) --numprocesses auto --maxprocesses 8 $(addprefix tests/miopen/test_,header.py hiprtc.py installations.py)
+
+test-keeping-kernels:
+	rm -rf $(AMD)/kernels $(AMD)/.kernels
+	GOCUNETS_TEST_KERNELS=$(abspath $(AMD))/kernels $(MAKE) test ARGS=
+	touch $(AMD)/.kernels
+
+# For the owner of an AMD GPU. Whatever fails, the report is whole.
+amd-report: $(VENV)/.has-test $(VENV)/.has-rocm
+	@{ git describe --always --dirty; $(BIN)/pip list --disable-pip-version-check | grep -iE 'hip|rocm'; \
+	$(BIN)/gocunets doctor --backend miopen && $(PYTEST) --numprocesses 4 --backend miopen -k miopen --ignore tests/peers \
+		--quiet --tb=short -rf && echo "RESULT: passed" || echo "RESULT: failed"; } 2>&1 | tee amd-report.txt
+	@echo "Please send us amd-report.txt."; grep -qx "RESULT: passed" amd-report.txt
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+$(AMD)/.downloaded: tests/miopen/install.py | $(VENV)/.has-rocm
+	$(BIN)/python $< download $(AMD)
+	touch $@
+
+$(AMD)/.built: $(AMD)/.downloaded $(wildcard tests/miopen/standin/*.*) $(VENV)/.has-test
+	$(BIN)/python tests/miopen/install.py build $(AMD)
+	touch $@
+
+$(AMD)/.kernels: $(shell find gocunets_py tests -name '*.py' -o -name '*.cu')
+	$(MAKE) test-keeping-kernels
 
 $(VENV)/.has-package: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

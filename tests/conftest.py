@@ -1,15 +1,18 @@
 """The `handler` fixture runs a test on every backend that works here, or on those named by `--backend`."""
 
+import functools
 import os
 import shutil
 
 import pytest
 
 from gocunets_py.backends.cudnn import libraries
-from gocunets_py.backends.handler import BACKENDS, Handler
+from gocunets_py.backends.handler import BACKENDS, Handler, has_amd_gpu
+from gocunets_py.errors import BackendError
 from tests.emulator import EmulatedBackend, compiler
 
 BACKENDS["emulated"] = EmulatedBackend
+collect_ignore = ["miopen"]  # `make test-amd` installs what those need, and names them
 
 
 def pytest_addoption(parser):
@@ -24,8 +27,16 @@ def pytest_configure(config):
         compiler._build = lambda *_: pytest.skip("the emulated backend needs g++")
 
 
+@functools.cache
+def _has_miopen():
+    try:
+        return has_amd_gpu() and Handler("miopen").close() is None
+    except BackendError:
+        return False
+
+
 def _backends(config):
-    found = ["reference", "cpu", "emulated", *["cudnn"] * bool(libraries.extra())]
+    found = ["reference", "cpu", "emulated", *["cudnn"] * bool(libraries.extra()), *["miopen"] * _has_miopen()]
     return config.getoption("backend") or found
 
 

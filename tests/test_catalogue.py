@@ -94,7 +94,8 @@ def test_no_layer_is_left_out():
 
 
 @every_layer
-@pytest.mark.only("reference", "cpu", "cudnn")  # the emulator compiles slowly, and meets every layer in the next test
+# The emulator compiles slowly, and meets every layer in the next test.
+@pytest.mark.only("reference", "cpu", "cudnn", "miopen")
 def test_check_layer(handler, entry):
     layer, shapes, function = entry
     check_layer(layer, shapes, handler=handler, reference=function)

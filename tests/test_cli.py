@@ -17,6 +17,7 @@ from PIL import Image
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.handler import BACKENDS
+from gocunets_py.backends.miopen.libraries import has_gpu
 from gocunets_py.backends.reference import ReferenceBackend
 from gocunets_py.cli import main
 from gocunets_py.cli.output import cell, report
@@ -87,7 +88,7 @@ def save_linear(path, weight, classes=None, shape=(2,), last=()):
 # ---- train and evaluate
 
 
-@pytest.mark.only("cpu", "cudnn")
+@pytest.mark.only("cpu", "cudnn", "miopen")
 def test_the_sample_trains_and_the_saved_model_scores_the_same(gocunets, backend):
     data = ("--data", "fashion-mnist-sample", "--backend", backend, "--json")
     trained = gocunets("train", *data, "--epochs", 2, "--out", "runs/a")
@@ -274,7 +275,11 @@ def test_evaluate_takes_no_second_softmax(gocunets, digits):
         ("train --data digits --rate nan", "above 0"),
         ("train --data digits --seed -1", "0 or more"),
         ("train --data digits --backend tpu", "invalid choice"),
-        ("train --data digits --backend miopen", "AMD"),
+        pytest.param(
+            "train --data digits --backend miopen",
+            "AMD",
+            marks=pytest.mark.skipif(has_gpu(), reason="it may work here"),
+        ),
         ("evaluate nothing --data digits --backend reference", "'nothing'"),
         ("evaluate digits --data digits --backend reference", "model.safetensors"),
         ("evaluate m --data digits --backend reference", "samples of (2,) are needed"),

@@ -189,7 +189,7 @@ def test_the_workspace_limit_and_determinism_are_honoured(handler, backend, dire
                 run_pass(h, direction, barred.name)
 
 
-@pytest.mark.only("cpu", "cudnn")
+@pytest.mark.only("cpu", "cudnn", "miopen")
 def test_workspace_bytes_cover_the_pinned_algorithm(handler):
     conv = L.Conv(8, 3, padding="same", bias=False)
     for direction in DIRECTIONS:

@@ -84,6 +84,7 @@ def assert_close(got, want, dtype):
 
 
 def check(h, kind, shape, hidden, dtype="float64", layout="channels_first", **options):
+    dtype = "float32" if (h.backend, dtype) == ("miopen", "float64") else dtype  # the widest that MIOpen has
     random, layer = np.random.default_rng(0), make(kind, hidden, **options)
     x = gn.Volume.from_numpy(h, random.normal(size=shape), dtype=dtype, layout=layout)
     layer.build(h, shape, dtype)

@@ -122,7 +122,7 @@ def test_checkpoints_follow_the_clock_also_outside_the_main_thread(backend, tmp_
     assert found == [7, 8]
 
 
-@pytest.mark.only("cpu", "cudnn")
+@pytest.mark.only("cpu", "cudnn", "miopen")
 def test_a_run_killed_at_random_moments_ends_on_the_same_bits(backend):
     command = [sys.executable, ROOT / "benchmarks/kills.py", "--backend", backend, "--kills", "3", "--steps", "100"]
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)

@@ -69,7 +69,7 @@ def test_any_array_will_do(backend, stored):
     np.testing.assert_allclose(found["val_loss"], expected["val_loss"], rtol=1e-3)
 
 
-@pytest.mark.only("reference", "cpu", "cudnn")
+@pytest.mark.only("reference", "cpu", "cudnn", "miopen")
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_memory_map_is_never_copied_or_converted_whole(handler, streamed, tmp_path, monkeypatch):
     x, y = mapped(tmp_path / "x.npy", np.ones((4096, 2, 512))), mapped(tmp_path / "y.npy", np.ones((4096, 512), int))
