@@ -103,6 +103,15 @@ def test_fit_raises_when_it_diverges(handler):
         trainer.fit((np.full((8, 1), 1e5), np.zeros((8, 1))), epochs=9, progress=False)
 
 
+@pytest.mark.only("reference")
+def test_25_bad_steps_raise_even_if_good_ones_follow_before_the_host_looks(handler, monkeypatch):
+    """In float16 this gradient overflows until the loss scale has halved 26 times."""
+    monkeypatch.setattr(steps.Watch, "is_due", lambda *_, **__: False)
+    trainer = line(handler, SGD(0), batch_size=1, precision="float16")
+    with pytest.raises(gn.DivergedError):
+        trainer.fit((np.ones((30, 1)), np.full((30, 1), -6e7)), epochs=1, progress=False)
+
+
 def test_lazy_losses_stay_right_after_many_later_steps(handler):
     trainer = line(handler, SGD(0))
     lazy = [trainer.step([[float(i)]], [[0.0]]) for i in range(60)]
