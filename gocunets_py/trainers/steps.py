@@ -58,6 +58,8 @@ class Steps:
         self._watch, self._slot = Watch(), 0
 
     def clear_totals(self) -> None:
+        if self._waiting:  # from a callback's own steps
+            self._settle()
         self.counters.set(**dict.fromkeys((*self._recipe.metrics.shapes, "skipped"), 0))
 
     def latest_loss(self) -> LossValue:
