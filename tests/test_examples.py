@@ -13,6 +13,8 @@ EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if not path.name.s
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
 def test_example_runs(example, tmp_path):
+    if example.name == "fine_tune.py" and not os.environ.get("GOCUNETS_TEST_HUB"):
+        pytest.skip("downloads 47 MB; set GOCUNETS_TEST_HUB=1")
     is_test = example.name.startswith("test_")
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", example] if is_test else [example, "--quick"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import DivergedError, Error
-from . import doctor, evaluate, importing, predict, summary, train
+from . import doctor, evaluate, export, importing, predict, summary, train
 from .output import note
 
 __all__ = ["main"]
 
-COMMANDS = (train, evaluate, predict, summary, doctor)
+COMMANDS = (train, evaluate, predict, summary, export, doctor)
 FAILED, MISTAKE = 1, 2
 
 

@@ -40,9 +40,12 @@ def add_reading(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def for_training(args: argparse.Namespace, net: Network | None = None) -> tuple[Dataset, Dataset]:
+def for_training(
+    args: argparse.Namespace, net: Network | None = None, default: Preprocess | None = None
+) -> tuple[Dataset, Dataset]:
     """The training and validation sets. With `net`, one that was trained before, they are read as it needs them."""
     shape, preprocess = reading(args, net)
+    preprocess = preprocess or default
     if args.size:
         preprocess = dataclasses.replace(preprocess or Preprocess(), size=args.size)
     classes = [] if args.loss not in (None, "cross-entropy") else _classes(net) if net else None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import models
+from .. import models, onnx
 from ..backends.handler import Handler
 from ..errors import ConfigError
 from ..network.network import Network
@@ -25,8 +25,12 @@ def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Ha
 
 
 def add_saved(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=f"a saved model, or a folder that holds {MODEL_FILE}")
+    parser.add_argument(
+        "model", metavar="MODEL", help=f"a saved model, an .onnx file, or a folder that holds {MODEL_FILE}"
+    )
 
 
 def load(args: argparse.Namespace, h: Handler) -> Network:
+    if Path(args.model).suffix.lower() == ".onnx" and not os.path.isdir(args.model):
+        return onnx.load(args.model, handler=h)
     return Network.load(Path(args.model, MODEL_FILE) if os.path.isdir(args.model) else args.model, handler=h)

@@ -13,7 +13,7 @@ MAX_CLASSES_SHOWN = 20
 
 def configure(parser: argparse.ArgumentParser) -> None:
     ready = ", ".join(model_options.READY)
-    parser.add_argument("model", metavar="MODEL", help=f"a saved model, its folder, or one of: {ready}")
+    parser.add_argument("model", metavar="MODEL", help=f"a saved model, its folder, an .onnx file, or one of: {ready}")
     parser.add_argument(
         "--shape", type=options.image_shape, metavar="C,H,W", help="a ready model's input (default: its usual)"
     )

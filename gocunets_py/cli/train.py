@@ -13,7 +13,7 @@ from ..errors import ConfigError
 from ..network.network import Network
 from ..trainers.checkpoint import Checkpoint
 from ..trainers.run_folder import BEST, LATEST, REPORT, RunFolder
-from . import data_options, importing, model_options, options, recipe_options
+from . import data_options, importing, model_options, options, recipe_options, transfer_options
 from .output import note, report
 from .settings import Settings, read_config
 
@@ -32,16 +32,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     data_options.add(parser)
     recipe_options.add(parser)
+    transfer_options.add(parser)
     options.add_device(parser)
 
 
 def run(typed: argparse.Namespace) -> None:
     settings = Settings(configure)
     args, saved = _all_flags(typed, settings)
+    transfer_options.check(args)
     if args.out and not saved:
         _check_out(args.out, overwrite=args.overwrite)
     with options.open_handler(args, args.seed) as h:
         net, train, validation = _network_and_data(args, saved, h)
+        if args.freeze:
+            transfer_options.freeze(net)
         trainer = recipe_options.trainer(args, net, train)
         if trainer._folder:
             trainer._folder.command = settings.of(args) | data_options.absolute_paths(args)
@@ -120,6 +124,8 @@ def _network_and_data(
 ) -> tuple[Network, Dataset, Dataset]:
     if saved:
         net = saved.network(h)
+    elif args.weights:
+        return transfer_options.network_and_data(args, h)
     elif os.path.exists(args.model) and not model_options.is_ready(args.model):
         if args.model.endswith(".py"):
             raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")

@@ -58,7 +58,8 @@ def _block(x: Node, name: str, channels: int) -> Node:
 
 
 def _load(net: Network, x: Node, weights: str | os.PathLike[str]) -> None:
-    state, settings = pretrained.fetch(weights)
+    path = pretrained.locate(weights)
+    state, settings = pretrained.arrays(path), pretrained.settings(path)
     fresh = {f"fc.{key}": parameter.value for key, parameter in net["fc"].parameters().items()}
     if "fc.weight" not in state or state["fc.weight"].shape[:1] != fresh["fc.weight"].shape[:1]:
         state |= {key: volume.to_numpy() for key, volume in fresh.items()}

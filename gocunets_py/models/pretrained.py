@@ -19,16 +19,16 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDINGS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".onnx")
 
 
-def fetch(weights: str | os.PathLike[str]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays by name, and the options of a `Preprocess`: those of a config.json beside them, else ImageNet's."""
+def locate(weights: str | os.PathLike[str]) -> Path:
+    """The file of weights. One from the hub is downloaded once, into the client's cache."""
     if not isinstance(weights, str | os.PathLike):
         raise ConfigError(f"weights must be a safetensors file or a name on the hub, not a {type(weights).__name__}.")
     path = Path(weights)
     if path.is_dir():
-        path /= WEIGHTS
-    elif isinstance(weights, str) and not path.exists() and _is_hub_name(weights):
-        path = _download(weights)
-    return _arrays(path), IMAGENET | _settings(path.with_name(SETTINGS))
+        return path / WEIGHTS
+    if isinstance(weights, str) and not path.exists() and _is_hub_name(weights):
+        return _download(weights)
+    return path
 
 
 def _is_hub_name(name: str) -> bool:
@@ -44,7 +44,7 @@ def _download(name: str) -> Path:
         raise DataError(f"There is no file {name!r}, and the hub did not give weights of that name: {error}") from error
 
 
-def _arrays(path: Path) -> dict[str, np.ndarray]:
+def arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         tensor_file._check_start(path)
         with safetensors.safe_open(path, framework="np") as file:
@@ -58,13 +58,15 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         raise DataError(f"Cannot read '{path}': {error.strerror or error}.") from error
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
+def settings(weights: Path) -> dict[str, Any]:
+    """The options of a `Preprocess`: those of timm's config.json beside the weights, else ImageNet's usual ones."""
+    if not (path := weights.with_name(SETTINGS)).is_file():
+        return dict(IMAGENET)
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise DataError(f"Cannot read '{path}': it is not JSON ({error}).") from None
     given = record.get("pretrained_cfg") if isinstance(record, dict) else None
     names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
-    return {ours: given[theirs] for theirs, ours in names.items() if isinstance(given, dict) and theirs in given}
+    given = given if isinstance(given, dict) else {}
+    return IMAGENET | {ours: given[theirs] for theirs, ours in names.items() if theirs in given}
