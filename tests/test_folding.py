@@ -71,6 +71,15 @@ def test_predictions_follow_every_kind_of_write(handler):
     assert_follows_weights(net)
 
 
+def test_repeated_calls_give_fresh_results_and_follow_settings(handler):
+    net = small(handler)
+    first, kept = net.predict(X), net.predict(X).copy()
+    np.testing.assert_allclose(net.predict(X[::-1]), kept[::-1], rtol=1e-5, atol=1e-5)
+    np.testing.assert_array_equal(first, kept)
+    net.preprocess = gn.Preprocess(std=2)
+    np.testing.assert_allclose(net.predict(2 * X), kept, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.only("cpu")
 def test_predictions_follow_writes_by_another_library(handler):
     net = small(handler)
@@ -89,6 +98,6 @@ def test_weights_are_folded_once_and_shared_by_other_shapes(handler, monkeypatch
     assert_follows_weights(net, X[:1, :, :5, :4])
     assert len(stored) == 2 and set(net._prepared._volumes.values()) == stored
     runs = []
-    monkeypatch.setattr(Plan, "run", lambda plan: runs.append(plan))
+    monkeypatch.setattr(Plan, "run_in_turn", lambda plan, _: runs.append(plan))
     net.predict(X)
     assert len(runs) == 1

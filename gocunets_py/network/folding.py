@@ -155,10 +155,11 @@ class InferencePlan:
         self.plan = trace.compile(space, {value: trace.read(volume) for volume, value in zip(volumes, stored)})
 
     def run(self) -> None:
+        """The caller has the handler's turn."""
         if self._prepare is not None:
             # Memory that another library shares may have been written without our knowing.
             versions = [-1 if memory.borrowed else memory.version for memory in self._sources]
             if versions != self._versions:
-                self._prepare.run()
+                self._prepare.run_in_turn(())
                 self._versions = None if -1 in versions else versions
-        self.plan.run()
+        self.plan.run_in_turn(())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..backends.handler import whole_number
+from ..backends.host import bytes_at
 from ..data.dataset import Dataset
 from ..data.inputs import read_inputs
 from ..data.preprocess import Preprocess
@@ -40,15 +41,32 @@ class _Batch:
         for volume, y in zip(self._outputs, ys):
             tracer.trace.write(volume, y)
         self._plan = InferencePlan(tracer.trace, self._inputs, net._prepared, net._space)
+        ends = (self._inputs, self._outputs) if h._backend.is_host else ()
+        self._views = [[_in_place(volume) for volume in volumes] for volumes in ends]
 
     def run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """The caller has the handler's turn."""
+        if self._views:
+            for view, array in zip(self._views[0], arrays):
+                view[...] = array
+            self._plan.run()
+            return [view.copy() for view in self._views[1]]
         for volume, array in zip(self._inputs, arrays):
             volume.copy_from(array)
         self._plan.run()
         return [volume.to_numpy() for volume in self._outputs]
 
 
+def _in_place(volume: Volume) -> np.ndarray:
+    return volume._form.over(bytes_at(volume.pointer, volume._form.nbytes))
+
+
 def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
+    if type(x) is np.ndarray and batch_size is None and output == "raw" and not net._graph.several_inputs:
+        # An array like the last has passed every check, which for a small network take longer than its plan.
+        with net._handler._turn():
+            if batch := net._predictors.latest((net._settings(), (x.shape, x.dtype))):
+                return batch.run([x])
     if output not in ("raw", "probabilities", "labels"):
         raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
     graph, given = net._graph, each_input(net._graph, x)

@@ -25,6 +25,10 @@ class Plans(Generic[T]):
         self._most = most
         self._latest: tuple[Hashable, T] | None = None
 
+    def latest(self, key: Hashable) -> T | None:
+        """What was last asked for, if that was by `key`."""
+        return self._latest[1] if self._latest is not None and self._latest[0] == key else None
+
     def get(self, key: Hashable, make: Callable[..., T], *arguments: object) -> T:
         """What was made for `key`, or else `make(*arguments)`."""
         latest = self._latest
