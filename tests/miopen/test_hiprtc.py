@@ -14,7 +14,7 @@ from tests.miopen import FOLDER, KERNELS
 TARGETS = {"gfx90a": (0x3F, 64), "gfx942": (0x4C, 64), "gfx1100": (0x41, 32)}
 PARTS = 16
 AMD_GPU = 224
-NAME = re.compile(r"(__global__ void __launch_bounds__\(.*?\)) \w+")
+NAME = re.compile(r"(__global__ void(?: __launch_bounds__\(.*?\))?) \w+")
 
 
 @pytest.fixture(autouse=True)
