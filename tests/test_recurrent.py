@@ -83,8 +83,12 @@ def assert_close(got, want, dtype):
     np.testing.assert_allclose(got, want, rtol=0, atol=TOLERANCES[dtype] * abs(want).max())
 
 
-def check(h, kind, shape, hidden, dtype="float64", layout="channels_first", **options):
-    dtype = "float32" if (h.backend, dtype) == ("miopen", "float64") else dtype  # the widest that MIOpen has
+def widest(h):
+    return "float32" if h.backend == "miopen" else "float64"
+
+
+def check(h, kind, shape, hidden, dtype=None, layout="channels_first", **options):
+    dtype = dtype or widest(h)
     random, layer = np.random.default_rng(0), make(kind, hidden, **options)
     x = gn.Volume.from_numpy(h, random.normal(size=shape), dtype=dtype, layout=layout)
     layer.build(h, shape, dtype)
@@ -144,7 +148,9 @@ def test_a_library_that_computes_in_a_wider_type(handler, monkeypatch):
 
 def test_blends_and_replays(handler):
     random, layer = np.random.default_rng(1), L.GRU(3)
-    x, dy, y, dx = (gn.Volume.from_numpy(handler, random.normal(size=(2, 3, 4))) for _ in range(4))
+    x, dy, y, dx = (
+        gn.Volume.from_numpy(handler, random.normal(size=(2, 3, 4)), dtype=widest(handler)) for _ in range(4)
+    )
     plain_y, plain_dx = read(layer.forward(handler, x)), read(layer.backward(handler, dy))
     plain_dw = read(layer.weight_hh_l0.grad)
     layer.forward_blend, layer.backward_blend, layer.weights_blend = gn.Blend(2, 0.5), gn.Blend(-1, 2), gn.Blend(3, 1)
@@ -153,7 +159,7 @@ def test_blends_and_replays(handler):
         layer.forward(handler, x, out=y)
         layer.backward(handler, dy, out=dx)
         for volume, array in zip((y, dx, layer.weight_hh_l0.grad), want):
-            assert_close(read(volume), array, "float64")
+            assert_close(read(volume), array, widest(handler))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,7 +10,7 @@ from tests.layer_support import assert_close, normal, volume
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 RECURRENCES = {
-    "lstm": (lambda: L.LSTM(4), (2, 3, 5)),
+    "lstm": (lambda: L.LSTM(3), (3, 2, 4)),
     "gru": (lambda: L.GRU(4), (2, 3, 5)),
     "tanh": (lambda: L.RNN(4), (2, 3, 5)),
     "relu": (lambda: L.RNN(4, activation="relu"), (2, 3, 5)),

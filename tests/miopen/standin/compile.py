@@ -44,6 +44,8 @@ def main(clang, *arguments):
     ir = run(
         [clang, *FOR_HOST, *language, *kept, "-O0", "-fno-discard-value-names", "-S", "-emit-llvm", source, "-o-"]
     ).decode()
+    if not source.endswith(".cu"):  # MIOpen moves vectors at any element's address, which AMD's GPUs allow
+        ir = re.sub(r"(?m)^(  (?:store|\S+ = load) .*, align) (?:16|32|64)\b", r"\1 1", ir)
     if "FFT" in source:  # its kernels count on a wavefront's lanes moving in step
         ir = re.sub(
             r"(?m)^(?=  (store|\S+ = load) (<2 x )?float.* ptr %arrayidx)", "  call void @standin_barrier()\n", ir
