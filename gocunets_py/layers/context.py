@@ -82,7 +82,10 @@ class Context:
         except TypeError:
             wanted = len(_signature(type(layer).apply).parameters) - 2
             raise ShapeError(f"takes {wanted} input(s), but got {len(inputs)}. Several go in one list.") from None
+        edits = layer._edits
         result = layer.apply(self, *inputs)
+        if layer._edits != edits:  # what a stray `apply` notes on its layer must not outdate the plan being made
+            layer._edits = edits
         result = self._tracer.applied(self, layer, inputs, result)
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         if not outputs or not all(isinstance(y, Value) for y in outputs):

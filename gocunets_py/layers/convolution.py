@@ -21,7 +21,7 @@ from ..tensor.volume import Form, Volume
 from . import config as configs
 from .config import Padding, Positive, Sizes, register_layer
 from .context import Context, Sketch
-from .layer import Layer, Shapes, placeholders
+from .layer import Layer, Shapes, as_shapes, placeholders
 from .parameter import InitOption, Variable, uniform_for
 from .passes import as_volumes, destinations, direct_tracer, require_shapes
 
@@ -73,7 +73,7 @@ class _Convolution(Layer):
         if direction == "backward" or not _direction(direction):
             return super().workspace_bytes(h, input_shape, direction)
         dtype = next((parameter.value.dtype for parameter in self._parameters.values()), FLOAT32)
-        x, dy = (Form.dense(tuple(shape), dtype) for shape in (input_shape, self.output_shape(input_shape)))  # type: ignore[arg-type]
+        dy, x = Form.dense(self.output_shape(input_shape), dtype), Form.dense(as_shapes(input_shape)[0], dtype)
         return self._alone(as_handler(h), direction, x, dy).executable.workspace_bytes
 
     def _alone(self, h: Handler, direction: str, x: Form, dy: Form) -> Plan:
@@ -106,7 +106,8 @@ class _Convolution(Layer):
         h = as_handler(h)
         dy = self._upstream(h, dy, input_shape)
         forms = [Form.dense(x.shape, x.dtype, dy.layout) for x in placeholders(input_shape, dy.dtype)]
-        (dx,) = destinations(h, out, forms, dy.layout, self.backward_blend, [dy], self._label())
+        read = [dy, *self._variables.values()]
+        (dx,) = destinations(h, out, forms, dy.layout, self.backward_blend, read, self._label())
         self._alone(h, "backward_data", dx._form, dy._form).run(dx, dy)
         return dx
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 from ..backends.handler import Handler, as_handler
@@ -20,7 +21,7 @@ from .passes import Pass, Recording, Volumes, as_volumes, latest
 
 Shapes = Sequence[int] | Sequence[Sequence[int]]
 _BLENDS = ("forward_blend", "backward_blend", "weights_blend")
-_SETTINGS = (*_BLENDS, "trainable", "_pins")
+_SETTINGS = (*_BLENDS, "trainable", "_pins", "_edits")
 
 
 class Layer:
@@ -40,6 +41,7 @@ class Layer:
     forward_blend = backward_blend = weights_blend = OVERWRITE
     trainable = True
     _pins: tuple[str | None, ...] = (None, None, None)
+    _edits = 0  # how often an attribute of the user's own, which `apply` may read, has been set again
     _settings: tuple[Any, ...] = ()  # all that plans depend on besides the config, in a form that hashes quickly
     _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
     _keeps_precision: ClassVar[bool] = False  # else results take the inputs' type
@@ -68,8 +70,15 @@ class Layer:
 
     @classmethod
     def _with_config(cls, config: configs.Config) -> Self:
-        if cls.__init__ is not Layer.__init__ and not config.model_fields_set:
-            return cls()  # its own constructor may set up more
+        if cls.__init__ is not Layer.__init__:
+            # Its own constructor may set up more, so it runs wherever the options lead it to the same config.
+            takes = inspect.signature(cls).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+            named = {key: value for key, value in config if key in takes}
+            for options in ([dict(config)] if takes_any else []) + [named]:
+                with suppress(TypeError, ValueError, AssertionError):
+                    if (layer := cls(**options)).config == config:
+                        return layer
         layer = cls.__new__(cls)
         layer._start(config, None)
         return layer
@@ -91,11 +100,17 @@ class Layer:
             raise ConfigError(f"A layer's name is a string that is not empty, or None, not {value!r}.")
         if name in vars(self).get("_variables", ()) or (name == "config" and name in vars(self)):
             raise ConfigError(f"{self._label()} keeps its {name}. Make a new layer, or fill a Volume with copy_from.")
+        kind = type(self)
+        if name in kind.Config.model_fields and kind.__init__ is Layer.__init__ and not hasattr(kind, name):
+            raise ConfigError(f"{self._label()} keeps its options. For another {name}, make a new layer.")
+        own = name[0] != "_" and name not in (*_SETTINGS, "name", "indices")
+        if own and "config" in vars(self) and hasattr(self, name):
+            self._edits += 1
         super().__setattr__(name, value)
         if name in _SETTINGS:
             blends = [(blend.alpha, blend.beta) for blend in (getattr(self, each) for each in _BLENDS)]
-            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins)
-            self._settings = () if plain else (bool(self.trainable), self._pins, *blends)
+            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins) and not self._edits
+            self._settings = () if plain else (bool(self.trainable), self._pins, self._edits, *blends)
             for parameter in self._parameters.values():
                 parameter._trainable = bool(self.trainable)
 
@@ -170,7 +185,7 @@ class Layer:
         return result
 
     def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
-        key = [h, training, self.trainable, self._pins]
+        key = [h, training, self.trainable, self._pins, self._edits]
         for x in inputs:
             key += x._form, x._layout
         return self._passes.get(tuple(key), self._new_pass, h, inputs, training)

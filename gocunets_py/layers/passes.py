@@ -18,7 +18,7 @@ from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume, overlap
-from .context import Tracer
+from .context import Tracer, labelled
 
 if TYPE_CHECKING:
     from .layer import Layer
@@ -104,7 +104,8 @@ class Pass:
 
         seeds = [placeholder(y.shape, y.dtype) for y in ys]
         floats = [(y, seed) for y, seed in zip(ys, seeds) if is_float(y.dtype)]
-        derivatives = gradients(floats, [*xs, *tracer.parameters.values()])
+        with labelled(label):
+            derivatives = gradients(floats, [*xs, *tracer.parameters.values()])
         saved = self._save(trace, ys, derivatives, seeds[0].serial)
 
         # Without their gradient rules, the values no longer refer to the layer.

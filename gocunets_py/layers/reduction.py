@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 
 from ..errors import ConfigError
 from ..ops import reduction
-from ..ops.elementwise import absolute, cast
+from ..ops.elementwise import cast
 from ..ops.graph import Value
-from ..ops.reduction import Operation, as_axes, count, drop_axes, reduce
+from ..ops.reduction import Operation, as_axes, count, drop_axes, magnitude, reduce
 from ..tensor.dtypes import BOOL, FLOAT32, as_dtype, is_float, promote, wide
 from ..tensor.volume import Volume
 from . import config as configs
@@ -71,7 +71,7 @@ class Reduce(Layer):
                 f"reduces {cells:,} cells of {x.shape} at a time, too many for {c.indices} indices. "
                 f"Use indices='{np.min_scalar_type(cells - 1)}'."
             )
-        x = absolute(x) if c.op == "amax" else x
+        x = magnitude(x) if c.op == "amax" else x
         return cast(
             reduction.winner("min" if c.op == "min" else "max", x, axes, skip_nan=not c.propagate_nan), c.indices
         )

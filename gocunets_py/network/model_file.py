@@ -2,8 +2,10 @@
 
 import itertools
 import os
+from numbers import Number
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -84,12 +86,36 @@ class Description(_Record):
     preprocess: _Preprocess | None
 
 
+def _require_made_again(layer: Layer, config: dict[str, Any], label: str) -> None:
+    """Only the config is saved, so a layer that keeps an option elsewhere would load as another one, or not at all."""
+    own = [key for key in vars(layer) if key[0] != "_" and key not in ("config", "name", "indices", *dir(Layer))]
+    twin = from_config(config) if own else None
+    for key in own:
+        if not hasattr(twin, key) or not _alike(getattr(twin, key), getattr(layer, key)):
+            raise ConfigError(
+                f"Cannot save {label}: its config does not give it its attribute {key!r} again. Keep each option in "
+                "its Config, under the name of its constructor's argument, and each array in ctx.state."
+            )
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """For plain data and layers. Other objects, such as functions, cannot be compared and pass."""
+    if isinstance(a, Layer) and isinstance(b, Layer):
+        return a.config == b.config
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _alike(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    return not any(isinstance(x, Number | str | np.ndarray | None) for x in (a, b)) or np.array_equal(a, b)
+
+
 def describe(graph: Graph, classes: list[str] | None) -> Description:
     layers = []
     for layer, name in graph.names.items():
         if layer._registered_as is not type(layer):
             raise ConfigError(f"Cannot save {layer._label(name)}: put @gn.register_layer above its class.")
         config = layer.config.model_dump(mode="json", round_trip=True) | {"layer": layer.config.layer}
+        _require_made_again(layer, config, layer._label(name))
         numbered = not layer.name and "." not in name
         layers.append(_Layer(name=name, numbered=numbered, trainable=bool(layer.trainable), config=config))
     positions, calls = {layer: position for position, layer in enumerate(graph.names)}, []

@@ -141,6 +141,8 @@ class Network:
             raise _UnknownLayer(f"The network has no layer {name!r}. The nearest names are: {', '.join(close)}.")
         return layers[name]
 
+    __iter__ = None  # else Python would iterate by asking for the layer 0
+
     def __contains__(self, name: object) -> bool:
         return name in self._graph.layers
 

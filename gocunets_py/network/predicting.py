@@ -58,7 +58,7 @@ class _Batch:
 
 
 def _in_place(volume: Volume) -> np.ndarray:
-    return volume._form.over(bytes_at(volume.pointer, volume._form.nbytes))
+    return volume._form.over(bytes_at(volume._pointer, volume._form.nbytes))
 
 
 def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
@@ -88,7 +88,8 @@ def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
 
 
 def _in_batches(net: "Network", arrays: list[np.ndarray], batch_size: int | None) -> list[np.ndarray]:
-    sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
+    with net.handler._turn():
+        sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
     size = sizing.batch if batch_size is None else whole_number("batch_size", batch_size, 1)
     if len(arrays[0]) > size and not sizing.by_sample:
         raise ShapeError(

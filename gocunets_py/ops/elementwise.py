@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..errors import ConfigError, ShapeError
-from ..tensor.dtypes import BOOL, FLOAT32, INT32, DType, as_dtype, as_numbers, is_float, promote, wide
+from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, as_dtype, as_numbers, is_float, promote, wide
 from ..tensor.layout import Shape
 from ..tensor.volume import Form
 from .graph import Gradients, Input, Op, Value
@@ -270,6 +270,14 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 def sign(x: Value) -> Value:
     """-1, 0 or 1."""
     return where(x > 0, 1, where(x < 0, -1, x * 0))
+
+
+def divided(a: Value, b: Operand) -> tuple[Value, Value]:
+    """`a // b` and `a % b`, by way of float64, in which a narrower quotient does not round up to a whole number."""
+    dtype = _common_type((a, b), "same")
+    x, y = (cast(cast(as_value(operand), dtype), FLOAT64) for operand in (a, b))
+    quotient = floor(x / y)
+    return cast(quotient, dtype), cast(x - quotient * y, dtype)
 
 
 def power(x: Value, exponent: Operand) -> Value:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -85,6 +85,7 @@ class Value:
     __eq__: Any = _operator("equal")
     __ne__: Any = _operator("not_equal")
     __and__, __or__, __invert__ = _operator("and"), _operator("or"), _operator("not")
+    __rand__, __ror__ = __and__, __or__
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __hash__ = object.__hash__
 
@@ -98,6 +99,27 @@ class Value:
 
         return matmul(self, other)
 
+    def __rmatmul__(self, other: Any) -> "Value":
+        from .elementwise import as_value
+
+        return as_value(other, self.dtype) @ self
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __floordiv__(self, other: Any) -> "Value":
+        from .elementwise import divided
+
+        return divided(self, other)[0]
+
+    def __mod__(self, other: Any) -> "Value":
+        from .elementwise import divided
+
+        return divided(self, other)[1]
+
+    def __iter__(self) -> Iterator["Value"]:
+        return (self[position] for position in range(self.shape[0]))
+
     def __getitem__(self, key: Any) -> "Value":
         from .movement import subscript
 
@@ -105,6 +127,9 @@ class Value:
 
     def __bool__(self) -> NoReturn:
         raise ConfigError("cannot branch on a symbolic value, whose numbers come later. Use gn.ops.where.")
+
+    def __float__(self) -> NoReturn:
+        raise ConfigError("cannot take the number of a symbolic value, which comes later. Use gn.ops, not math.")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise ConfigError("cannot pass a symbolic value to NumPy. Use Python's operators and gn.ops.")

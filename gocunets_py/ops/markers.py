@@ -33,6 +33,8 @@ class CustomGradient(Marker):
         gradients = list(result) if isinstance(result, list | tuple) else [result]
         if len(gradients) != len(node.inputs) - 1:
             raise ConfigError(f"has a custom gradient that gave {len(gradients)} values for {len(node.inputs) - 1}.")
+        if not all(gradient is None or isinstance(gradient, Value) for gradient in gradients):
+            raise ConfigError(f"has a custom gradient that must give symbolic values or None, but gave {result!r}.")
         return [None, *gradients]
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ShapeError
+from ..errors import ConfigError, ShapeError
 from ..tensor.dtypes import DType, promote
 from ..tensor.layout import Shape
-from .elementwise import cast
+from .elementwise import as_value, cast
 from .graph import Gradients, Op, Value
 from .markers import custom_gradient
 from .reshaping import as_axis, reshape
@@ -204,7 +204,10 @@ def pad(x: Value, padding: Sequence[tuple[int, int]], *, fill: float = 0, spacin
 
 def concat(values: Sequence[Value], axis: int = 1) -> Value:
     """`values` joined along `axis`."""
-    if not values:
+    if isinstance(values, Value):
+        raise ConfigError("must call concat(values, axis) with the values in one list.")
+    like = next((x.dtype for x in values if isinstance(x, Value)), None)
+    if not (values := [as_value(x, like) for x in values]):
         raise ShapeError("needs at least one input to concatenate.")
     first = values[0].shape
     axis = as_axis(axis, first)

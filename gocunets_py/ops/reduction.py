@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import ConfigError, ShapeError
 from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float, wide
-from ..tensor.layout import Shape
+from ..tensor.layout import MAX_ELEMENTS, Shape
 from .elementwise import absolute, cast, full, positions, sign, sqrt, where, widen
 from .graph import Gradients, Op, Value
 from .markers import custom_gradient
@@ -111,9 +111,14 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return reshape(fold("add", x, [axis for axis, extent in enumerate(aligned) if extent == 1]), shape)
 
 
+def magnitude(x: Value) -> Value:
+    """The absolute value. That of the lowest signed integer fits only the unsigned type."""
+    return cast(absolute(x), f"uint{8 * x.dtype.itemsize}") if x.dtype.kind == "i" else absolute(x)
+
+
 def _largest_magnitude(x: Value, axes: tuple[int, ...], *, skip_nan: bool) -> Value:
     """The derived gradient would multiply a losing NaN's zero by its sign, which is NaN."""
-    sizes = absolute(x)
+    sizes = magnitude(x)
     y, index = fold("max", sizes, axes, skip_nan=skip_nan), winner("max", sizes, axes, skip_nan=skip_nan)
     return custom_gradient(y, x, lambda dy: to_winner(dy * sign(x), index, x.shape, axes))
 
@@ -121,16 +126,18 @@ def _largest_magnitude(x: Value, axes: tuple[int, ...], *, skip_nan: bool) -> Va
 def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propagate_nan: bool = True) -> Value:
     """Reduces `axes` (None is all) by add, mul, min, max, amax, avg, norm1, norm2 or mul_no_zeros.
 
-    It accumulates in float32 or wider, and gives the type of `x`. Integers' sums and products have 64 bits.
+    It accumulates in float32 or wider, and gives the type of `x`. Integers widen to 64 bits, but for min and max.
 
     >>> reduce(x, "avg", axes=(2, 3), keepdims=False)  # (N, C, H, W) to (N, C)
     """
     if not isinstance(x, Value) or op not in get_args(Operation):
         raise ConfigError(f"must call reduce(x, op, axes) with op one of {', '.join(get_args(Operation))}.")
     axes = as_axes(axes, x.shape)
+    if (most := max(row := count(x.shape, axes), x.size // max(row, 1))) > MAX_ELEMENTS:
+        raise ShapeError(f"can reduce at most {MAX_ELEMENTS:,} cells, to as many, but {x.shape} needs {most:,}.")
     if x.dtype == BOOL or (not is_float(x.dtype) and op in ("avg", "norm2")):
         x = cast(x, FLOAT32)
-    elif not is_float(x.dtype) and x.dtype.itemsize < 8 and op not in ("min", "max", "amax"):
+    elif not is_float(x.dtype) and x.dtype.itemsize < 8 and op not in ("min", "max"):
         x = cast(x, np.int64)
     match op:
         case "add" | "mul" | "min" | "max":

@@ -27,9 +27,9 @@ class Reshape(Op):
         return [reshape(dy, node.inputs[0].shape)]
 
 
-def reshape(x: Value, shape: Sequence[int]) -> Value:
+def reshape(x: Value, shape: int | Sequence[int]) -> Value:
     """`x` under another shape, in row-major order whatever the layout. One extent may be -1."""
-    asked = tuple(map(operator.index, shape))
+    asked = tuple(map(operator.index, [shape] if isinstance(shape, int | np.integer) else shape))
     known = math.prod(extent for extent in asked if extent != -1)
     result = tuple(x.size // known if extent == -1 and known else extent for extent in asked)
     if asked.count(-1) > 1 or min(result, default=0) < 0 or math.prod(result) != x.size:
@@ -38,7 +38,7 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 
 
 def as_axis(axis: int, shape: Shape) -> int:
-    if not -len(shape) <= axis < len(shape):
+    if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
         raise ShapeError(f"cannot use axis {axis} of the shape {shape}, which has {len(shape)} axes.")
     return axis % len(shape)
 

@@ -68,7 +68,7 @@ class Plan:
             self.executable: Executable = backend.compile(program)
         self._h, self._space = h, space
         self._bound = [bound.get(value) for value in program.inputs]
-        self._pointers = [0 if volume is None else volume.pointer for volume in self._bound]
+        self._pointers = [0 if volume is None else volume._pointer for volume in self._bound]
         slots = {value: slot for slot, value in enumerate(program.inputs)}
         self._slots = {position: slots[value] for position, value in enumerate(arguments) if value in slots}
         self._written = [position for position, value in enumerate(arguments) if value in program.writes]

@@ -12,7 +12,7 @@ class Memory:
 
     `version` counts writes, so that `backward` can tell when its input was overwritten. From the version at
     which the block was `sliced`, `writes` holds when each view, by its address and form, was last written.
-    A `borrowed` block is someone else's, so another may lie over it.
+    A `borrowed` block is someone else's, or known to them, so another may lie over it.
     """
 
     __slots__ = ("__weakref__", "borrowed", "owner", "pointer", "sliced", "version", "writes")

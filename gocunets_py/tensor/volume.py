@@ -170,6 +170,7 @@ class Volume:
 
     @property
     def pointer(self) -> int:
+        self._memory.borrowed = True  # whoever has the address may write there unseen
         return self._pointer
 
     def to_numpy(self) -> np.ndarray:

@@ -126,7 +126,7 @@ class _Check:
         twin = unbuilt_copy(self._layer)
         before = {name: _fingerprint(value) for name, value in vars(twin).items()}
         declarations(twin, self._shapes)
-        for name in sorted(before.keys() | vars(twin).keys()):
+        for name in sorted((before.keys() | vars(twin).keys()) - {"_edits", "_settings"}):
             if name not in before or before[name] != _fingerprint(vars(twin).get(name)):
                 self._fail(f"apply changes self.{name}. It runs once for each plan, so keep state with ctx.state")
 

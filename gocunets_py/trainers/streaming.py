@@ -43,7 +43,7 @@ class Streamed(Table):
                 gathering.result()
                 with self._h._turn() as backend:
                     for table, pinned, column in zip(self._tables, self._pinned, self.columns):
-                        backend.upload(table.pointer, pinned[: sum(part) * column.row_bytes])
+                        backend.upload(table._pointer, pinned[: sum(part) * column.row_bytes])
                     self.start(np.arange(self._order.shape[0]))
                     backend.synchronize()
                 gathering = thread.submit(self._gather, following)

@@ -46,7 +46,7 @@ class Memory:
     def forget(self) -> None:
         with self._h._turn() as backend:
             for volume in {*self.slots.values(), *self.ages.values()}:
-                backend.fill(volume.pointer, volume._form.nbytes, 0)
+                backend.fill(volume._pointer, volume._form.nbytes, 0)
 
 
 @dataclass(frozen=True)
