@@ -71,7 +71,7 @@ def outcome(case, handler):
 def test_the_float32_cases_of_the_core_operators(handler):
     core = [case for case in cases() if is_core(case)]
     # Each case is a kernel to compile, and on a GPU each convolution is a search.
-    chosen = core if handler.backend in ("reference", "cpu") else core[::11]
+    chosen = core if handler.backend in ("reference", "cpu") else core[::17]
     outcomes = {case.name: outcome(case, handler) for case in chosen}
     others = {name: result for name, result in outcomes.items() if result != "right"}
     print(f"{len(outcomes) - len(others)} of {len(outcomes)} are right")

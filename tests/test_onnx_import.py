@@ -88,6 +88,12 @@ gn.onnx.load("any.onnx")"""
 
 
 @once
+def test_an_old_softmax_is_not_taken_twice(handler):
+    model, x = model_of([node("Softmax", ["x"], ["y"])], {"x": (1, 3, 1, 1)}, opset=9), normal(1, 3, 1, 1)
+    assert_same([gn.onnx.load(model, handler=handler).predict(x, output="probabilities")], in_onnxruntime(model, x))
+
+
+@once
 def test_float16(handler):
     model, x = classifier(dtype=np.float16), normal(1, 2, 5, 4).astype(np.float16)
     assert_same([gn.onnx.load(model, handler=handler).predict(x)], in_onnxruntime(model, x), 2**-7)
