@@ -15,10 +15,10 @@ import numpy as np
 import gocunets_py as gn
 
 REAL = Path(__file__).parents[2] / "shared" / "real"
-ROUNDS, ROUND_SECONDS = 9, 0.1
+ROUNDS, ROUND_SECONDS = 7, 0.1
 
 
-def milliseconds(*contenders):
+def milliseconds(*contenders, clock=time.perf_counter):
     """Each one's median over rounds in which they take turns. A round's figure is the median of its calls."""
     rounds = [[] for _ in contenders]
     for _ in range(ROUNDS):
@@ -26,9 +26,9 @@ def milliseconds(*contenders):
             time.sleep(0.05)  # the other's threads spin for a while after its last call
             times, end = [], time.perf_counter() + ROUND_SECONDS
             while len(times) < 5 or time.perf_counter() < end:
-                start = time.perf_counter()
+                start = clock()
                 call()
-                times.append(time.perf_counter() - start)
+                times.append(clock() - start)
             medians.append(statistics.median(times))
     return [statistics.median(medians) * 1e3 for medians in rounds]
 
@@ -99,6 +99,8 @@ def cpu(names, threads):
 
     h, options = gn.Handler("cpu", threads=threads), onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = h._backend._machine.threads, 3
+    # On one thread, processor time leaves out what other programs take.
+    clock = time.process_time if threads == 1 else time.perf_counter
     print(f"{h!r}; onnxruntime {onnxruntime.__version__}")
     print(f"{'model':20}{'batch':>6}{'ours, ms':>11}{'onnxruntime':>13}{'ratio':>7}{'difference':>12}")
 
@@ -109,7 +111,7 @@ def cpu(names, threads):
         found = net.predict(x)
         pairs = zip(found if isinstance(found, list) else [found], session.run(None, {given.name: x}))
         difference = max(np.abs(a - b).max() for a, b in pairs)
-        ours, theirs = milliseconds(lambda: net.predict(x), lambda: session.run(None, {given.name: x}))
+        ours, theirs = milliseconds(lambda: net.predict(x), lambda: session.run(None, {given.name: x}), clock=clock)
         print(f"{path.stem:20}{batch:6}{ours:11.3f}{theirs:13.3f}{ours / theirs:7.2f}{difference:12.1e}", flush=True)
 
     for path in [Path(name) for name in names if name.endswith(".onnx")] if names else sorted(REAL.glob("*.onnx")):
