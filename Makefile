@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 AMD := build/amd
 
-.PHONY: demo test test-peers test-gpu test-amd test-keeping-kernels amd-report lint
+.PHONY: demo test test-peers test-gpu test-amd test-keeping-kernels amd-report test-wheel lint public-names
 
 demo: $(VENV)/.has-gpu
 	$(BIN)/gocunets train --data fashion-mnist-sample --model fashion-cnn --epochs 8 --out runs/demo --overwrite
@@ -37,6 +37,12 @@ amd-report: $(VENV)/.has-test $(VENV)/.has-rocm
 	$(BIN)/gocunets doctor --backend miopen && $(PYTEST) --numprocesses 4 --backend miopen -k miopen --ignore tests/peers \
 		--quiet --tb=short -rf && echo "RESULT: passed" || echo "RESULT: failed"; } 2>&1 | tee amd-report.txt
 	@echo "Please send us amd-report.txt."; grep -qx "RESULT: passed" amd-report.txt
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/wheel.sh
+
+public-names: $(VENV)/.has-package
+	$(BIN)/python -m tests.public > docs/public-names.txt
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

@@ -1,6 +1,18 @@
-"""Small convolutional networks, trained as one fused CUDA graph or on a CPU. These names are the public ones."""
+"""Small convolutional networks, trained as one fused CUDA graph or on a CPU.
 
-from . import data, layers, models, onnx, ops, testing
+The public names are those in `__all__`, here and in the modules that it names. The examples in their docstrings assume:
+
+    import numpy as np
+    import gocunets_py as gn
+    from gocunets_py import layers as L
+
+    h = gn.Handler()
+    images = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
+    x = gn.Volume.from_numpy(h, images)
+    net = gn.Network.chain((3, 8, 8), [L.Conv(4, 3), L.ReLU(), L.Flatten(), L.Dense(10)], handler=h)
+"""
+
+from . import augment, data, layers, losses, models, onnx, ops, optimizers, schedules, testing
 from .backends.handler import Handler
 from .data.preprocess import Preprocess
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
@@ -10,7 +22,6 @@ from .layers.parameter import Parameter
 from .network.network import Network
 from .tensor.blend import Blend
 from .tensor.volume import Volume
-from .trainers import augment, losses, optimizers, schedules
 from .trainers.callbacks import Callback
 from .trainers.trainer import Trainer
 

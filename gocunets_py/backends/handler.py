@@ -51,8 +51,8 @@ class Handler:
         workspace_limit: The most bytes of scratch memory that one convolution may use.
         threads: How many cores the "cpu" backend uses. The default is all that the process may.
 
-    >>> with Handler("cpu", seed=1) as h:
-    ...     x = Volume.zeros(h, (8, 3, 32, 32))
+    >>> with gn.Handler("cpu", seed=1) as h:
+    ...     x = gn.Volume.zeros(h, (8, 3, 32, 32))
     """
 
     def __init__(

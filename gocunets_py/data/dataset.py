@@ -21,6 +21,11 @@ class Dataset:
         y: Targets, `(N, ...)`. For a classifier, indices into `classes`.
         classes: The classes' names in label order, or `None` when this is not a classifier's set.
         preprocess: How the samples were read. Like `classes`, `fit` gives it to a network that has none.
+
+    >>> data = gn.data.Dataset(images, [1, 0], classes=["cat", "dog"])
+    >>> x, y = data[:1]
+    >>> len(data), x.shape, y.shape
+    (2, (1, 3, 8, 8), (1,))
     """
 
     def __init__(

@@ -44,7 +44,8 @@ def load(
         label: A CSV's label column: its name, its number counting from 1, "first" or "last".
         ignore_index: A label that stands for no class, such as 255 in a mask. Give the loss the same.
 
-    >>> train = load("photos", preprocess=Preprocess(64))
+    >>> gn.data.load("fashion-mnist-sample", part="test", preprocess=gn.Preprocess(14)).x.shape
+    (1000, 1, 14, 14)
     """
     if part not in PARTS:
         raise ConfigError(f"part must be 'train', 'val' or 'test', but is {part!r}.")
@@ -73,6 +74,10 @@ def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
 
     It comes from Debian's package if that is installed, and is otherwise downloaded once into the user's cache.
     With `sample`, it is the 6,000 and 1,000 images that ship with this package.
+
+    >>> train, test = gn.data.fashion_mnist(sample=True)
+    >>> train.x.shape, test.y.shape
+    ((6000, 1, 28, 28), (1000,))
     """
     name = "fashion-mnist-sample" if sample else "fashion-mnist"
     return load(name), load(name, part="test")

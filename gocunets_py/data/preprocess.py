@@ -29,7 +29,7 @@ class Preprocess:
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
         columns: The names of a table's input columns, by which a file that has them in another order is read.
 
-    >>> net.preprocess = Preprocess(224, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    >>> net.preprocess = gn.Preprocess(8, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
 
     size: tuple[int, int] | None

@@ -25,7 +25,11 @@ def _floats(x: Value) -> Value:
 
 @register_layer
 class ReLU(Layer):
-    """`max(x, 0)`."""
+    """`max(x, 0)`, on any shape.
+
+    >>> L.ReLU().forward(h, gn.Volume.from_numpy(h, [-1.0, 2.0])).to_numpy()
+    array([0., 2.])
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         return relu(x)
@@ -33,7 +37,11 @@ class ReLU(Layer):
 
 @register_layer
 class LeakyReLU(Layer):
-    """`x` above zero, and `negative_slope * x` elsewhere."""
+    """`x` above zero, and `negative_slope * x` elsewhere.
+
+    >>> L.LeakyReLU(0.1).forward(h, gn.Volume.from_numpy(h, [-1.0, 2.0])).to_numpy()
+    array([-0.1,  2. ])
+    """
 
     class Config(configs.Config):
         negative_slope: float = 0.01
@@ -45,7 +53,11 @@ class LeakyReLU(Layer):
 
 @register_layer
 class ClippedReLU(Layer):
-    """`min(max(x, 0), ceiling)`. The default is ReLU6."""
+    """`min(max(x, 0), ceiling)`. The default is ReLU6.
+
+    >>> L.ClippedReLU().forward(h, gn.Volume.from_numpy(h, [-1.0, 2.0, 7.0])).to_numpy()
+    array([0., 2., 6.])
+    """
 
     class Config(configs.Config):
         ceiling: Annotated[float, Field(gt=0)] = 6.0
@@ -57,7 +69,11 @@ class ClippedReLU(Layer):
 
 @register_layer
 class PReLU(Layer):
-    """`x` above zero, and `weight * x` elsewhere. `weight` is one trained number, or one for each channel."""
+    """`x` above zero, and `weight * x` elsewhere. `weight` is one trained number, or one for each channel.
+
+    >>> L.PReLU(per_channel=True).build(h, (2, 3, 8, 8)).weight.value.to_numpy()
+    array([0.25, 0.25, 0.25], dtype=float32)
+    """
 
     _positional = 0
 
@@ -74,7 +90,11 @@ class PReLU(Layer):
 
 @register_layer
 class Threshold(Layer):
-    """`x` above `threshold`, and `value` elsewhere."""
+    """`x` above `threshold`, and `value` elsewhere.
+
+    >>> L.Threshold(1, value=-5).forward(h, gn.Volume.from_numpy(h, [1.0, 2.0])).to_numpy()
+    array([-5.,  2.])
+    """
 
     class Config(configs.Config):
         threshold: float = 1.0
@@ -87,7 +107,11 @@ class Threshold(Layer):
 
 @register_layer
 class ELU(Layer):
-    """`x` above zero, and `alpha * (exp(x) - 1)` elsewhere."""
+    """`x` above zero, and `alpha * (exp(x) - 1)` elsewhere.
+
+    >>> L.ELU().forward(h, gn.Volume.from_numpy(h, [-1.0, 2.0])).to_numpy()
+    array([-0.632...,  2. ...])
+    """
 
     class Config(configs.Config):
         alpha: float = 1.0
@@ -100,7 +124,11 @@ class ELU(Layer):
 
 @register_layer
 class GELU(Layer):
-    """`x` times the normal distribution function at `x`, or that function's "tanh" approximation."""
+    """`x` times the normal distribution function at `x`, or that function's "tanh" approximation.
+
+    >>> L.GELU().forward(h, gn.Volume.from_numpy(h, [1.0])).to_numpy()
+    array([0.841...])
+    """
 
     class Config(configs.Config):
         approximate: Literal["none", "tanh"] = "none"
@@ -115,7 +143,11 @@ class GELU(Layer):
 
 @register_layer
 class SiLU(Layer):
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`.
+
+    >>> L.SiLU().forward(h, gn.Volume.from_numpy(h, [1.0])).to_numpy()
+    array([0.731...])
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         x = _floats(x)
@@ -124,7 +156,11 @@ class SiLU(Layer):
 
 @register_layer
 class HardSwish(Layer):
-    """`x * min(max(x + 3, 0), 6) / 6`."""
+    """`x * min(max(x + 3, 0), 6) / 6`.
+
+    >>> L.HardSwish().forward(h, gn.Volume.from_numpy(h, [1.5, 4.0])).to_numpy()
+    array([1.125, 4.   ])
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         x = _floats(x)
@@ -133,7 +169,11 @@ class HardSwish(Layer):
 
 @register_layer
 class Sigmoid(Layer):
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    >>> L.Sigmoid().forward(h, gn.Volume.from_numpy(h, [0.0])).to_numpy()
+    array([0.5])
+    """
 
     _gives_probabilities = True
 
@@ -143,7 +183,11 @@ class Sigmoid(Layer):
 
 @register_layer
 class Tanh(Layer):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    >>> L.Tanh().forward(h, gn.Volume.from_numpy(h, [1.0])).to_numpy()
+    array([0.761...])
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         return tanh(_floats(x))
@@ -151,7 +195,11 @@ class Tanh(Layer):
 
 @register_layer
 class Softmax(Layer):
-    """`exp(x)`, scaled to sum to one along `axis`. `CrossEntropy` takes logits, so it needs none before it."""
+    """`exp(x)`, scaled to sum to one along `axis`. `CrossEntropy` takes logits, so it needs none before it.
+
+    >>> L.Softmax().forward(h, gn.Volume.from_numpy(h, [[3.0, 3.0]])).to_numpy()
+    array([[0.5, 0.5]])
+    """
 
     _gives_probabilities = True
 

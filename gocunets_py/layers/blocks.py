@@ -23,7 +23,8 @@ class Residual(Layer):
     Where `out_channels` or `stride` changes the shape, the input passes through a 1-wide convolution and a batch norm.
     The parts have torchvision's names: `conv1`, `bn1`, `conv2`, `bn2`, `downsample.0` and `downsample.1`.
 
-    >>> Residual(32, stride=2)
+    >>> L.Residual(32, stride=2).output_shape((2, 16, 8, 8))
+    (2, 32, 4, 4)
     """
 
     _positional = 1
@@ -52,7 +53,8 @@ class DilatedBlock(Layer):
     two, rounding up) or "double" (transposed convolutions). At a stride of two, an even dilation meets only every
     other cell, so the defaults are odd.
 
-    >>> DilatedBlock(8, size="half")  # (N, C, H, W) to (N, 24, H / 2, W / 2)
+    >>> L.DilatedBlock(8, size="half").output_shape((2, 3, 8, 8))
+    (2, 24, 4, 4)
     """
 
     _positional = 2

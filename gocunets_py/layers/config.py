@@ -31,7 +31,13 @@ L = TypeVar("L", bound=type["Layer"])
 class Config(pydantic.BaseModel):
     """A layer's options: frozen, checked, and able to make the layer again from JSON.
 
-    >>> from_config(Conv(8, 3).config.model_dump_json())
+    >>> class Shift(L.Layer):
+    ...     class Config(L.Config):
+    ...         by: float = 1.0
+    ...     def apply(self, ctx, x):
+    ...         return x + self.config.by
+    >>> Shift(2).config.by
+    2.0
     """
 
     model_config = pydantic.ConfigDict(
@@ -87,8 +93,10 @@ def validated(kind: type["Layer"], options: Mapping[str, Any], *, from_json: boo
 def register_layer(kind: L) -> L:
     """Lets saved networks and JSON name a layer class. The latest class of one name wins.
 
-    >>> @register_layer
-    ... class Swish(Layer): ...
+    >>> @gn.register_layer
+    ... class Square(L.Layer):
+    ...     def apply(self, ctx, x):
+    ...         return x * x
     """
     if not isinstance(kind, type) or not hasattr(kind, "apply") or not hasattr(kind, "Config"):
         raise ConfigError(f"register_layer decorates a subclass of Layer, not {kind!r}.")
@@ -98,7 +106,11 @@ def register_layer(kind: L) -> L:
 
 
 def from_config(config: Config | str | bytes | Mapping[str, Any]) -> "Layer":
-    """An unbuilt layer with the same options, from a config, its JSON, or that JSON's dictionary."""
+    """An unbuilt layer with the same options, from a config, its JSON, or that JSON's dictionary.
+
+    >>> L.from_config(L.Conv(8, 3).config.model_dump_json())
+    Conv(out_channels=8, kernel=3)
+    """
     if isinstance(config, Config):
         return config._owner._with_config(config)
     try:

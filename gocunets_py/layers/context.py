@@ -29,6 +29,13 @@ class Context:
     Attributes:
         training: Whether this is a training pass.
         trainable: False for a frozen layer.
+
+    >>> class Jitter(L.Layer):
+    ...     def apply(self, ctx, x):
+    ...         spread = ctx.parameter("spread", (1,), init=0.1)
+    ...         return x + spread * (ctx.random(x.shape) - 0.5) if ctx.training else x
+    >>> Jitter().forward(h, x).shape
+    (2, 3, 8, 8)
     """
 
     def __init__(self, tracer: "Sketch", owner: "Layer", dtype: DType, prefix: str = "") -> None:

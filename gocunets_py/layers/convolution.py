@@ -147,7 +147,8 @@ class Conv(_Convolution):
     The input is dilated, then padded (negative padding crops), then the dilated kernel slides over it.
     `weight` is `(out_channels, C / groups, *kernel)`. With `flip` the kernel is mirrored: a true convolution.
 
-    >>> Conv(8, 3, stride=2, padding=[(1, 0), (-1, 2)])
+    >>> L.Conv(8, 3, stride=2, padding=[(1, 0), (-1, 2)]).output_shape((2, 3, 8, 8))
+    (2, 8, 4, 4)
     """
 
     class Config(configs.Config):
@@ -177,7 +178,8 @@ class ConvTranspose(_Convolution):
 
     n cells become `(n - 1) * stride + dilated kernel - padding + output_padding`; with "same", `n * stride`.
 
-    >>> ConvTranspose(16, 2, stride=2)  # doubles the height and the width
+    >>> L.ConvTranspose(16, 2, stride=2).output_shape((2, 3, 8, 8))
+    (2, 16, 16, 16)
     """
 
     class Config(configs.Config):

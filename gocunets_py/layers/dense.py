@@ -26,7 +26,8 @@ def channels(x: Value) -> int:
 class Dense(Layer):
     """`(N, features)` to `(N, out_features)`: `x @ weight.T + bias`, with `weight` of `(out_features, features)`.
 
-    >>> Dense(10)
+    >>> L.Dense(10).output_shape((2, 64))
+    (2, 10)
     """
 
     _positional = 1
@@ -48,7 +49,11 @@ class Dense(Layer):
 
 @register_layer
 class Bias(Layer):
-    """Adds one trained number, at first zero, to each channel of `(N, C, ...)`."""
+    """Adds one trained number, at first zero, to each channel of `(N, C, ...)`.
+
+    >>> L.Bias().build(h, (2, 3, 8, 8)).bias.value.shape
+    (3,)
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)

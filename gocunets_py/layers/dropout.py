@@ -16,7 +16,11 @@ from .layer import Layer
 
 @register_layer
 class Dropout(Layer):
-    """In training, zeroes each cell with probability `rate` and scales the others by `1 / (1 - rate)`."""
+    """In training, zeroes each cell with probability `rate` and scales the others by `1 / (1 - rate)`.
+
+    >>> np.unique(L.Dropout(0.5).forward(h, gn.Volume.from_numpy(h, np.ones(100))).to_numpy())
+    array([0., 2.])
+    """
 
     class Config(configs.Config):
         rate: Annotated[float, Field(ge=0, lt=1)]

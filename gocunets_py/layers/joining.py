@@ -21,7 +21,8 @@ from .layer import Layer
 class Concat(Layer):
     """Joins any number of inputs along `axis`. They must agree on every other axis.
 
-    >>> Concat().forward(h, [a, b])
+    >>> L.Concat().output_shape([(2, 3, 8, 8), (2, 5, 8, 8)])
+    (2, 8, 8, 8)
     """
 
     class Config(configs.Config):
@@ -35,7 +36,8 @@ class Concat(Layer):
 class Split(Layer):
     """Cuts `axis` into consecutive parts of `sizes` cells, and gives them as a list.
 
-    >>> left, right = Split((2, 6)).forward(h, x)
+    >>> L.Split((2, 6)).output_shape((2, 8, 4, 4))
+    [(2, 2, 4, 4), (2, 6, 4, 4)]
     """
 
     class Config(configs.Config):
@@ -55,7 +57,11 @@ def _operands(inputs: Sequence[Value]) -> list[Value]:
 
 @register_layer
 class Add(Layer):
-    """The sum of two or more inputs, which broadcast as NumPy's do."""
+    """The sum of two or more inputs, which broadcast as NumPy's do.
+
+    >>> L.Add().output_shape([(2, 3, 8, 8), (2, 1, 8, 8)])
+    (2, 3, 8, 8)
+    """
 
     def apply(self, ctx: Context, *inputs: Value) -> Value:
         return functools.reduce(operator.add, _operands(inputs))
@@ -63,7 +69,11 @@ class Add(Layer):
 
 @register_layer
 class Multiply(Layer):
-    """The product of two or more inputs, which broadcast as NumPy's do."""
+    """The product of two or more inputs, which broadcast as NumPy's do.
+
+    >>> L.Multiply().output_shape([(2, 3, 8, 8), (2, 3, 1, 1)])
+    (2, 3, 8, 8)
+    """
 
     def apply(self, ctx: Context, *inputs: Value) -> Value:
         return functools.reduce(operator.mul, _operands(inputs))

@@ -29,9 +29,13 @@ class Layer:
 
     Several inputs or outputs are lists. Parameters and states are also attributes, once the layer is built.
 
-    >>> class Scale(Layer):
+    >>> class Scale(L.Layer):
     ...     def apply(self, ctx, x):
     ...         return x * ctx.parameter("factor", (1,), init=1.0)
+    >>> scale = Scale()
+    >>> y = scale.forward(h, x)
+    >>> scale.backward(h, y).shape, scale.factor.grad.shape
+    ((2, 3, 8, 8), (1,))
     """
 
     Config: ClassVar[type[Any]] = configs.Config

@@ -40,8 +40,9 @@ class Node:
 class Input(Node):
     """A network's input. `shape` is one sample's: `(C, *spatial)` or `(features,)`.
 
-    >>> x = Input((3, 32, 32))
-    >>> net = Network(x, Conv(8, 3)(x))
+    >>> x = gn.Input((3, 32, 32))
+    >>> L.Conv(8, 3)(x).shape
+    (8, 30, 30)
     """
 
     def __init__(self, shape: Sequence[int]) -> None:

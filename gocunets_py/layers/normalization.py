@@ -25,6 +25,12 @@ class BatchNorm(Layer):
 
     Training uses the batch's statistics, and moves `running_mean` and the unbiased `running_var` towards them by
     `momentum`. Evaluation, and a frozen layer, use those.
+
+    >>> norm = L.BatchNorm()
+    >>> norm.forward(h, gn.Volume.from_numpy(h, [[1.0], [3.0]])).to_numpy().round(3).ravel()
+    array([-1.,  1.])
+    >>> norm.running_mean.to_numpy()
+    array([0.2])
     """
 
     _positional = 0
@@ -59,6 +65,9 @@ class GroupNorm(Layer):
     """Standardises each sample's `groups` groups of channels, then scales and shifts each channel of `(N, C, ...)`.
 
     It keeps no statistics, so training and evaluation are alike.
+
+    >>> L.GroupNorm(2).output_shape((2, 8, 4, 4))
+    (2, 8, 4, 4)
     """
 
     _positional = 1

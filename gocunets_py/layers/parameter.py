@@ -23,7 +23,13 @@ Init = str | float | np.ndarray | Draw | None
 
 
 class Parameter:
-    """A layer's trainable volume and its gradient. Set one with `parameter.value.copy_from(array)`."""
+    """A layer's trainable volume and its gradient, both of one shape.
+
+    >>> conv = L.Conv(8, 3).build(h, (2, 3, 8, 8))
+    >>> conv.bias.value.copy_from(np.ones(8))
+    >>> conv.weight.grad.shape
+    (8, 3, 3, 3)
+    """
 
     __slots__ = ("__weakref__", "_grad", "_trainable", "_value")
 
@@ -33,6 +39,7 @@ class Parameter:
 
     @property
     def value(self) -> Volume:
+        """The numbers. Set them with `copy_from`."""
         return self._value
 
     @property

@@ -16,7 +16,8 @@ class MaxPool(Layer):
 
     `stride` defaults to `window`. With `ceil_mode`, a last window may hang over the edge.
 
-    >>> MaxPool(3, stride=2, padding=1)
+    >>> L.MaxPool(3, stride=2, padding=1).output_shape((2, 3, 8, 8))
+    (2, 3, 4, 4)
     """
 
     _positional = 1
@@ -41,7 +42,8 @@ class MaxUnpool(Layer):
     The result has the shape of `x`, and is zero elsewhere. Where windows share a maximum, it gets the mean of their
     cells. `x` gets no gradient.
 
-    >>> MaxUnpool(2)([Conv(8, 1)(MaxPool(2)(x)), x])
+    >>> L.MaxUnpool(2).forward(h, [L.MaxPool(2).forward(h, x), x]).shape
+    (2, 3, 8, 8)
     """
 
     _positional = 1
@@ -61,7 +63,8 @@ class MaxUnpool(Layer):
 class AvgPool(Layer):
     """The mean of each window over `(N, C, *spatial)`. Padding counts as zeros only with `count_padding`.
 
-    >>> AvgPool(2)
+    >>> L.AvgPool(2).output_shape((2, 3, 8, 8))
+    (2, 3, 4, 4)
     """
 
     _positional = 1

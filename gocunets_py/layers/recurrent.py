@@ -62,7 +62,8 @@ class LSTM(Layer):
         skip_input: Adds the input to each gate of the first layer with no matrix, so `C` must equal `hidden`.
         last: Gives only each direction's final state, `(N, directions * hidden)`.
 
-    >>> LSTM(128, layers=2, last=True)
+    >>> L.LSTM(128, layers=2, last=True).output_shape((2, 3, 20))
+    (2, 128)
     """
 
     _positional = 1
@@ -78,7 +79,8 @@ class LSTM(Layer):
 class GRU(Layer):
     """Gated recurrent units, with the shapes and options of `LSTM` and the formulas of PyTorch.
 
-    >>> GRU(64, bidirectional=True)
+    >>> L.GRU(64, bidirectional=True).output_shape((2, 3, 20))
+    (2, 128, 20)
     """
 
     _positional = 1
@@ -94,7 +96,8 @@ class GRU(Layer):
 class RNN(Layer):
     """`h = activation(weight_ih @ x + bias_ih + weight_hh @ h + bias_hh)`, with the shapes and options of `LSTM`.
 
-    >>> RNN(32, activation="relu")
+    >>> L.RNN(32, activation="relu").output_shape((2, 3, 20))
+    (2, 32, 20)
     """
 
     _positional = 1

@@ -29,7 +29,8 @@ class Reduce(Layer):
         compute_dtype: The type to accumulate in, if that is wider than float32 and the input. The result keeps the
             input's type.
 
-    >>> Reduce("avg", axes=(2, 3), keepdims=False)  # (N, C, H, W) to (N, C)
+    >>> L.Reduce("avg", axes=(2, 3), keepdims=False).output_shape((2, 3, 8, 8))
+    (2, 3)
     """
 
     _positional = 2

@@ -28,7 +28,11 @@ def _features(x: Value) -> int:
 
 @register_layer
 class Flatten(Layer):
-    """`(N, ...)` to `(N, features)`."""
+    """`(N, ...)` to `(N, features)`.
+
+    >>> L.Flatten().output_shape((2, 3, 8, 8))
+    (2, 192)
+    """
 
     def apply(self, ctx: Context, x: Value) -> Value:
         features = _features(x)
@@ -39,7 +43,8 @@ class Flatten(Layer):
 class Reshape(Layer):
     """`(N, ...)` to `(N, *shape)`. One extent may be -1, which stands for whatever is left.
 
-    >>> Reshape((-1, 7, 7))
+    >>> L.Reshape((-1, 7, 7)).output_shape((2, 98))
+    (2, 2, 7, 7)
     """
 
     class Config(configs.Config):
@@ -71,7 +76,8 @@ class Pad(Layer):
     Around `abc`, two cells of "constant" (`value`), "reflect", "replicate" and "circular" give `00abc00`, `cbabcba`,
     `aaabccc` and `bcabcab`.
 
-    >>> Pad([(1, 0), (2, -1)], mode="reflect")
+    >>> L.Pad([(1, 0), (3, -1)], mode="reflect").output_shape((2, 3, 8, 8))
+    (2, 3, 9, 10)
     """
 
     _positional = 1
@@ -111,7 +117,8 @@ class Pad(Layer):
 class Upsample(Layer):
     """Enlarges each spatial axis by a whole `scale`. "linear" is PyTorch's, of any rank, with `align_corners=False`.
 
-    >>> Upsample((2, 3), mode="linear")
+    >>> L.Upsample((2, 3), mode="linear").output_shape((2, 3, 8, 8))
+    (2, 3, 16, 24)
     """
 
     _positional = 1
@@ -132,7 +139,8 @@ class Upsample(Layer):
 class SpaceToDepth(Layer):
     """Moves each `block` of cells into the channels, in the order of PyTorch's `pixel_unshuffle`.
 
-    >>> SpaceToDepth(2)  # (N, C, H, W) to (N, 4 * C, H / 2, W / 2)
+    >>> L.SpaceToDepth(2).output_shape((2, 3, 8, 8))
+    (2, 12, 4, 4)
     """
 
     class Config(configs.Config):
@@ -147,7 +155,11 @@ class SpaceToDepth(Layer):
 
 @register_layer
 class DepthToSpace(Layer):
-    """The inverse of `SpaceToDepth`: PyTorch's `pixel_shuffle`, of any rank."""
+    """The inverse of `SpaceToDepth`: PyTorch's `pixel_shuffle`, of any rank.
+
+    >>> L.DepthToSpace(2).output_shape((2, 12, 4, 4))
+    (2, 3, 8, 8)
+    """
 
     class Config(configs.Config):
         block: Sizes
@@ -168,6 +180,9 @@ class ShapeToBatch(Layer):
     """Cuts each sample into tiles, which become samples: `(N, C, *spatial)` to `(N * tiles, C, *tile)`.
 
     One sample's tiles stay together, in row-major order.
+
+    >>> L.ShapeToBatch(8).output_shape((2, 3, 32, 32))
+    (32, 3, 8, 8)
     """
 
     class Config(configs.Config):
@@ -183,7 +198,8 @@ class ShapeToBatch(Layer):
 class BatchToShape(Layer):
     """The inverse of `ShapeToBatch`: joins consecutive samples, as tiles, into samples of the spatial `shape`.
 
-    >>> BatchToShape((32, 32))  # (16 * N, C, 8, 8) to (N, C, 32, 32)
+    >>> L.BatchToShape((32, 32)).output_shape((32, 3, 8, 8))
+    (2, 3, 32, 32)
     """
 
     class Config(configs.Config):

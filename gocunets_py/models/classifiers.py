@@ -12,7 +12,8 @@ from .parts import Classes, conv_norm, conv_norm_relu, count, finish, over_space
 def fashion_cnn(input_shape: Sequence[int], classes: Classes, *, handler: Handler | None = None) -> Network:
     """Two convolutions with pooling, and two dense layers.
 
-    >>> fashion_cnn((1, 28, 28), 10)
+    >>> gn.models.fashion_cnn((1, 28, 28), 10)
+    Network((1, 28, 28) to (10,), ...)
     """
     y: Node = (x := Input(input_shape))
     for channels in (32, 64):
@@ -24,7 +25,8 @@ def fashion_cnn(input_shape: Sequence[int], classes: Classes, *, handler: Handle
 def resnet20(input_shape: Sequence[int], classes: Classes, *, handler: Handler | None = None) -> Network:
     """He et al.'s residual network for 32x32 images: three stages of three blocks, with projected shortcuts.
 
-    >>> resnet20((3, 32, 32), ["cat", "dog"])
+    >>> gn.models.resnet20((3, 32, 32), ["cat", "dog"])
+    Network((3, 32, 32) to (2,), ...)
     """
     x = Input(input_shape)
     y = conv_norm_relu(x, 16)
@@ -39,7 +41,8 @@ def resnet20(input_shape: Sequence[int], classes: Classes, *, handler: Handler |
 def inception_mini(input_shape: Sequence[int], classes: Classes, *, handler: Handler | None = None) -> Network:
     """Three modules that each join 1x1, 3x3 and 5x5 branches.
 
-    >>> inception_mini((3, 32, 32), 10)
+    >>> gn.models.inception_mini((3, 32, 32), 10)
+    Network((3, 32, 32) to (10,), ...)
     """
 
     def mix(y: Node, width: int) -> Node:
@@ -58,7 +61,8 @@ def inception_mini(input_shape: Sequence[int], classes: Classes, *, handler: Han
 def resnet9(input_shape: Sequence[int], classes: Classes, *, handler: Handler | None = None) -> Network:
     """A shallow, wide residual network. Its last pool takes the maximum of all that is left: 4x4 of a 32x32 image.
 
-    >>> resnet9((3, 32, 32), 10)
+    >>> gn.models.resnet9((3, 32, 32), 10)
+    Network((3, 32, 32) to (10,), ...)
     """
 
     def down(y: Node, channels: int) -> Node:

@@ -27,7 +27,7 @@ def resnet18(
     `weights` is a safetensors file, its folder, or a name on the Hugging Face hub. They also set `preprocess`. With
     another number of classes than theirs, `fc` starts afresh. One channel takes the sum of their three filters.
 
-    >>> net = resnet18((3, 224, 224), ["cat", "dog"], weights="timm/resnet18.a1_in1k")
+    >>> net = gn.models.resnet18((3, 224, 224), ["cat", "dog"])  # pretrained with weights="timm/resnet18.a1_in1k"
     >>> net.freeze(keep=["fc"])
     """
     x = Input(input_shape)

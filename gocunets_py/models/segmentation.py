@@ -13,7 +13,8 @@ from .parts import Classes, conv_norm_relu, count, finish
 def unet(input_shape: Sequence[int], classes: Classes, *, handler: Handler | None = None) -> Network:
     """A U-Net of three levels, from `(C, *spatial)` to `(classes, *spatial)`. Each size must be a multiple of 4.
 
-    >>> unet((3, 64, 64), 5)
+    >>> gn.models.unet((3, 64, 64), 5)
+    Network((3, 64, 64) to (5, 64, 64), ...)
     """
 
     def twice(y: Node, channels: int) -> Node:

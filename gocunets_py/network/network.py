@@ -37,9 +37,11 @@ class Network:
     Unnamed layers are numbered in order of use: `conv1`, `batchnorm1`. A layer that is called twice shares its weights.
     Calling a network on nodes puts its layers into another; if it has a `name`, theirs there begin with `<name>.`.
 
-    >>> x = Input((3, 32, 32))
-    >>> y = Concat()([Conv(16, 1)(x), Conv(16, 3, padding="same")(x)])
-    >>> net = Network(x, Dense(10)(Reduce("avg", axes=(2, 3), keepdims=False)(y)))
+    >>> x = gn.Input((3, 8, 8))
+    >>> y = L.Concat()([L.Conv(16, 1)(x), L.Conv(16, 3, padding="same")(x)])
+    >>> net = gn.Network(x, L.Dense(10)(L.Reduce("avg", axes=(2, 3), keepdims=False)(y)))
+    >>> net.predict(images).shape
+    (2, 10)
     """
 
     def __init__(
@@ -73,7 +75,7 @@ class Network:
     ) -> Self:
         """Layers one after another, on samples of `input_shape`.
 
-        >>> Network.chain((1, 28, 28), [Conv(8, 3), ReLU(), Flatten(), Dense(10)])
+        >>> net = gn.Network.chain((1, 28, 28), [L.Conv(8, 3), L.ReLU(), L.Flatten(), L.Dense(10)])
         """
         if not isinstance(layers, Iterable):
             raise ConfigError(f"A chain needs a list of layers, not {layers!r}.")
@@ -106,6 +108,7 @@ class Network:
 
     @property
     def handler(self) -> Handler:
+        """The handler whose device holds the weights."""
         return self._handler
 
     @property
@@ -149,7 +152,8 @@ class Network:
     def node(self, name: str) -> Any:
         """A layer's output, for another network to end at or go on from.
 
-        >>> features = Network(net.inputs, net.node("relu2"))
+        >>> gn.Network(net.inputs, net.node("relu1")).predict(images).shape
+        (2, 4, 6, 6)
         """
         layer = self[name]
         calls = [call for call in self._graph.calls if call.layer is layer]

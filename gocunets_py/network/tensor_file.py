@@ -15,8 +15,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gocunets_py.errors import DataError
-from gocunets_py.files import write_atomically
+from ..errors import DataError
+from ..files import write_atomically
 
 MAX_METADATA_BYTES = 16 << 20
 MAX_DEPTH = 32

@@ -84,7 +84,7 @@ def save(net: Network, path: str | os.PathLike[str]) -> None:
     The file takes float32 and gives what `predict` does: the mean and deviation of `preprocess` are in its graph, and
     the class names are JSON under the metadata key "classes".
 
-    >>> save(net, "model.onnx")
+    >>> gn.onnx.save(net, "model.onnx")
     """
     if not isinstance(net, Network) or not isinstance(path, str | os.PathLike):
         raise ConfigError(

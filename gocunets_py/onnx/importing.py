@@ -33,7 +33,9 @@ def load(
     `predict` takes and gives ONNX's own shapes, and any batch where the graph keeps samples apart. `input_shapes`
     gives whole shapes by input name, where the file leaves free an axis that the weights do not.
 
-    >>> load("model.onnx").predict(images)
+    >>> gn.onnx.save(net, "model.onnx")
+    >>> gn.onnx.load("model.onnx").predict(images).shape
+    (2, 10)
     """
     h = as_handler(handler)
     try:

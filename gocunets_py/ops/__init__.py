@@ -1,4 +1,7 @@
-"""What `Layer.apply` may do with symbolic values, beside Python's operators and slicing."""
+"""What `Layer.apply` may do with symbolic values, beside Python's operators and slicing.
+
+In the examples, `ctx` and `x` are the arguments of `apply`, and `x` has the shape (2, 3, 8, 8).
+"""
 
 from .convolution import conv
 from .elementwise import absolute as abs

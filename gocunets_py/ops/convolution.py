@@ -140,6 +140,9 @@ def conv(
     """`(N, C, *spatial)` convolved with `(O, C / groups, *kernel)`, in the type of `x`.
 
     The input is dilated, then padded (negative padding crops), then the dilated kernel slides over it.
+
+    >>> gn.ops.conv(x, ctx.parameter("weight", (16, 3, 3, 3)), stride=2, padding="same")
+    Value((2, 16, 4, 4), float32)
     """
     require_float(x)
     weight = cast(as_value(weight), x.dtype)

@@ -167,7 +167,11 @@ def as_value(operand: Any, dtype: DType | None = None) -> Value:
 
 
 def cast(x: Value, dtype: Any) -> Value:
-    """`x` in another element type."""
+    """`x` in another element type.
+
+    >>> gn.ops.cast(x > 0, "float32")
+    Value((2, 3, 8, 8), float32)
+    """
     dtype = as_dtype(dtype)
     if x.dtype == dtype:
         return x
@@ -228,7 +232,8 @@ def _unary(name: str, summary: str) -> Unary:
     def function(x: Value) -> Value:
         return call(name, x)
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, summary
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{summary}\n\n>>> gn.ops.{name}(x)\nValue((2, 3, 8, 8), float32)"
     return function
 
 
@@ -248,27 +253,47 @@ relu = _unary("relu", "`max(x, 0)`, with no gradient at zero. NaN stays NaN.")
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """The larger of each pair. NaN wins, and a tie shares the gradient."""
+    """The larger of each pair, after broadcasting. NaN wins, and a tie shares the gradient.
+
+    >>> gn.ops.maximum(x, 0.1 * x)
+    Value((2, 3, 8, 8), float32)
+    """
     return call("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller of each pair. NaN wins, and a tie shares the gradient."""
+    """The smaller of each pair, after broadcasting. NaN wins, and a tie shares the gradient.
+
+    >>> gn.ops.minimum(x, 6)
+    Value((2, 3, 8, 8), float32)
+    """
     return call("minimum", a, b)
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    """`a` where the comparison holds and `b` elsewhere."""
+    """`a` where the comparison holds and `b` elsewhere. All three broadcast.
+
+    >>> gn.ops.where(x > 0, x, 0.1 * x)
+    Value((2, 3, 8, 8), float32)
+    """
     return call("where", condition, a, b)
 
 
 def clip(x: Value, low: Operand, high: Operand) -> Value:
-    """`x` held between two bounds. NaN stays NaN."""
+    """`x` held between two bounds. NaN stays NaN.
+
+    >>> gn.ops.clip(x, -1, 1)
+    Value((2, 3, 8, 8), float32)
+    """
     return where(x < low, low, where(x > high, high, x))
 
 
 def sign(x: Value) -> Value:
-    """-1, 0 or 1."""
+    """-1, 0 or 1 for each element.
+
+    >>> gn.ops.sign(x)
+    Value((2, 3, 8, 8), float32)
+    """
     return where(x > 0, 1, where(x < 0, -1, x * 0))
 
 

@@ -54,7 +54,11 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[..., "Value"]:
 
 
 class Value:
-    """What `Layer.apply` works on: a `shape` and a `dtype`, with no numbers yet."""
+    """What `Layer.apply` works on: a `shape` and a `dtype`, with no numbers yet. Python's operators build new ones.
+
+    >>> x[:, :1] * 2 > 0
+    Value((2, 1, 8, 8), bool)
+    """
 
     __slots__ = ("dtype", "inputs", "op", "serial", "shape")
     __array_ufunc__ = None  # makes `array * value` ask the value
@@ -65,10 +69,12 @@ class Value:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property

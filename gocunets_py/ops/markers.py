@@ -52,7 +52,7 @@ keep = Keep()
 def custom_gradient(y: Value, inputs: Value | list[Value], gradient: Callable[[Value], Any]) -> Value:
     """`y`, with `gradient(dy)` giving the gradient of each of `inputs` in place of the derived ones.
 
-    >>> custom_gradient(floor(x), x, lambda dy: dy)  # a straight-through estimator
+    >>> rounded = gn.ops.custom_gradient(gn.ops.floor(x), x, lambda dy: dy)  # a straight-through estimator
     """
     if not isinstance(y, Value) or not callable(gradient):
         raise ConfigError("must call custom_gradient(y, inputs, gradient) with a value, its inputs and a function.")
@@ -60,5 +60,8 @@ def custom_gradient(y: Value, inputs: Value | list[Value], gradient: Callable[[V
 
 
 def stop_gradient(x: Value) -> Value:
-    """`x`, treated as a constant by differentiation."""
+    """`x`, treated as a constant by differentiation.
+
+    >>> scaled = x / gn.ops.stop_gradient(gn.ops.reduce(x, "amax"))
+    """
     return custom_gradient(x, [], lambda dy: [])

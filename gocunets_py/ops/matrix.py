@@ -44,7 +44,11 @@ class Matmul(Op):
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """`(..., M, K) @ (..., K, N)`, in the type of `a`. Leading axes broadcast."""
+    """`(..., M, K) @ (..., K, N)`, in the type of `a`. Leading axes broadcast.
+
+    >>> gn.ops.matmul(x, ctx.parameter("weight", (8, 5)))
+    Value((2, 3, 8, 5), float32)
+    """
     a, b = as_value(a), as_value(b)
     require_float(a)
     b = cast(b, a.dtype)

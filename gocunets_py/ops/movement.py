@@ -167,7 +167,11 @@ def flip(x: Value, axes: Sequence[int]) -> Value:
 
 
 def transpose(x: Value, axes: Sequence[int]) -> Value:
-    """`x` with its axes in the order `axes`."""
+    """`x` with its axes in the order `axes`.
+
+    >>> gn.ops.transpose(x, (0, 2, 3, 1))
+    Value((2, 8, 8, 3), float32)
+    """
     order = [as_axis(axis, x.shape) for axis in axes]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"cannot transpose {x.shape} by {tuple(axes)}, which must name each axis once.")
@@ -203,7 +207,11 @@ def pad(x: Value, padding: Sequence[tuple[int, int]], *, fill: float = 0, spacin
 
 
 def concat(values: Sequence[Value], axis: int = 1) -> Value:
-    """`values` joined along `axis`."""
+    """`values` joined along `axis`. They must agree on every other axis.
+
+    >>> gn.ops.concat([x, -x])
+    Value((2, 6, 8, 8), float32)
+    """
     if isinstance(values, Value):
         raise ConfigError("must call concat(values, axis) with the values in one list.")
     like = next((x.dtype for x in values if isinstance(x, Value)), None)

@@ -128,7 +128,8 @@ def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propa
 
     It accumulates in float32 or wider, and gives the type of `x`. Integers widen to 64 bits, but for min and max.
 
-    >>> reduce(x, "avg", axes=(2, 3), keepdims=False)  # (N, C, H, W) to (N, C)
+    >>> gn.ops.reduce(x, "avg", axes=(2, 3), keepdims=False)
+    Value((2, 3), float32)
     """
     if not isinstance(x, Value) or op not in get_args(Operation):
         raise ConfigError(f"must call reduce(x, op, axes) with op one of {', '.join(get_args(Operation))}.")

@@ -28,7 +28,11 @@ class Reshape(Op):
 
 
 def reshape(x: Value, shape: int | Sequence[int]) -> Value:
-    """`x` under another shape, in row-major order whatever the layout. One extent may be -1."""
+    """`x` under another shape, in row-major order whatever the layout. One extent may be -1.
+
+    >>> gn.ops.reshape(x, (x.shape[0], 3, -1))
+    Value((2, 3, 64), float32)
+    """
     asked = tuple(map(operator.index, [shape] if isinstance(shape, int | np.integer) else shape))
     known = math.prod(extent for extent in asked if extent != -1)
     result = tuple(x.size // known if extent == -1 and known else extent for extent in asked)

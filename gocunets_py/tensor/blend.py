@@ -11,7 +11,10 @@ from ..errors import ConfigError
 class Blend:
     """`out = alpha * result + beta * out`. With beta 0 the destination is never read.
 
-    >>> conv.forward_blend = Blend(alpha=0.5, beta=1.0)
+    >>> relu = L.ReLU()
+    >>> relu.forward_blend = gn.Blend(alpha=0.5, beta=1.0)
+    >>> relu.forward(h, gn.Volume.from_numpy(h, [4.0]), out=gn.Volume.from_numpy(h, [1.0])).to_numpy()
+    array([3.])
     """
 
     alpha: float = 1.0

@@ -54,8 +54,9 @@ class Volume:
 
     Shapes are logical, `(N, C, *spatial)`, in either layout. Strides count elements.
 
-    >>> x = Volume.from_numpy(h, images, layout="channels_last", dtype="bfloat16")
-    >>> x[:, :2].to_numpy()  # a slice is a view
+    >>> x = gn.Volume.from_numpy(h, images, layout="channels_last", dtype="bfloat16")
+    >>> x[:, :2].to_numpy().shape  # a slice is a view
+    (2, 2, 8, 8)
     """
 
     __slots__ = ("__weakref__", "_device", "_form", "_layout", "_memory", "_pointer")
@@ -154,22 +155,27 @@ class Volume:
 
     @property
     def shape(self) -> Shape:
+        """The logical extents, the same in both layouts."""
         return self._form.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self._form.dtype
 
     @property
     def strides(self) -> Shape:
+        """The elements, not bytes, between neighbours along each axis."""
         return self._form.strides
 
     @property
     def layout(self) -> Layout:
+        """The order of the memory: "channels_first" or "channels_last"."""
         return self._layout
 
     @property
     def pointer(self) -> int:
+        """The first element's address on the device."""
         self._memory.borrowed = True  # whoever has the address may write there unseen
         return self._pointer
 

@@ -41,7 +41,7 @@ def check_layer(
         reference: The same function in NumPy. It gets one float64 array for each input, and is compared with a
             training pass or, if the layer draws random numbers, with an evaluation.
 
-    >>> check_layer(L.SiLU(), (2, 3, 5, 5), reference=lambda x: x / (1 + np.exp(-x)))
+    >>> gn.testing.check_layer(L.SiLU(), (2, 3, 5, 5), reference=lambda x: x / (1 + np.exp(-x)))
     """
     if not isinstance(layer, Layer):
         raise ConfigError(f"check_layer needs a layer, such as L.ReLU(), but got {layer!r}.")

@@ -16,8 +16,6 @@ from ..ops.reshaping import reshape
 from ..tensor.dtypes import FLOAT32, INT32
 from .options import check_number
 
-__all__ = ["Crop", "Cutout", "Flip", "Noise"]
-
 
 class Augmentation:
     def _apply(self, tracer: Sketch, x: Value, target: Value | None, blank: int) -> tuple[Value, Value | None]:
@@ -40,7 +38,7 @@ def _draw(tracer: Sketch, x: Value, choices: int) -> Value:
 class Flip(Augmentation):
     """Mirrors half of the samples along a spatial axis: -1 is left to right, -2 top to bottom.
 
-    >>> Trainer(net, loss, optimizer, augment=[Flip(), Crop(4)])
+    >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3), augment=[gn.augment.Flip()])
     """
 
     axis: int = -1
@@ -65,6 +63,8 @@ class Crop(Augmentation):
     """Pads each side with `padding` zeros, and cuts out a window of the old size at a random place.
 
     Per-pixel labels are padded with the loss's `ignore_index` if it has one.
+
+    >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3), augment=[gn.augment.Crop(2)])
     """
 
     padding: int
@@ -106,7 +106,10 @@ def _unless(hidden: Value, fill: int, x: Value) -> Value:
 
 @dataclass(frozen=True)
 class Cutout(Augmentation):
-    """Zeroes a square of `size` cells a side around a random cell. It may overhang the edge. Targets stay whole."""
+    """Zeroes a square of `size` cells a side around a random cell. It may overhang the edge. Targets stay whole.
+
+    >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3), augment=[gn.augment.Cutout(4)])
+    """
 
     size: int
 
@@ -124,7 +127,10 @@ class Cutout(Augmentation):
 
 @dataclass(frozen=True)
 class Noise(Augmentation):
-    """Adds normal noise of deviation `std` to every cell, with no clipping. Integer pixels are first scaled to 0..1."""
+    """Adds normal noise of deviation `std` to every cell, with no clipping. Integer pixels are first scaled to 0..1.
+
+    >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3), augment=[gn.augment.Noise(0.05)])
+    """
 
     std: float
 

@@ -15,7 +15,7 @@ Listener = Callable[[dict[str, Any]], None]
 class Callback:
     """Subclass it, and pass an instance in `fit`'s `callbacks`.
 
-    >>> class GoodEnough(Callback):
+    >>> class GoodEnough(gn.Callback):
     ...     def on_epoch_end(self, trainer, logs):
     ...         if logs["val_accuracy"] > 0.9:
     ...             trainer.stop()

@@ -22,17 +22,18 @@ from ..tensor.layout import Shape
 from ..tensor.volume import Volume
 from .scoring import LossValue, value_and_grad
 
-__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Huber", "Loss"]
-
 
 class Loss(Layer):
     """Subclass it and write `apply(self, ctx, y, target)`. Its result, of any shape, is averaged.
 
     `y` comes in float32 or wider whatever the precision.
 
-    >>> class Quartic(Loss):
+    >>> class Quartic(gn.losses.Loss):
     ...     def apply(self, ctx, y, target):
     ...         return (y - target) ** 4
+    >>> value, dy = Quartic().value_and_grad(h, gn.Volume.from_numpy(h, [[2.0]]), np.zeros((1, 1)))
+    >>> float(value), dy.to_numpy()
+    (16.0, array([[32.]]))
     """
 
     _keeps_precision = True
@@ -94,7 +95,11 @@ def _difference(y: Value, target: Value) -> Value:
 
 @register_layer
 class MSE(Loss):
-    """The mean squared difference from targets of the outputs' shape."""
+    """The mean squared difference from targets of the outputs' shape.
+
+    >>> gn.losses.MSE().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
+    5.0
+    """
 
     def apply(self, ctx: Context, y: Value, target: Value) -> Value:
         return _difference(y, target) ** 2
@@ -102,7 +107,11 @@ class MSE(Loss):
 
 @register_layer
 class L1(Loss):
-    """The mean absolute difference from targets of the outputs' shape."""
+    """The mean absolute difference from targets of the outputs' shape.
+
+    >>> gn.losses.L1().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
+    2.0
+    """
 
     def apply(self, ctx: Context, y: Value, target: Value) -> Value:
         return absolute(_difference(y, target))
@@ -110,7 +119,11 @@ class L1(Loss):
 
 @register_layer
 class Huber(Loss):
-    """Half the squared difference up to `delta`, and a straight line beyond it."""
+    """Half the squared difference up to `delta`, and a straight line beyond it. Targets have the outputs' shape.
+
+    >>> gn.losses.Huber().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
+    1.5
+    """
 
     class Config(configs.Config):
         delta: PositiveFloat = 1.0
@@ -122,7 +135,11 @@ class Huber(Loss):
 
 @register_layer
 class BinaryCrossEntropy(Loss):
-    """On logits, with targets from 0 to 1 of the same shape."""
+    """On logits, with targets from 0 to 1 of the same shape.
+
+    >>> gn.losses.BinaryCrossEntropy().value_and_grad(h, gn.Volume.zeros(h, (4, 1)), np.ones((4, 1)))[0]
+    0.693...
+    """
 
     _classifies = True
 
@@ -145,6 +162,9 @@ class CrossEntropy(Loss):
         weight: One number for each class. The mean is then weighted by each label's.
         ignore_index: A label that counts for nothing, in the loss and in the accuracy.
         label_smoothing: The share of each target that is spread over all classes.
+
+    >>> gn.losses.CrossEntropy().value_and_grad(h, gn.Volume.zeros(h, (2, 10)), np.array([3, 7]))[0]
+    2.302...
     """
 
     _positional = 0

@@ -13,8 +13,6 @@ from .options import check_number
 from .schedules import Schedule
 from .update import OwnLoop, Step
 
-__all__ = ["SGD", "Adam", "AdamW"]
-
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -41,7 +39,7 @@ class Optimizer:
 
         If any gradient is not finite, nothing changes; 25 such steps in a row raise `DivergedError`.
 
-        >>> optimizer.step(net.parameters())
+        >>> gn.optimizers.SGD(0.1).step(net.parameters())
         """
         self._loop.step(self, parameters)
 
@@ -53,7 +51,7 @@ class Optimizer:
 class SGD(Optimizer):
     """Gradient descent, with plain or Nesterov momentum. It also takes `l1`, `l2` and `clip_norm`.
 
-    >>> SGD(0.1, momentum=0.9, l2=5e-4)
+    >>> optimizer = gn.optimizers.SGD(0.1, momentum=0.9, l2=5e-4)
     """
 
     momentum: float = 0.0
@@ -76,7 +74,7 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam. It also takes `l1`, `l2` and `clip_norm`.
 
-    >>> Adam(1e-3, betas=(0.5, 0.999))
+    >>> optimizer = gn.optimizers.Adam(1e-3, betas=(0.5, 0.999))
     """
 
     betas: Any = (0.9, 0.999)
@@ -102,7 +100,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam whose weights also shrink by `rate * weight_decay` each step.
 
-    >>> AdamW(OneCycle(3e-3), weight_decay=0.05)
+    >>> optimizer = gn.optimizers.AdamW(gn.schedules.OneCycle(3e-3), weight_decay=0.05)
     """
 
     weight_decay: float = 0.01

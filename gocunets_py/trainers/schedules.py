@@ -8,8 +8,6 @@ from ..ops.elementwise import clip, cos, floor, maximum, where
 from ..ops.graph import Value
 from .options import check_number
 
-__all__ = ["Cosine", "OneCycle", "Step"]
-
 
 class Schedule:
     def _rate(self, step: Value, steps: Value) -> Value:
@@ -40,7 +38,7 @@ class OneCycle(_Spanning):
 
     `fit` supplies `steps`; elsewhere it must be given.
 
-    >>> Adam(OneCycle(3e-3))
+    >>> optimizer = gn.optimizers.Adam(gn.schedules.OneCycle(3e-3))
     """
 
     def _rate(self, step: Value, steps: Value) -> Value:
@@ -55,7 +53,7 @@ class Cosine(_Spanning):
 
     `fit` supplies `steps`; elsewhere it must be given.
 
-    >>> SGD(Cosine(0.1, warmup=200), momentum=0.9)
+    >>> optimizer = gn.optimizers.SGD(gn.schedules.Cosine(0.1, warmup=200), momentum=0.9)
     """
 
     final: float = 0.0
@@ -75,7 +73,7 @@ class Cosine(_Spanning):
 class Step(Schedule):
     """Starts at `rate`, and multiplies it by `factor` after `every` steps, again and again.
 
-    >>> SGD(Step(0.1, every=3000))
+    >>> optimizer = gn.optimizers.SGD(gn.schedules.Step(0.1, every=3000))
     """
 
     rate: float

@@ -48,8 +48,9 @@ class Trainer:
         accumulate: How many batches' gradients make one update.
         run_dir: A folder for `fit`'s checkpoints, latest and best model, history and report.
 
-    >>> trainer = Trainer(net, CrossEntropy(), Adam(OneCycle(3e-3)))
-    >>> history = trainer.fit(train, epochs=3, validation=test)
+    >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(gn.schedules.OneCycle(3e-3)))
+    >>> trainer.fit((images, [3, 7]), epochs=3, progress=False)["epoch"]
+    [1, 2, 3]
     """
 
     def __init__(
@@ -99,6 +100,7 @@ class Trainer:
 
     @property
     def net(self) -> Network:
+        """The network that it trains."""
         return self._recipe.net
 
     @property
