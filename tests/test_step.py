@@ -156,3 +156,18 @@ def test_fit_on_resident_data_matches_the_reference(handler, precision):
     _, losses, changes = fit(handler, state)
     np.testing.assert_allclose(losses, expected_losses, rtol=1e-3 if precision == "float32" else 1e-2)
     assert max((error(x, expected[key]), key) for key, x in changes.items())[0] < BOUNDS[precision]["updates"][1]
+
+
+@pytest.mark.only("cpu", "emulated")
+def test_a_value_stored_to_shorten_a_long_chain_is_made_before_its_readers(handler):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(4, 3, 16, 16)).astype(np.float32), np.arange(4) % 3
+
+    def losses(h):
+        layers = [L.Conv(8, 1, init=0.1), L.GroupNorm(1), L.GroupNorm(1), L.Flatten(), L.Dense(3, init=0.0, bias=False)]
+        net = gn.Network.chain(x.shape[1:], layers, handler=h)
+        net["conv1"].bias.value.copy_from(np.linspace(-1, 1, 8))
+        trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.001), precision="float32")
+        return [float(trainer.step(x, y)) for _ in range(3)]
+
+    np.testing.assert_allclose(losses(handler), losses(gn.Handler("reference")), rtol=1e-4)

@@ -44,6 +44,9 @@ class Storage:
             if users[value] > 1 and sum(self.use(narrow).reads.values()) > MAX_READ_RATIO * narrow.nbytes:
                 self.stored.add(narrow)
                 self.recipes[value] = self._recipe(value)
+        # A value may have been stored after its first users were seen. They load it too, so they must wait for it.
+        for value in order:
+            self.recipes[value] = self._recipe(value)
 
     def use(self, value: Value) -> Recipe:
         """What a loop pays for `value`."""
