@@ -7,7 +7,8 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.trainers import samples, streaming
+from gocunets_py.data import storage
+from gocunets_py.trainers import streaming
 from tests.training import assert_same
 
 
@@ -44,7 +45,7 @@ def test_streamed_data_gives_the_same_bits(backend, channels_last, tmp_path, mon
     random = np.random.default_rng(0)
     x = mapped(tmp_path / "x.npy", random.integers(256, size=(77, 4, 4, 4), dtype="uint8"))
     x, y = x.transpose(0, 3, 1, 2) if channels_last else x, random.integers(3, size=77)
-    monkeypatch.setattr(samples, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(storage, "PIECE_BYTES", 1000)
     resident = results(backend, x, y)
     tables = stream(monkeypatch, 3 * 8 * 68)
     assert_same(results(backend, x, y), resident)
@@ -75,7 +76,7 @@ def test_a_memory_map_is_never_copied_or_converted_whole(handler, streamed, tmp_
     x, y = mapped(tmp_path / "x.npy", np.ones((4096, 2, 512))), mapped(tmp_path / "y.npy", np.ones((4096, 512), int))
     net = gn.Network.chain((2, 512), [L.BatchNorm()], handler=handler)
     trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), batch_size=64, run_dir=tmp_path / "run")
-    monkeypatch.setattr(samples, "PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(storage, "PIECE_BYTES", 1 << 18)
     if streamed:
         stream(monkeypatch, 1 << 19)
     trainer.step(x[:64], y[:64])  # for its imports
@@ -90,6 +91,6 @@ def test_a_memory_map_is_never_copied_or_converted_whole(handler, streamed, tmp_
 
 @pytest.mark.only("reference")
 def test_a_wrong_label_is_found_in_any_piece(handler, monkeypatch):
-    monkeypatch.setattr(samples, "PIECE_BYTES", 64)
+    monkeypatch.setattr(storage, "PIECE_BYTES", 64)
     with pytest.raises(gn.DataError, match="Sample 70 "):
         trainer_for(handler, (1, 2, 2)).evaluate((np.ones((77, 1, 2, 2)), 3 * (np.arange(77) == 70)))

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..ops.convolution import require_float
-from ..ops.elementwise import clip, erf, expm1, relu, sigmoid, tanh, where, widen
+from ..ops.elementwise import clip, erf, expm1, relu, require_float, sigmoid, tanh, where, widen
 from ..ops.graph import Value
 from ..ops.normalization import softmax
 from ..ops.reshaping import as_axis, per_channel, reshape

@@ -3,8 +3,7 @@
 import math
 
 from ..errors import ShapeError
-from ..ops.convolution import require_float
-from ..ops.elementwise import cast
+from ..ops.elementwise import cast, require_float
 from ..ops.graph import Value
 from ..ops.matrix import Matmul
 from ..ops.reshaping import per_channel, reshape

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..ops.convolution import require_float
-from ..ops.elementwise import full, where
+from ..ops.elementwise import full, require_float, where
 from ..ops.graph import Value
 from ..tensor.dtypes import wide
 from . import config as configs

@@ -5,8 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ..errors import ShapeError
-from ..ops.convolution import require_float
-from ..ops.elementwise import cast, full, sqrt, widen
+from ..ops.elementwise import cast, full, require_float, sqrt, widen
 from ..ops.graph import Value
 from ..ops.normalization import normalize
 from ..ops.reduction import count

@@ -1,7 +1,7 @@
 """Pooling of any spatial rank."""
 
 from ..errors import ShapeError
-from ..ops.convolution import require_float
+from ..ops.elementwise import require_float
 from ..ops.graph import Value
 from ..ops.pooling import Pooling, avg_pool, max_pool, max_unpool
 from . import config as configs

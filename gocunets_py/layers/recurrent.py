@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ..errors import ShapeError
-from ..ops.convolution import require_float
-from ..ops.elementwise import cast
+from ..ops.elementwise import cast, require_float
 from ..ops.graph import Value
 from ..ops.movement import concat, transpose
 from ..ops.recurrent import Recurrence, Stack

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..errors import ConfigError, ShapeError
-from ..ops.convolution import require_float
+from ..ops.elementwise import require_float
 from ..ops.graph import Value
 from ..ops.movement import pad
 from ..ops.resampling import Border, bordered, cut_blocks, interpolate, join_blocks, repeat_cells, swap_axes

@@ -10,6 +10,7 @@ from ..backends.handler import Handler
 from ..data.preprocess import Preprocess
 from ..errors import ShapeError
 from ..layers.node import Input, Node
+from ..network import tensor_file
 from ..network.network import Network
 from . import pretrained
 from .parts import Classes, count, finish
@@ -59,7 +60,7 @@ def _block(x: Node, name: str, channels: int) -> Node:
 
 def _load(net: Network, x: Node, weights: str | os.PathLike[str]) -> None:
     path = pretrained.locate(weights)
-    state, settings = pretrained.arrays(path), pretrained.settings(path)
+    state, settings = tensor_file.read_foreign(path), pretrained.settings(path)
     fresh = {f"fc.{key}": parameter.value for key, parameter in net["fc"].parameters().items()}
     if "fc.weight" not in state or state["fc.weight"].shape[:1] != fresh["fc.weight"].shape[:1]:
         state |= {key: volume.to_numpy() for key, volume in fresh.items()}

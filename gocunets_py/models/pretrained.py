@@ -6,12 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-
 from ..errors import ConfigError, DataError
 from ..extras import require
-from ..network import tensor_file
 
 WEIGHTS, SETTINGS = "model.safetensors", "config.json"  # timm's names
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop": 0.875, "interpolation": "bilinear"}
@@ -42,20 +38,6 @@ def _download(name: str) -> Path:
         return Path(hub.hf_hub_download(name, WEIGHTS))
     except Exception as error:  # the client, and the HTTP library under it, share no base of their own
         raise DataError(f"There is no file {name!r}, and the hub did not give weights of that name: {error}") from error
-
-
-def arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        tensor_file._check_start(path)
-        with safetensors.safe_open(path, framework="np") as file:
-            names = file.keys()
-            return {name: tensor_file._tensor(file, name) for name in names}
-    except DataError as error:
-        raise DataError(f"Cannot read '{path}': {error}") from None
-    except safetensors.SafetensorError as error:
-        raise DataError(f"Cannot read '{path}': it is truncated or corrupt ({error}).") from error
-    except OSError as error:
-        raise DataError(f"Cannot read '{path}': {error.strerror or error}.") from error
 
 
 def settings(weights: Path) -> dict[str, Any]:

@@ -7,6 +7,8 @@ and equal contents should give equal files.
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,21 +67,37 @@ def write(
 
 def read(path: str | os.PathLike[str], *, kind: str, newest_version: int) -> Contents:
     """Read and verify a file of that kind. Any fault is a `DataError` that names the file and the cause."""
+    with _opened(path) as file:
+        record = _record(file.metadata() or {}, kind, newest_version)
+        contents = Contents(record["version"], record["description"], _tensors(file))
+        if _checksum(kind, contents) != record["sha256"]:
+            raise DataError("its contents do not match their checksum. It was damaged or edited after it was saved.")
+    return contents
+
+
+def read_foreign(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The tensors of a safetensors file from elsewhere, which has no description and no checksum."""
+    with _opened(path) as file:
+        return _tensors(file)
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     try:
         _check_start(path)
         with safetensors.safe_open(path, framework="np") as file:
-            record = _record(file.metadata() or {}, kind, newest_version)
-            names = file.keys()
-            contents = Contents(record["version"], record["description"], {name: _tensor(file, name) for name in names})
-        if _checksum(kind, contents) != record["sha256"]:
-            raise DataError("its contents do not match their checksum. It was damaged or edited after it was saved.")
+            yield file
     except DataError as error:
         raise DataError(f"Cannot read '{path}': {error}") from None
     except safetensors.SafetensorError as error:
         raise DataError(f"Cannot read '{path}': it is truncated or corrupt ({error}).") from error
     except OSError as error:
         raise DataError(f"Cannot read '{path}': {error.strerror or error}.") from error
-    return contents
+
+
+def _tensors(file: Any) -> dict[str, np.ndarray]:
+    names = file.keys()
+    return {name: _tensor(file, name) for name in names}
 
 
 def _storable(name: str, tensor: np.ndarray) -> np.ndarray:

@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ..errors import ConfigError, ShapeError
-from ..tensor.dtypes import DType, is_float
+from ..tensor.dtypes import DType
 from ..tensor.layout import Shape
 from . import movement
-from .elementwise import as_value, cast
+from .elementwise import as_value, cast, require_float
 from .graph import Gradients, Op, Value
 from .windows import Padding, Pairs, PerAxis, padding_pairs, per_axis, reach, spatial_shape, window_counts
 
@@ -118,11 +118,6 @@ def check_groups(in_channels: int, out_channels: int, groups: int) -> None:
             f"has {groups} groups, which must divide both its {in_channels} input channels and its "
             f"{out_channels} output channels."
         )
-
-
-def require_float(x: Value) -> None:
-    if not is_float(x.dtype):
-        raise ConfigError(f"needs floating-point input, but got {x.dtype}. Make the Volume with dtype='float32'.")
 
 
 def conv(

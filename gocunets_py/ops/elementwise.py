@@ -166,6 +166,11 @@ def as_value(operand: Any, dtype: DType | None = None) -> Value:
     return Input(Form.dense(array.shape, array.dtype), array.copy())()
 
 
+def require_float(x: Value) -> None:
+    if not is_float(x.dtype):
+        raise ConfigError(f"needs floating-point input, but got {x.dtype}. Make the Volume with dtype='float32'.")
+
+
 def cast(x: Value, dtype: Any) -> Value:
     """`x` in another element type.
 

@@ -8,8 +8,7 @@ import numpy as np
 from ..errors import ShapeError
 from ..tensor.dtypes import DType
 from ..tensor.layout import Shape
-from .convolution import require_float
-from .elementwise import as_value, cast, widen
+from .elementwise import as_value, cast, require_float, widen
 from .graph import Gradients, Op, Value
 from .reduction import reduce
 from .reshaping import reshape

@@ -89,7 +89,7 @@ class Pooling:
         return result
 
 
-def _winners(taps: Value, pooling: Pooling) -> Value:
+def window_winners(taps: Value, pooling: Pooling) -> Value:
     """Which tap of each window is its first maximum."""
     real = pooling.real_taps()
     index = winner("max", taps, pooling.tap_axes)
@@ -104,14 +104,14 @@ def _winners(taps: Value, pooling: Pooling) -> Value:
 def max_pool(x: Value, pooling: Pooling) -> Value:
     taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
     y = fold("max", taps, axes)
-    index = _winners(taps, pooling)
+    index = window_winners(taps, pooling)
     return drop_axes(custom_gradient(y, taps, lambda dy: to_winner(dy, index, taps.shape, axes)), axes)
 
 
 def max_unpool(y: Value, x: Value, pooling: Pooling) -> Value:
     """Zeros in the shape of `x`, with each cell of `y` where its window's maximum is. Cells that meet are averaged."""
     taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
-    index, padded = _winners(taps, pooling), pooling.padded(x, 0).shape
+    index, padded = window_winners(taps, pooling), pooling.padded(x, 0).shape
 
     def scatter(cells: Value) -> Value:
         total = overlap_add(to_winner(cells, index, taps.shape, axes), padded, pooling.stride, pooling.dilation)

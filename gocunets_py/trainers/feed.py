@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from ..backends.handler import Handler
+from ..data.storage import pieces
 from ..ops.elementwise import cast, positions
 from ..ops.graph import Value
 from ..ops.movement import gather
@@ -14,7 +15,7 @@ from ..tensor.device import Memory
 from ..tensor.dtypes import INT32, as_dtype
 from ..tensor.layout import check_limits
 from ..tensor.volume import Form, Volume
-from .samples import Column, pieces
+from .samples import Column
 
 
 class Feed(Protocol):

@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..data.dataset import Dataset, as_dataset, require_finite
+from ..data.storage import pieces
 from ..errors import DataError, ShapeError
 from ..layers.context import Sketch
 from ..layers.node import NOMINAL_BATCH
@@ -19,8 +20,6 @@ from ..tensor.layout import Layout, Shape
 
 if TYPE_CHECKING:
     from .losses import Loss
-
-PIECE_BYTES = 1 << 22
 
 
 class Column(NamedTuple):
@@ -58,12 +57,6 @@ class Column(NamedTuple):
             largest = max(self.array.max(), -self.array.min())
             if largest > np.finfo(np.float32).max:
                 raise DataError(f"A value of size {largest:g} in {what} is not finite in float32. Scale the data down.")
-
-
-def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Views of a few megabytes, each with the number of its first sample."""
-    step = max(1, PIECE_BYTES // max(1, array[:1].nbytes))
-    return ((start, array[start : start + step]) for start in range(0, len(array), step))
 
 
 def checked_targets(loss: "Loss", targets: Any, output: Shape) -> Column:

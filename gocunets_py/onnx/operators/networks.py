@@ -10,7 +10,7 @@ from ...ops.elementwise import cast, full, positions, sqrt, widen
 from ...ops.graph import Value
 from ...ops.movement import pad
 from ...ops.normalization import normalize
-from ...ops.pooling import Pooling, _winners, avg_pool, max_pool
+from ...ops.pooling import Pooling, avg_pool, max_pool, window_winners
 from ...ops.reduction import as_axes, drop_axes, fold, reduce, to_winner
 from ...ops.reshaping import as_axis, per_channel, reshape
 from ...ops.windows import reach, spatial_shape
@@ -123,7 +123,7 @@ def largest(
             space[:axis] if storage_order else space[axis + 1 :]
         )
     taps, axes = pooling.taps(places, 0), pooling.tap_axes
-    winners = _winners(pooling.taps(floats, -math.inf), pooling)
+    winners = window_winners(pooling.taps(floats, -math.inf), pooling)
     return [y, drop_axes(fold("add", to_winner(taps, winners, taps.shape, axes), axes), axes)]
 
 
