@@ -12,8 +12,8 @@ def blobs(count, seed=0):
     return (2 * np.eye(4)[labels] + np.random.default_rng(seed).normal(0, 0.3, (count, 4))).astype("float32"), labels
 
 
-def classifier(h, optimizer=None, *, dropout=0.1, **options):
-    layers = [L.Dense(16, bias=False), L.BatchNorm(), L.ReLU(), L.Dropout(dropout), L.Dense(3)]
+def classifier(h, optimizer=None, *, dropout=0.1, norm=True, **options):
+    layers = [L.Dense(16, bias=False), *[L.BatchNorm()] * norm, L.ReLU(), L.Dropout(dropout), L.Dense(3)]
     optimizer = optimizer or gn.optimizers.SGD(0.1, momentum=0.9)
     options = {"batch_size": 16, "precision": "float32"} | options
     return gn.Trainer(gn.Network.chain((4,), layers, handler=h), gn.losses.CrossEntropy(), optimizer, **options)

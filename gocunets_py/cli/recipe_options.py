@@ -57,6 +57,7 @@ def trainer(args: argparse.Namespace, net: Network, data: Dataset) -> Trainer:
         metrics=list(dict.fromkeys(["accuracy"] * bool(data.classes) + _items(args.metrics))),
         accumulate=args.accumulate,
         run_dir=args.out,
+        distributed=args.distributed,
     )
 
 

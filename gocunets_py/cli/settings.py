@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import ConfigError
 
-TYPED_ONLY = ("help", "config", "resume", "overwrite", "json")
+TYPED_ONLY = ("help", "config", "resume", "overwrite", "json", "distributed")
 
 
 class Settings:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ..backends.handler import Handler
 from ..data.dataset import Dataset
-from ..errors import ConfigError
+from ..errors import ConfigError, Error
 from ..network.network import Network
 from ..trainers.checkpoint import Checkpoint
+from ..trainers.ranks import Ranks, world
 from ..trainers.run_folder import BEST, LATEST, REPORT, RunFolder
 from . import data_options, importing, model_options, options, recipe_options, transfer_options
 from .output import note, report
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--monitor", default="val_loss", metavar="FIGURE", help="decides which epoch is best (default: %(default)s)")
     add("--patience", type=options.count, metavar="N", help="stop after N epochs in a row that are not the best")
     add("--checkpoint-seconds", type=float, default=600, metavar="S", help="inside an epoch (default: %(default)s)")
+    add("--distributed", action="store_true", help="train with all the ranks that mpiexec or srun started")
     options.add_json(parser)
     data_options.add(parser)
     recipe_options.add(parser)
@@ -37,10 +39,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(typed: argparse.Namespace) -> None:
+    ranks = world() if typed.distributed else Ranks()
+    try:
+        with ranks.together():
+            _train(typed, ranks)
+    except (Error, OSError, KeyboardInterrupt):
+        if ranks.rank == 0:  # it has heard of any other's failure, and its status becomes the job's
+            raise
+
+
+def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     settings = Settings(configure)
-    args, saved = _all_flags(typed, settings)
+    args, saved = _all_flags(typed, settings, ranks)
     transfer_options.check(args)
-    if args.out and not saved:
+    if args.out and not saved and ranks.rank == 0:
         _check_out(args.out, overwrite=args.overwrite)
     with options.open_handler(args, args.seed) as h:
         net, train, validation = _network_and_data(args, saved, h)
@@ -50,11 +62,13 @@ def run(typed: argparse.Namespace) -> None:
         if trainer._folder:
             trainer._folder.command = settings.of(args) | data_options.absolute_paths(args)
             trainer._folder.overwrite = args.overwrite
-        note(
-            f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
-            f"{len(validation):,}, with the {h.backend} backend in {trainer.precision}. "
-            + (f"Follow it in {args.out / REPORT}" if args.out else "Without --out, the model is not saved.")
-        )
+        if ranks.rank == 0:
+            note(
+                f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
+                f"{len(validation):,}, with the {h.backend} backend in {trainer.precision}"
+                + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
+                + (f"Follow it in {args.out / REPORT}" if args.out else "Without --out, the model is not saved.")
+            )
         started = time.perf_counter()
         history = trainer.fit(
             train,
@@ -70,10 +84,13 @@ def run(typed: argparse.Namespace) -> None:
         result["seconds"] = time.perf_counter() - started
     if args.out:
         result |= {key: str(args.out / name) for key, name in (("model", LATEST), ("best", BEST))}
-    report(result, as_json=args.json)
+    if ranks.rank == 0:
+        report(result, as_json=args.json)
 
 
-def _all_flags(typed: argparse.Namespace, settings: Settings) -> tuple[argparse.Namespace, Checkpoint | None]:
+def _all_flags(
+    typed: argparse.Namespace, settings: Settings, ranks: Ranks
+) -> tuple[argparse.Namespace, Checkpoint | None]:
     """Typed flags win over the config's, and those over the flags with which a resumed run began."""
     config = read_config(typed.config) if typed.config else {}
 
@@ -85,7 +102,7 @@ def _all_flags(typed: argparse.Namespace, settings: Settings) -> tuple[argparse.
     args, saved = over(argparse.Namespace()), None
     if args.resume is not None:
         folder = _folder_to_resume(typed, args)
-        if saved := _checkpoint(folder, can_start=args.data is not None):
+        if saved := ranks.from_first("--resume", lambda: _checkpoint(folder, can_start=args.data is not None)):
             settings.apply(saved.description.command or {}, saved.path, args := argparse.Namespace())
             began_as = args.model
             if over(args).model != began_as and not importing.names_function(args.model):

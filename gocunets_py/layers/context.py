@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from ..ops.markers import keep, stop_gradient
 from ..ops.randomness import derive_key, uniform
 from ..planner.trace import Trace
 from ..tensor.dtypes import FLOAT32, UINT32, DType, is_float, promote, wide
-from ..tensor.layout import as_shape, check_limits
+from ..tensor.layout import Shape, as_shape, check_limits
 from ..tensor.volume import Volume
 from .parameter import Init, Parameter, Variable
 
@@ -68,7 +69,7 @@ class Context:
 
     def random(self, shape: Sequence[int]) -> Value:
         """Fresh float32 numbers in [0, 1) for each pass. The backward pass sees the same ones."""
-        return uniform(self._tracer.next_key(), check_limits(as_shape(shape)))
+        return self._tracer.random(check_limits(as_shape(shape)))
 
     def apply(self, name: str, layer: "Layer", *inputs: Value) -> Any:
         """Another layer's result, as a part of this one. Its parameters become this one's `<name>.<parameter>`."""
@@ -124,6 +125,7 @@ class Sketch:
     """Finds shapes and declarations. It needs no device, and changes no layer."""
 
     runs = False
+    rows = range(0)  # of a batch that several ranks share, those that this one has
 
     def __init__(self, *, training: bool = True) -> None:
         self.training = training
@@ -155,6 +157,11 @@ class Sketch:
 
     def next_key(self) -> Value:
         return placeholder((), UINT32)
+
+    def random(self, shape: Shape) -> Value:
+        """A sample's draws follow from its place in the whole batch, so they are the same on any number of ranks."""
+        before = self.rows.start * math.prod(shape[1:]) if shape[:1] == (len(self.rows),) else 0
+        return uniform(self.next_key(), shape, before)
 
 
 class Tracer(Sketch):

@@ -55,11 +55,9 @@ class Network:
         self._graph = graph = Graph(inputs, outputs)
         self._refuse_blends()
         built_on = (layer._handler for layer in graph.names if layer._handler)
-        self._handler = as_handler(next(built_on, None) if handler is None else handler)
+        self._start_on(as_handler(next(built_on, None) if handler is None else handler))
         self.inputs, self.outputs, self.name = inputs, outputs, name
         self._classes: list[str] | None = None
-        self._space, self._predictors, self._passes = Workspace(), Plans[Any](), Plans[Pass](most=4)
-        self._recording: Recording | None = None
         self._prepared = Prepared()
 
         sketch = Sketch()
@@ -68,6 +66,11 @@ class Network:
             with labelled(layer._label(graph.names[layer])):
                 layer._create(self._handler, declared, FLOAT32)
         named_volumes(graph)  # refuses keys that clash now, and not when a trained network is saved
+
+    def _start_on(self, h: Handler) -> None:
+        self._handler = h
+        self._space, self._predictors, self._passes = Workspace(), Plans[Any](), Plans[Pass](most=4)
+        self._recording: Recording | None = None
 
     @classmethod
     def chain(

@@ -2,7 +2,7 @@
 
 from ..tensor.dtypes import FLOAT32, UINT32
 from ..tensor.layout import Shape
-from .elementwise import Iota, Map, call, cast
+from .elementwise import Iota, Map, call, cast, full
 from .graph import Value
 
 
@@ -11,6 +11,7 @@ def derive_key(key: Value, counter: Value | int) -> Value:
     return call("hash", key, cast(counter, UINT32) if isinstance(counter, Value) else counter)
 
 
-def uniform(key: Value, shape: Shape) -> Value:
-    """float32 in [0, 1)."""
-    return Map("fraction", FLOAT32)(derive_key(key, Iota(shape, UINT32)()))
+def uniform(key: Value, shape: Shape, first: int = 0) -> Value:
+    """float32 in [0, 1): the key's draws from position `first` on."""
+    places = Iota(shape, UINT32)()
+    return Map("fraction", FLOAT32)(derive_key(key, places + full((), first % 2**32, UINT32) if first else places))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..ops.collective import AllSum
 from ..ops.graph import Value
 from .backend import Program
 from .fuse import Call
@@ -71,7 +72,7 @@ def _side_calls(launches: Sequence[Launch]) -> dict[int, int]:
     """Library calls whose results can wait, such as weight gradients, each with the launch that waits for it."""
     ends: dict[int, int] = {}
     for position, launch in enumerate(launches):
-        if isinstance(launch.work, Call):
+        if isinstance(launch.work, Call) and not isinstance(launch.work.value.op, AllSum):
             later = range(position + 1, len(launches))
             end = next((other for other in later if launch.conflicts(launches[other])), len(launches) - 1)
             if end - position >= MIN_OVERLAP:

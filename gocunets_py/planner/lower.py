@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..ops.collective import AllSum
 from ..ops.convolution import Conv
 from ..ops.elementwise import cast, full, widen
 from ..ops.graph import Op, Value
@@ -21,7 +22,7 @@ class Opaque(Op):
 
 def is_product(value: Value) -> bool:
     """Whether this is work for a library, where all else becomes generated loops."""
-    return isinstance(value.op, Conv | Matmul | Recurrence | RecurrenceGradient | Opaque)
+    return isinstance(value.op, Conv | Matmul | Recurrence | RecurrenceGradient | AllSum | Opaque)
 
 
 def skip_empty(node: Value) -> Value | None:

@@ -38,7 +38,8 @@ class Storage:
         users = Counter(x for value in order for x in set(value.inputs))
         for value in order:
             self.recipes[value] = self._recipe(value)
-            while self.recipes[value].operations > MAX_RECOMPUTED_OPERATIONS and self._shorten(value):
+            whole = not isinstance(value.op, Concat)  # each of whose parts has a loop to itself
+            while whole and self.recipes[value].operations > MAX_RECOMPUTED_OPERATIONS and self._shorten(value):
                 self.recipes[value] = self._recipe(value)
             narrow = unwidened(value)
             if users[value] > 1 and sum(self.use(narrow).reads.values()) > MAX_READ_RATIO * narrow.nbytes:

@@ -11,7 +11,6 @@ from ..ops.elementwise import cast, clip, cos, floor, full, log1p, positions, sq
 from ..ops.graph import Value
 from ..ops.markers import keep
 from ..ops.movement import flip, gather, transpose
-from ..ops.randomness import uniform
 from ..ops.reshaping import reshape
 from ..tensor.dtypes import FLOAT32, INT32
 from .options import check_number
@@ -30,7 +29,7 @@ class Augmentation:
 
 def _draw(tracer: Sketch, x: Value, choices: int) -> Value:
     """For each sample of `x`, a whole number below `choices`."""
-    share = uniform(tracer.next_key(), (x.shape[0],) + (1,) * (x.ndim - 1))
+    share = tracer.random((x.shape[0],) + (1,) * (x.ndim - 1))
     return keep(cast(floor(share * choices), INT32))
 
 
@@ -138,7 +137,7 @@ class Noise(Augmentation):
         check_number(self, "std", self.std)
 
     def _apply(self, tracer: Sketch, x: Value, target: Value | None, blank: int) -> tuple[Value, Value | None]:
-        radius, turn = (uniform(tracer.next_key(), x.shape) for _ in range(2))
+        radius, turn = (tracer.random(x.shape) for _ in range(2))
         normal = sqrt(-2 * log1p(-radius)) * cos(2 * math.pi * turn)  # Box and Muller's
         return activations(x, FLOAT32) + normal * self.std, target
 

@@ -141,16 +141,16 @@ def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> No
     old = then.settings | {"network": saved.description.model.model_dump(exclude=ignored)}
     new = identity.settings | {"network": _describe(net).model_dump(exclude=ignored)}
     for name, setting in old.items():
-        if difference := _difference(name, setting, new.get(name)):
-            raise ConfigError(f"{refusal}: {difference}. Change it back, {advice}")
+        if found := difference(name, setting, new.get(name), "{} was {}, and is now {}"):
+            raise ConfigError(f"{refusal}: {found}. Change it back, {advice}")
 
 
-def _difference(name: str, old: Any, new: Any) -> str | None:
+def difference(name: str, old: Any, new: Any, wording: str) -> str | None:
     """Options that a later release adds do not count."""
     if isinstance(old, dict) and isinstance(new, dict):
-        inside = (_difference(f"{name}.{key}", x, new.get(key)) for key, x in old.items())
+        inside = (difference(f"{name}.{key}", x, new.get(key), wording) for key, x in old.items())
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        inside = (_difference(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(old, new)))
+        inside = (difference(f"{name}[{i}]", a, b, wording) for i, (a, b) in enumerate(zip(old, new)))
     else:
-        return None if old == new else f"{name} was {json.dumps(old):.200}, and is now {json.dumps(new):.200}"
+        return None if old == new else wording.format(name, json.dumps(old)[:200], json.dumps(new)[:200])
     return next(filter(None, inside), None)

@@ -2,14 +2,21 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
+
+ECHO_SECONDS = 1  # a launcher passes on a signal that its ranks may also have had directly
 
 
 class Interrupts:
-    """While it is entered, the first signal is only noted, and raises on leaving. A second acts at once."""
+    """While it is entered, the first signal is only noted, and raises on leaving. A second acts at once.
 
-    def __init__(self) -> None:
-        self.received = 0
+    With `shared`, a signal is only `noted` until the ranks have agreed that it is `received`.
+    """
+
+    def __init__(self, *, shared: bool = False) -> None:
+        self.received = self.noted = 0
+        self._shared, self._noted_at = shared, 0.0
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -21,12 +28,18 @@ class Interrupts:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._restore()
-        if self.received and kind is None:
-            raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
+        if (number := self.received or self.noted) and kind is None:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _note(self, number: int, _: object) -> None:
-        self.received = number
-        self._restore()
+        if not self._shared:
+            self.received = number
+            self._restore()
+        elif not self.noted:
+            self.noted, self._noted_at = number, time.monotonic()
+        elif time.monotonic() > self._noted_at + ECHO_SECONDS:
+            self._restore()
+            signal.raise_signal(number)
 
     def _restore(self) -> None:
         for number, handler in self._earlier.items():

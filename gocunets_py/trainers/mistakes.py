@@ -1,5 +1,6 @@
 """What a network gets wrong: which classes it confuses, and the samples on which its loss is highest."""
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from ..planner.trace import Trace
 from ..tensor.volume import Volume
 from .feed import Table
 from .metrics import Answers
+from .ranks import Ranks
 
 WORST = 24
 
@@ -52,9 +54,10 @@ class Inspector:
 
     def start(self, table: Table) -> None:
         self.forget()
-        self._seen, self._x = 0, table.columns[0].array
+        self._x = table.columns[0].array
 
-    def collect(self, size: int) -> None:
+    def collect(self, first: int, size: int) -> None:
+        """Of the batch that has just run, whose samples are numbered from `first`."""
         found = {name: volume.to_numpy() for (rows, name), volume in self._volumes.items() if rows == size}
         wrong = np.ones(size, bool)
         if self._classifies:
@@ -68,8 +71,10 @@ class Inspector:
             bar = self.worst[-1].loss if len(self.worst) == WORST else -np.inf
             for row in np.flatnonzero(wrong & (losses > bar)).tolist():
                 label, guess = (found[name][row].copy() if self._classifies else None for name in ("label", "guess"))
-                self.worst.append(
-                    Mistake(float(losses[row]), self._seen + row, self._x[self._seen + row], label, guess)
-                )
+                self.worst.append(Mistake(float(losses[row]), first + row, self._x[first + row], label, guess))
             self.worst = sorted(self.worst, key=lambda mistake: -mistake.loss)[:WORST]
-        self._seen += size
+
+    def merge(self, ranks: Ranks) -> None:
+        confusions, worsts = zip(*ranks.gather("the end of an evaluation", (self.confusion, self.worst)))
+        self.confusion = sum(confusions, Counter())
+        self.worst = sorted(itertools.chain(*worsts), key=lambda mistake: (-mistake.loss, mistake.sample))[:WORST]

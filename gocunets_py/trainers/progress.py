@@ -13,9 +13,10 @@ SECONDS_BETWEEN_LINES = 60
 class Progress:
     """A line for each epoch, and a bar where someone can watch it. In its place, a log gets a line a minute."""
 
-    def __init__(self, mode: Any, epochs: int) -> None:
+    def __init__(self, mode: Any, epochs: int, *, silent: bool = False) -> None:
         if mode not in ("auto", True, False, None):
             raise ConfigError(f"progress must be 'auto', True or False, not {mode!r}.")
+        mode = False if silent else mode
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._lines, self._has_bar, self._epochs = bool(mode), watched if mode == "auto" else bool(mode), epochs
         # A notebook paints standard error as a warning.

@@ -10,6 +10,7 @@ from .augment import Augmentation
 from .losses import Loss
 from .metrics import Metrics
 from .optimizers import Optimizer
+from .ranks import Ranks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Recipe:
     batch_size: int
     accumulate: int
     seed: int
+    ranks: Ranks
 
     def batch_sizes(self, samples: int) -> list[int]:
         whole, rest = divmod(samples, self.batch_size)

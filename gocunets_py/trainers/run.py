@@ -1,5 +1,6 @@
 """One call of `fit`: its epochs, when it saves and when it stops."""
 
+import functools
 import math
 import numbers
 import time
@@ -14,8 +15,9 @@ from ..planner.trace import Plan
 from . import checkpoint
 from .callbacks import Listener
 from .checkpoint import Identity, Position
-from .interrupts import Interrupts
+from .distributed import agree
 from .metrics import lower_is_better
+from .orders import Orders, SharedOrders
 from .progress import Progress
 from .recipe import Recipe
 from .report import render
@@ -74,11 +76,16 @@ class Run:
         self._recipe, self._steps, self._goal, self._display, self._listeners = recipe, steps, goal, display, listeners
         self._train = table_for(recipe.net.handler, train, recipe.batch_size)
         self._validation = table_for(recipe.net.handler, validation, recipe.batch_size) if validation else None
-        self._at, self._interrupts, self.stopped = Position(), Interrupts(), False
+        self._ranks, seconds = recipe.ranks, goal.checkpoint_seconds
+        self.orders = SharedOrders(steps, seconds, self._ranks) if self._ranks.distributed else Orders(steps, seconds)
+        self._at, self._interrupts = Position(), self.orders.interrupts
         self._folder: RunFolder | None = None
 
     def train(self, folder: RunFolder | None, *, resume: bool) -> list[dict[str, Any]]:
         """Gives the history's lines."""
+        if self._ranks.distributed:
+            options = {name: getattr(self._goal, name) for name in ("epochs", "monitor", "patience")}
+            agree(self._recipe, "fit", options | {"resume": resume, "run_dir": bool(folder)}, self._fingerprints)
         planned_updates = self._goal.epochs * math.ceil(len(self._sizes) / self._recipe.accumulate)
         self._steps.restart(planned_updates)
         if folder is None:
@@ -103,15 +110,20 @@ class Run:
                 if self._interrupts.received:
                     folder.save_model(self._recipe.net, LATEST)
                     self._display.say(f"Saved a checkpoint in '{folder.path}', from which the run can resume.")
+                self.orders.confer()  # no rank leaves before the files are written
         return self._at.history
 
-    def _open(self, folder: RunFolder, resume: bool) -> None:
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str, str | None]:
         parts = {"training": self._train, "validation": self._validation}
-        data = {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
-        self._identity = Identity(settings=self._recipe.settings() | {"monitor": self._goal.monitor}, data=data)
+        return {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
+
+    def _open(self, folder: RunFolder, resume: bool) -> None:
+        settings = self._recipe.settings() | {"monitor": self._goal.monitor}
+        self._identity = Identity(settings=settings, data=self._fingerprints)
         self._folder = folder
         self._steps.inspector.forget()
-        if saved := folder.begin(resume=resume):
+        if saved := self._ranks.from_first("fit", lambda: folder.begin(resume=resume)):
             self._at = checkpoint.restore(saved, self._recipe.net, self._steps, self._identity)
             self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
             if self._validation and self._at.history:
@@ -119,7 +131,7 @@ class Run:
 
     def _epochs(self) -> None:
         goal, history = self._goal, self._at.history
-        while len(history) < goal.epochs and not (self._interrupts.received or (self.stopped and history)):
+        while len(history) < goal.epochs and not ((self.orders.confer() and history) or self._interrupts.received):
             if goal.lost_patience(history):
                 self._display.say(f"Stopping early: {goal.monitor} was best in epoch {goal.best_epoch(history)}.")
                 return
@@ -131,25 +143,28 @@ class Run:
         """One for each batch of an epoch. Its last always updates."""
         count, every = len(self._sizes), self._recipe.accumulate
         kinds = [(size, batch % every == 0 or batch == count) for batch, size in enumerate(self._sizes, 1)]
-        plans = {x: self._steps.plan(self._train, x[0], training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
+        plan, share = self._steps.plan, self._ranks.share
+        plans = {x: plan(self._train, share(x[0]), training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
         return [plans[kind] for kind in kinds]
 
     def _train_epoch(self) -> bool:
         """Gives whether it came to its end."""
-        at, table, steps, display, plans = self._at, self._train, self._steps, self._display, self._plans()
+        at, table, orders, display, plans = self._at, self._train, self.orders, self._display, self._plans()
         order = np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(table.size)
         if not at.batch:
-            steps.clear_totals()
+            self._steps.clear_totals()
         display.start(len(at.history), len(self._sizes), at.batch)
         try:
-            for stretch in table.stretches(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :]):
+            for stretch in table.stretches(
+                *self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])
+            ):
                 for plan in plans[at.batch : at.batch + len(stretch)]:
                     plan.run(*table.volumes)
                     at.batch += 1
                     display.advance()
-                    if (totals := steps.count(loosely=True)) and display.wants_figures():
+                    if (totals := orders.count_step()) and display.wants_figures():
                         display.show(self._recipe.metrics.values(totals), at.batch)
-                    if self._folder and (self._interrupts.received or time.perf_counter() >= self._next_checkpoint):
+                    if self._folder and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
                         at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
                         self._checkpoint()
                         if interrupted:
@@ -166,7 +181,8 @@ class Run:
         line: dict[str, Any] = {"epoch": len(at.history) + 1}
         line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
         line |= {"skipped_steps": int(totals["skipped"]), "seconds": time.perf_counter() - self._began}
-        at.history.append(line)
+        lines, listening = zip(*self._ranks.gather("the end of an epoch", (line, bool(self._listeners))))
+        at.history.append(line := lines[0])
         at.batch, at.seconds = 0, 0.0
         if folder:
             # In this order, resuming mends whatever a kill between two of them leaves.
@@ -179,7 +195,9 @@ class Run:
         self._display.report(line)
         for listener in self._listeners:
             listener(dict(line))
-        if folder and self._listeners:  # they may have frozen layers or set weights
+        if any(listening) and self._ranks.distributed:
+            agree(self._recipe, "the end of the callbacks", {}, {})
+        if any(listening) and folder:  # they may have frozen layers or set weights
             self._checkpoint()
             folder.save_model(self._recipe.net, LATEST)
 
@@ -189,7 +207,7 @@ class Run:
         with self._recipe.net.handler._turn():
             contents = checkpoint.capture(self._recipe.net, self._steps, self._identity, self._at, self._folder.command)
         self._folder.save_checkpoint(step, *contents)
-        self._next_checkpoint = time.perf_counter() + self._goal.checkpoint_seconds
+        self.orders.checkpoint_written()
 
     def _report(self, state: str) -> None:
         assert self._folder

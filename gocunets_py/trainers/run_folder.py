@@ -120,5 +120,18 @@ class RunFolder:
         write_atomically(self.path / REPORT, page.encode(errors="backslashreplace"))
 
 
+class Bystander(RunFolder):
+    """The folder, for all ranks but the first. They never touch it, so it need not be on their machine."""
+
+    def _leave_to_rank_0(self, *_: Any, **__: Any) -> None:
+        pass
+
+    save_checkpoint = save_model = write_history = add_to_history = write_report = _leave_to_rank_0
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        yield
+
+
 def _as_json(line: dict[str, Any]) -> str:
     return json.dumps({name: number if math.isfinite(number) else None for name, number in line.items()}) + "\n"

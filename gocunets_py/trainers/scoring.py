@@ -57,9 +57,9 @@ class Score(NamedTuple):
     total: Value
     weight: Value
 
-    @property
-    def mean(self) -> Value:
-        return where(self.weight == 0, 0, self.total / self.weight)
+
+def mean_loss(total: Value, weight: Value) -> Value:
+    return where(weight == 0, 0, total / weight)
 
 
 def everything(x: Value) -> Value:
@@ -112,7 +112,7 @@ def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[Lo
         tracer = direct_tracer(h, y.layout, training=True)
         outputs, targets, mean, gradient = (tracer.trace.argument(x._form) for x in (y, target, value, dy))
         result = score(loss, tracer, outputs, targets)
-        tracer.trace.write(mean, result.mean)
+        tracer.trace.write(mean, mean_loss(result.total, result.weight))
         tracer.trace.write(gradient, gradients([(result.terms, result.seed)], [outputs])[0])
         return tracer.trace.compile(loss._space)
 

@@ -1,5 +1,6 @@
 """The trainer's programs: a whole training step, and one batch of evaluation."""
 
+import itertools
 import weakref
 from typing import Any
 
@@ -17,13 +18,15 @@ from ..tensor.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from ..tensor.volume import Volume
 from . import update
 from .augment import augmented
+from .combining import Outcome, combined
 from .counters import MAX_SKIPPED, Counters, Watch
 from .feed import Feed, Table
 from .metrics import Answers
 from .mistakes import Inspector
+from .ranks import Share
 from .recipe import Recipe
 from .samples import output_shape
-from .scoring import LossValue, Score, score
+from .scoring import LossValue, Score, mean_loss, score
 
 RECENT_LOSSES = MAX_SKIPPED  # the host looks at least this often, and then takes them all
 # Powers of two, so that scaling rounds nothing.
@@ -90,24 +93,33 @@ class Steps:
 
     def evaluate(self, table: Table, *, inspect: bool = False) -> dict[str, float]:
         """With `inspect`, the inspector also sees each sample's answer."""
-        sizes = self._recipe.batch_sizes(table.size)
+        ranks, sizes = self._recipe.ranks, self._recipe.batch_sizes(table.size)
+        shares, batches = {size: ranks.share(size) for size in sizes}, zip(itertools.accumulate([0, *sizes]), sizes)
         with self._h._turn():
-            plans = {size: self.plan(table, size, training=False, inspect=inspect) for size in dict.fromkeys(sizes)}
+            plans = {size: self.plan(table, shares[size], training=False, inspect=inspect) for size in shares}
             self._evaluation.clear()
             self._evaluation_draws.copy_from(0)
             if inspect:
                 self.inspector.start(table)
-            for stretch in table.stretches(np.arange(table.size), sizes):
-                for size in stretch:
+            for stretch in table.stretches(*ranks.own(np.arange(table.size), sizes)):
+                for start, size in itertools.islice(batches, len(stretch)):
                     plans[size].run(*table.volumes)
-                    if inspect:
-                        self.inspector.collect(size)
-            return self._recipe.metrics.values(self._evaluation.read())
+                    if inspect and not shares[size].idle:
+                        self.inspector.collect(start + shares[size].rows.start, len(shares[size].rows))
+            if inspect:
+                self.inspector.merge(ranks)
+            parts = ranks.gather("the end of an evaluation", self._evaluation.read())
+            return self._recipe.metrics.values({name: sum(part[name] for part in parts) for name in parts[0]})
 
     # ---- Planning
 
-    def plan(self, feed: Feed, size: int, *, training: bool, updates: bool = True, inspect: bool = False) -> Plan:
-        """Without `updates`, a training step only adds its gradients to those that wait for the next update."""
+    def plan(
+        self, feed: Feed, size: int | Share, *, training: bool, updates: bool = True, inspect: bool = False
+    ) -> Plan:
+        """Without `updates`, a training step only adds its gradients to those that wait for the next update.
+
+        A plain `size` says that each rank brings a batch of its own.
+        """
         key: Any = (training, updates, inspect, size, feed.key, self._recipe.net._settings())
         return self._plans.get(key, lambda: self._compile(feed, size, training, updates, inspect))
 
@@ -115,11 +127,14 @@ class Steps:
         """And with them the optimizer's memory, to which they are bound."""
         self._plans, self.memory = Plans[Plan](), update.Memory(self._h)
 
-    def _compile(self, feed: Feed, size: int, training: bool, updates: bool, inspect: bool) -> Plan:
+    def _compile(self, feed: Feed, size: int | Share, training: bool, updates: bool, inspect: bool) -> Plan:
         recipe, trace = self._recipe, Trace(self._h, self._h._backend.layout)
         draws, counters = (self.draws, self.counters) if training else (self._evaluation_draws, self._evaluation)
         tracer = Tracer(trace, training=training, seed=recipe.seed, counter=draws)
-        *inputs, target = feed.batch(trace, size)
+        rank = recipe.ranks.rank
+        share = size if isinstance(size, Share) else Share(range(rank * size, (rank + 1) * size))
+        tracer.rows = share.rows
+        *inputs, target = feed.batch(trace, len(share.rows))
         if training and recipe.augment:
             output, ignored = output_shape(recipe.net), recipe.loss._ignored
             inputs[0], target = augmented(tracer, recipe.augment, inputs[0], target, output, ignored)
@@ -128,14 +143,20 @@ class Steps:
         totals = {"loss": result.total, "weight": result.weight} | recipe.metrics.sums(answers)
         if inspect:
             self.inspector.write(trace, answers, result.terms)
-        finite = self._write_step(tracer, result, updates) if training else None
+        finite = None
+        if training:
+            outcome = Outcome(self._gradients(tracer, result), tracer.updates, totals)
+            if recipe.ranks.distributed:
+                outcome = combined(recipe.ranks, share, tracer, outcome)
+            finite, totals = self._write_step(trace, outcome, updates), outcome.totals
+        elif share.idle:
+            totals = {}
         for name, amount in totals.items():
             old = trace.read(counters[name])
             trace.write(old, old + amount if finite is None else where(finite, old + amount, old))
         return trace.compile(recipe.net._space)
 
-    def _write_step(self, tracer: Tracer, result: Score, updates: bool) -> Value:
-        """Gives whether the gradients are finite, without which nothing but the counters changes."""
+    def _gradients(self, tracer: Tracer, result: Score) -> Gradients:
         trace, counters, optimizer = tracer.trace, self.counters, self._recipe.optimizer
         if not tracer.parameters:
             raise ConfigError("The network has nothing to train: it has no parameters, or all its layers are frozen.")
@@ -146,23 +167,28 @@ class Steps:
         derivatives = gradients([(result.terms, seed)], list(tracer.parameters.values()))
         if scale is not None:
             derivatives = [widen(derivative) * cast(1 / scale, FLOAT32) for derivative in derivatives]
-        by_parameter = dict(zip(tracer.parameters, derivatives))
+        return dict(zip(tracer.parameters, derivatives))
+
+    def _write_step(self, trace: Trace, outcome: Outcome, updates: bool) -> Value:
+        """Gives whether the gradients are finite, without which nothing but the counters changes."""
+        counters, optimizer = self.counters, self._recipe.optimizer
+        by_parameter, total, weight = outcome.gradients, outcome.totals["loss"], outcome.totals["weight"]
         if self._recipe.accumulate > 1:
-            by_parameter, finite = self._write_accumulation(trace, by_parameter, result.weight, updates)
+            by_parameter, finite = self._write_accumulation(trace, by_parameter, weight, updates)
         else:
             finite = update.write_update(trace, optimizer, self.memory, counters, by_parameter)
 
         for parameter, derivative in by_parameter.items():
             # As a copy made last, it rides with the update, and nothing waits earlier for a weight gradient.
             trace.write(parameter.grad, copy(derivative))
-        for volume, value in tracer.updates.items():
+        for volume, value in outcome.states.items():
             trace.write(volume, where(finite, value, trace.read(volume)))
-        if scale is not None:
-            self._write_scale(trace, scale, finite)
+        if self._recipe.dtype == FLOAT16:
+            self._write_scale(trace, trace.read(counters["loss_scale"]), finite)
         skipped, slot, recent = (trace.read(counters[name]) for name in ("skipped", "slot", "recent"))
         trace.write(skipped, where(finite, skipped, skipped + 1))
         here = keep(cast(slot, INT32))  # read early, so that advancing it needs no launch of its own
-        trace.write(recent, where(positions(recent.shape, (0,)) == here, result.mean, recent))
+        trace.write(recent, where(positions(recent.shape, (0,)) == here, mean_loss(total, weight), recent))
         trace.write(slot, where(slot == RECENT_LOSSES - 1, 0, slot + 1))
         return finite
 

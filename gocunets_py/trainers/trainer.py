@@ -17,15 +17,17 @@ from ..tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..tensor.volume import Volume
 from .augment import Augmentation, as_augmentations
 from .callbacks import Callback, as_callbacks
+from .distributed import agree, take_seat
 from .feed import Staged
 from .losses import Loss, as_loss
 from .metrics import Metrics
 from .optimizers import Optimizer
 from .progress import Progress
+from .ranks import Ranks, world
 from .recipe import Recipe
 from .run import Goal, Run
-from .run_folder import RunFolder
-from .samples import checked_columns, checked_targets, output_shape
+from .run_folder import Bystander, RunFolder
+from .samples import checked_columns, checked_targets, fingerprint, output_shape
 from .scoring import CheckedVolumes, LossValue
 from .steps import Steps
 from .streaming import table_for
@@ -47,6 +49,8 @@ class Trainer:
             accuracy for a classifier's loss.
         accumulate: How many batches' gradients make one update.
         run_dir: A folder for `fit`'s checkpoints, latest and best model, history and report.
+        distributed: Trains with all the ranks that `mpiexec` started, each on its share of `batch_size`. All must make
+            the same calls on the same data. It needs the `mpi` extra.
 
     >>> trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(gn.schedules.OneCycle(3e-3)))
     >>> trainer.fit((images, [3, 7]), epochs=3, progress=False)["epoch"]
@@ -66,7 +70,9 @@ class Trainer:
         metrics: str | Sequence[str] = "auto",
         accumulate: int = 1,
         run_dir: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
     ) -> None:
+        ranks = world() if distributed else Ranks()
         if not isinstance(net, Network) or not isinstance(optimizer, Optimizer):
             raise ConfigError(
                 f"Trainer takes a Network, a loss and an optimizer, not {net!r}, {loss!r}, {optimizer!r}."
@@ -79,7 +85,7 @@ class Trainer:
             precision = "bfloat16" if net.handler._backend.prefers_bfloat16 else "float32"
         if not isinstance(precision, str) or precision not in PRECISIONS:
             raise ConfigError(f"precision must be 'auto' or one of {', '.join(PRECISIONS)}, not {precision!r}.")
-        self._h, self._output, loss = net.handler, output_shape(net), as_loss(loss)
+        self._output, loss = output_shape(net), as_loss(loss)
         self._recipe = Recipe(
             net,
             loss,
@@ -90,10 +96,15 @@ class Trainer:
             whole_number("batch_size", batch_size, 1),
             whole_number("accumulate", accumulate, 1),
             whole_number("seed", seed),
+            ranks,
         )
         if self._recipe.augment and len(net._graph.inputs) > 1:
             raise ConfigError("augment needs a network of one input. For more, change the batches that you give step.")
-        self._folder = None if run_dir is None else RunFolder(run_dir)
+        self._folder = None if run_dir is None else (Bystander if ranks.rank else RunFolder)(run_dir)
+        if distributed:
+            with ranks.together():
+                take_seat(ranks, net, self._recipe.batch_size)
+        self._h, self._must_agree = net.handler, bool(distributed)
         self._steps, self._staged, self._checked = Steps(self._recipe), Plans[Staged](most=4), CheckedVolumes()
         self._run: Run | None = None
         self._batches_since_update = 0
@@ -107,6 +118,15 @@ class Trainer:
     def precision(self) -> str:
         """What "auto" chose, or what was asked for."""
         return self._recipe.dtype.name
+
+    @property
+    def rank(self) -> int:
+        """This process's number in a distributed run, and otherwise 0.
+
+        >>> if trainer.rank == 0:
+        ...     net.save("model.safetensors")
+        """
+        return self._recipe.ranks.rank
 
     def fit(
         self,
@@ -133,40 +153,46 @@ class Trainer:
             checkpoint_seconds: The time between checkpoints inside an epoch. Each epoch also ends with one.
         """
         recipe, net = self._recipe, self.net
-        if self._run:
-            raise ConfigError("This trainer is already in fit. A callback may call evaluate and stop, but not fit.")
-        if resume and not self._folder:
-            raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
-        goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds, recipe.metrics.names, validation is not None)
-        display, listeners = Progress(progress, goal.epochs), as_callbacks(callbacks, self)
-        train, held_out = checked_columns(net, recipe.loss, data, "the training data"), None
-        if validation is not None:
-            held_out = checked_columns(net, recipe.loss, validation, "the validation data", data)
-        if isinstance(data, Dataset):
-            self._adopt(data)
-        self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
-        self._batches_since_update = 0
-        try:
-            lines = self._run.train(self._folder, resume=bool(resume))
-        finally:
-            self._run = None
+        with recipe.ranks.together():
+            if self._run:
+                raise ConfigError("This trainer is already in fit. A callback may call evaluate and stop, but not fit.")
+            if resume and not self._folder:
+                raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
+            goal = Goal.checked(
+                epochs, monitor, patience, checkpoint_seconds, recipe.metrics.names, validation is not None
+            )
+            display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
+            train, held_out = checked_columns(net, recipe.loss, data, "the training data"), None
+            if validation is not None:
+                held_out = checked_columns(net, recipe.loss, validation, "the validation data", data)
+            if isinstance(data, Dataset):
+                self._adopt(data)
+            self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
+            self._batches_since_update = 0
+            try:
+                lines = self._run.train(self._folder, resume=bool(resume))
+            finally:
+                self._run = None
         return {name: [line[name] for line in lines] for name in lines[0]}
 
     def stop(self) -> None:
         """Makes `fit` return when the present epoch ends. A callback may call it, and so may another thread."""
         if run := self._run:
-            run.stopped = True
+            run.orders.stopped = True
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """`loss` and the metrics, with each sample counted once. Accuracies are from 0 to 1."""
-        columns = checked_columns(self.net, self._recipe.loss, data, "the data")
-        return self._steps.evaluate(table_for(self._h, columns, self._recipe.batch_size))
+        with self._recipe.ranks.together():
+            columns = checked_columns(self.net, self._recipe.loss, data, "the data")
+            if self._recipe.ranks.distributed:
+                agree(self._recipe, "evaluate", {}, {"evaluation": fingerprint(columns)})
+            return self._steps.evaluate(table_for(self._h, columns, self._recipe.batch_size))
 
     def step(self, x: Any, y: Any) -> LossValue:
         """One update on a batch of arrays or Volumes. `float()` of the result is the loss before it.
 
         It goes on from the latest `fit` or `step`, and fills each parameter's `grad`. With `accumulate`, only the
-        last of that many calls updates.
+        last of that many calls updates. In a distributed run each rank gives its own part of the batch.
         """
         recipe, steps, graph = self._recipe, self._steps, self._recipe.net._graph
         batch = [each if isinstance(each, Volume) else as_samples(each) for each in each_input(graph, x)]
@@ -178,6 +204,10 @@ class Trainer:
         if isinstance(y, Volume):
             self._checked.check(recipe.loss, y, self._output)
         batch.append(y if isinstance(y, Volume) else checked_targets(recipe.loss, y, self._output).converted())
+        if self._must_agree:
+            with recipe.ranks.together():
+                agree(recipe, "step", {}, {})
+            self._must_agree = False
         with self._h._turn():
             feed = self._staged.get(tuple([(each.shape, each.dtype) for each in batch]), lambda: Staged(self._h, batch))
             waiting = (self._batches_since_update + 1) % recipe.accumulate

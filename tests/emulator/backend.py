@@ -131,6 +131,15 @@ class EmulatedBackend(HostMemory, GpuBackend):
             pinned(node.op, [ALGORITHM])
         return NumpyProduct(self, node)
 
+    def address(self):
+        return f"emulated {self.options.device}"
+
+    def connect(self, rank, gather):
+        assert len(set(addresses := gather(self.address()))) == len(addresses), "NCCL refuses ranks that share a GPU"
+
+    def all_sum(self, node):
+        return NumpyProduct(self, node)
+
     def recurrence(self, stack, dtype):
         return NumpyRoutines(self, stack, dtype)
 
@@ -163,12 +172,12 @@ class NumpyProduct:
     def launch(self, pointers, scratch, side):
         if any(pointer % ALIGNMENT for pointer in pointers):
             raise KernelFault(f"An operand of {self._node.op} is misaligned.")
-        a, b, out = (form.over(bytes_at(pointer, form.nbytes)) for form, pointer in zip(self._forms, pointers))
-        if np.may_share_memory(out, a) or np.may_share_memory(out, b):
+        *operands, out = (form.over(bytes_at(pointer, form.nbytes)) for form, pointer in zip(self._forms, pointers))
+        if any(np.may_share_memory(out, x) for x in operands):
             raise KernelFault(f"The result of {self._node.op} overlaps an operand.")
 
         def run():
             with np.errstate(all="ignore"):
-                out[...] = self._node.op.evaluate(self._node, a, b)
+                out[...] = self._node.op.evaluate(self._node, *operands)
 
         self._backend.submit(side, run)

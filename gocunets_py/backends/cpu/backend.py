@@ -32,10 +32,15 @@ class CpuBackend(HostMemory):
     layout = LAYOUT
 
     def __init__(self, options: Options) -> None:
-        threads, processor = options.threads or machines.usable_cores(), machines.host()
+        self._options = options
+        self.use_threads(options.threads or machines.usable_cores())
+
+    def use_threads(self, threads: int) -> None:
+        """For the programs that are compiled from now on."""
+        options, processor = self._options, machines.host()
         self.description = f"{processor.name}, {8 * processor.vector_bytes}-bit vectors, {threads} thread(s)"
         self._machine = Machine(processor, threads, DETERMINISTIC_SHARES if options.deterministic else 4 * threads)
-        self._options, self._pool = options, Pool(processor, threads)
+        self._pool = Pool(processor, threads)
 
     def compile(self, program: Program) -> "CpuExecutable":
         program = apply_rule(program, skip_empty)

@@ -21,7 +21,7 @@ from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import DType
 from ..gpu.backend import Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
-from . import cublas, libraries, nvrtc
+from . import cublas, libraries, nccl, nvrtc
 from .epilogues import fuse_epilogues
 from .launching import Loader
 from .plans import DnnHandle
@@ -178,3 +178,14 @@ class CudnnBackend(GpuBackend):
         if isinstance(node.op, Conv):
             return self._tuner.kernel(node)
         return cublas.Gemm(node, self._blas_handles, tf32=self.options.tf32)
+
+    # ---- Several GPUs
+
+    def address(self) -> str:
+        return self._cuda.runtime.deviceGetPCIBusId(self.options.device)
+
+    def connect(self, rank: int, gather: nccl.Gather) -> None:
+        self._communicator = nccl.communicator(self.address(), rank, gather)
+
+    def all_sum(self, node: Value) -> Kernel:
+        return nccl.AllReduce(self._communicator, node.size, self._streams[0].ptr)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...errors import BackendError
+from ...ops.collective import AllSum
 from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
@@ -75,6 +77,17 @@ class GpuBackend(ABC):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Records `work` without running it, and gives a function that replays it in one launch."""
 
+    def address(self) -> str:
+        """Tells this GPU from the machine's others. It, `connect` and `all_sum` serve distributed training."""
+        raise BackendError("Distributed training runs on NVIDIA GPUs and on CPUs, but not on this GPU. Use 'cpu'.")
+
+    def connect(self, rank: int, gather: Callable[[Any], list[Any]]) -> None:
+        """All ranks call it together. `gather` gives what each of them gave it."""
+        raise NotImplementedError
+
+    def all_sum(self, node: Value) -> Kernel:
+        raise NotImplementedError
+
     def prepare(self, schedule: Schedule) -> None:  # noqa: B027
         """Sees all of a program's launches before `product` is asked for each, and may turn some into BoundCalls."""
 
@@ -109,7 +122,8 @@ class GpuBackend(ABC):
     def _call(self, call: Call, schedule: Schedule) -> tuple[Kernel, list[Value]]:
         if isinstance(call, BoundCall):
             return call.kernel, call.buffers
-        kernel = call.value.op if isinstance(call.value.op, RecurrentCall) else self.product(call.value)
+        op, make = call.value.op, self.all_sum if isinstance(call.value.op, AllSum) else self.product
+        kernel = op if isinstance(op, RecurrentCall) else make(call.value)
         return kernel, [schedule.buffer(x) for x in call.reads() + call.writes()]
 
     def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:
