@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tracemalloc
 from contextlib import ExitStack
 from ctypes import byref, c_float, c_size_t, c_void_p
 
@@ -11,6 +12,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.cudnn.libraries import library
+from gocunets_py.ops.pooling import MAX_TABLE
 from tests import oracles
 from tests.layer_support import (
     LAYOUTS,
@@ -224,3 +226,30 @@ def test_concat_of_many_inputs_and_of_one_input_twice(handler):
     assert layer.forward(handler, [x] * 40).to_numpy().tolist() == [[1, 2] * 40]
     gradients = layer.backward(handler, volume(handler, [np.arange(80)]))
     assert [dx.to_numpy().tolist() for dx in gradients] == [[[i, i + 1]] for i in range(0, 80, 2)]
+
+
+@pytest.mark.parametrize("make", [L.MaxPool, L.AvgPool])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_checking_a_long_pools_shape_takes_no_memory(make, padding):
+    tracemalloc.start()
+    try:
+        shape = make(3, stride=1, padding=padding).output_shape((1, 1, 10**8))
+        assert shape == (1, 1, 10**8 - 2 + 2 * padding) and tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "pool, x, y, dx",
+    [
+        (L.AvgPool(3, stride=1, padding=1), 1, [1, 1, 1], [5 / 6, 7 / 6, 1]),
+        (L.AvgPool(3, stride=1), 1, [1, 1, 1], [1 / 3, 2 / 3, 1]),
+        (L.MaxPool(3, stride=1, padding=2, dilation=2), -math.inf, [-math.inf] * 3, [2, 2, 1]),
+    ],
+)
+def test_a_pool_too_long_for_a_table_treats_its_edge_alike(handler, pool, x, y, dx):
+    pool = L.from_config(pool.config)
+    result = pool.forward(handler, gn.Volume.from_numpy(handler, np.full((1, 1, MAX_TABLE + 9), x, np.float32)))
+    slopes = pool.backward(handler, gn.Volume.from_numpy(handler, np.ones(result.shape, np.float32)))
+    np.testing.assert_allclose(result.to_numpy()[0, 0, [0, 1, -1]], y, rtol=1e-6)
+    np.testing.assert_allclose(slopes.to_numpy()[0, 0, :3], dx, rtol=1e-6)

@@ -2,18 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..errors import ShapeError
+from ..tensor.dtypes import DType
 from ..tensor.layout import Shape, check_limits
-from .elementwise import as_value, cast, full, maximum, widen
+from .elementwise import as_value, cast, full, maximum, minimum, positions, widen
 from .graph import Value
 from .markers import custom_gradient
 from .movement import pad
 from .reduction import drop_axes, fold, to_winner, winner
 from .reshaping import reshape
 from .windows import Padding, Pairs, PerAxis, overlap_add, padding_pairs, per_axis, reach, window_counts, windows
+
+MAX_TABLE = 1 << 12
+PerWindow = np.ndarray | Value
 
 
 @dataclass(frozen=True)
@@ -70,33 +75,47 @@ class Pooling:
     def taps(self, x: Value, fill: float) -> Value:
         return windows(self.padded(x, fill), self.kernel, self.stride, self.dilation)
 
-    def real_taps(self, *, count_padding: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def real_taps(self, *, count_padding: bool = False) -> list[tuple[PerWindow, PerWindow]]:
         """For each axis, each window's first tap on the input and their number, shaped to broadcast over windows."""
         check_limits(self.shape[:2] + self.counts)
-        result = []
-        for i, (n, (before, after)) in enumerate(zip(self.shape[2:], self.padding)):
+        result, like = [], self.shape[:2] + self.counts + self.kernel
+        for i, (n, count, (before, after)) in enumerate(zip(self.shape[2:], self.counts, self.padding)):
             low, high = (0, before + n + after) if count_padding else (max(before, 0), before + n + min(after, 0))
-            starts = np.arange(self.counts[i]) * self.stride[i]
-            first = np.maximum(0, -((starts - low) // self.dilation[i]))
-            number = np.minimum(self.kernel[i], -((starts - high) // self.dilation[i])) - first
-            if number.min() < 1:
+            # Shapes are checked with no data, so a long axis gets no table. Its two ends have the fewest real taps.
+            long = count > MAX_TABLE
+            first, number = self._taps_within(i, np.array([0, count - 1]) if long else np.arange(count), low, high)
+            if number.min() < 1 or (long and self.kernel[i] > 1 and self.dilation[i] > high - low):
+                fault = "lies wholly on padding" if number.min() < 1 else "can step over its whole input"
                 raise ShapeError(
-                    f"has a window that lies wholly on padding: window {self.kernel}, padding {list(self.padding)}, "
+                    f"has a window that {fault}: window {self.kernel}, padding {list(self.padding)}, "
                     f"input {self.shape}. Use less padding."
                 )
-            form = [-1 if axis == 2 + i else 1 for axis in range(len(self.shape) + len(self.kernel))]
-            result.append((first.reshape(form), number.reshape(form)))
+            if long and number.min() < self.kernel[i]:
+                result.append(self._taps_within(i, positions(like, (2 + i,)), low, high))
+            else:
+                form, kept = [-1 if axis == 2 + i else 1 for axis in range(len(like))], 1 if long else count
+                result.append((first[:kept].reshape(form), number[:kept].reshape(form)))
         return result
+
+    def _taps_within(self, i: int, window: Any, low: int, high: int) -> tuple[Any, Any]:
+        larger, smaller = (maximum, minimum) if isinstance(window, Value) else (np.maximum, np.minimum)
+        starts = window * self.stride[i]
+        first = larger(0, -((starts - low) // self.dilation[i]))
+        return first, smaller(self.kernel[i], -((starts - high) // self.dilation[i])) - first
+
+
+def _typed(numbers: PerWindow, dtype: DType) -> Value:
+    return cast(numbers, dtype) if isinstance(numbers, Value) else as_value(numbers.astype(dtype))
 
 
 def window_winners(taps: Value, pooling: Pooling) -> Value:
     """Which tap of each window is its first maximum."""
     real = pooling.real_taps()
     index = winner("max", taps, pooling.tap_axes)
-    if any(first.any() for first, _ in real):
+    if any(before > 0 for before, _ in pooling.padding):
         # In a window of nothing but -inf the padding ties with the input, and must not take the gradient.
         offsets = [first * math.prod(pooling.kernel[i + 1 :]) for i, (first, _) in enumerate(real)]
-        first_real, *others = (as_value(offset.astype(index.dtype)) for offset in offsets)
+        first_real, *others = (_typed(offset, index.dtype) for offset in offsets)
         index = maximum(index, sum(others, first_real))
     return index
 
@@ -132,5 +151,5 @@ def avg_pool(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
     total = fold("add", pooling.taps(x, 0), pooling.tap_axes)
     pooling.real_taps()
     numbers = [number for _, number in pooling.real_taps(count_padding=count_padding)]
-    factors = [int(n.max()) if n.min() == n.max() else as_value(n.astype(total.dtype)) for n in numbers]
+    factors = [int(n.max()) if isinstance(n, np.ndarray) and not np.ptp(n) else _typed(n, total.dtype) for n in numbers]
     return drop_axes(cast(total / math.prod(factors), x.dtype), pooling.tap_axes)
