@@ -41,6 +41,9 @@ def identity(shape, preprocess=None):
 LABEL_LAST = [",".join([*line.split(",")[1:], line.split(",")[0]]) for line in LINES]
 FORMS = {
     "plain": PLAIN,
+    "Excel's Unicode text": PLAIN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no BOM": PLAIN.encode("utf-16-be"),
+    "Windows-1252 in the title and header": ("Größen in €\n" + PLAIN.replace(",b,", ",µm,")).encode("cp1252"),
     **{f"separator {mark!r}": PLAIN.replace(",", mark) for mark in (";", "\t", "|", " ", ", ", " , ")},
     "BOM and CRLF": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "CR": PLAIN.replace("\n", "\r"),
@@ -104,8 +107,8 @@ def test_every_form_gives_the_same_data(file, form):
         ("label,a\n0,5\none,5\n1,5\n", "Line 3 .* label 'one', but the others are numbers"),
         ("label,Label,a\n0,1,5\n", "2 columns called 'label'"),
         ("0,5,1\n1,5,0\n1,5,1\n", "could be first or last.*--label"),
-        (PLAIN.replace("cat", "é").encode("cp1252"), "not UTF-8"),
-        (PLAIN.encode("utf-16"), "not UTF-8"),
+        ("label,a\ntea,1\ncafé,2\n".encode("cp1252"), "Line 3 .* not UTF-8"),
+        ("label;a\n0;1\n1;2\xa0000\n".encode("cp1252"), "line 3 .* not UTF-8"),
         (PLAIN + 'cat,"' + "1" * 200_000, "Line 5 .* quote"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -227,7 +230,7 @@ def test_damage_gives_data_or_our_error(file):
     chance, net, loaded = random.Random(0), identity((3,)), 0
     bits = [*',;\t |"\n\r#.-e09\0\u00b2\ufeff', "label", "nan", "\n\n", "sep=;\n", ""]
     for _ in range(500):
-        text = chance.choice(list(FORMS.values()))
+        text = chance.choice([form for form in FORMS.values() if isinstance(form, str)])
         for _ in range(chance.randint(1, 4)):
             at = chance.randrange(len(text) + 1)
             text = text[:at] + chance.choice(bits) + text[at + chance.choice([0, 0, 1, 5, 40]) :]
@@ -239,3 +242,11 @@ def test_damage_gives_data_or_our_error(file):
             except gn.DataError as error:
                 assert "data.CSV" in str(error)
     assert loaded > 100
+
+
+def test_a_row_of_totals_is_no_sample_unless_total_is_a_class(file):
+    with pytest.warns(UserWarning, match="Left out line 5 .* 'Total'"):
+        data = load(file(PLAIN + "Total,12.5,10.25,1240.5\n"))
+    assert_array_equal(data.x, X)
+    assert (data.classes, data.y.tolist()) == (["cat", "dog"], [1, 0, 1])
+    assert load(file(PLAIN.replace("dog", "total"))).y.tolist() == [1, 0, 1]

@@ -187,7 +187,8 @@ class TestClassFolders:
         fill(tmp_path, "Valid/dog/a.png", "test/cat/a.png", "notes/a.png")
         for name in ("cat", "dog"):
             save(tmp_path / "Train" / name / "a.png")
-        train, validation, test = (load(tmp_path, part=part) for part in ("train", "val", "test"))
+        with pytest.warns(UserWarning, match="Left out .*notes"):
+            train, validation, test = (load(tmp_path, part=part) for part in ("train", "val", "test"))
         assert train.classes == validation.classes == test.classes == ["cat", "dog"]
         assert (validation.y.tolist(), test.y.tolist()) == ([1], [0])
         assert validation.x.shape == (1, 3, 4, 6) and train.preprocess == gn.Preprocess((4, 6))
@@ -287,3 +288,23 @@ def test_prediction_sees_what_training_saw(tmp_path, handler):
     for given in (data, tmp_path, paths, [str(tmp_path / "a"), *paths[2:]]):
         assert_allclose(net.predict(given), expected, atol=1e-6)
     assert_allclose(net.predict(paths[::-1]), expected[::-1], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "train, test",
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("train/train", "Testing")],
+)
+def test_parts_are_not_taken_for_classes_however_an_archive_names_them(tmp_path, train, test):
+    for name in (f"{train}/cat", f"{train}/dog", f"{test}/dog", "extra/cat"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(tmp_path / name / "a.png")
+    with pytest.warns(UserWarning, match="Left out .*extra"):
+        parts = [gn.data.load(tmp_path, part=part) for part in ("train", "test")]
+    assert [(part.classes, part.y.tolist()) for part in parts] == [(["cat", "dog"], [0, 1]), (["cat", "dog"], [1])]
+
+
+def test_classes_may_be_named_like_parts(tmp_path):
+    for name in ("test tube", "train station"):
+        (tmp_path / name).mkdir()
+        Image.new("L", (2, 2)).save(tmp_path / name / "a.png")
+    assert gn.data.load(tmp_path).classes == ["test tube", "train station"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import warnings
 
 from ..errors import DataError
@@ -55,16 +56,33 @@ def _holds_classes(folder: str) -> bool:
     return any(any(walk(inner)) for inner in entries(folder)[0])
 
 
+def _named_as_parts(folders: list[str]) -> dict[str, str]:
+    """Longer names, such as training_set and test_set, count only together: "train station" may be a class."""
+    names = {folder: os.path.basename(folder).lower() for folder in folders}
+    exact = {folder: PART_NAMES[name] for folder, name in names.items() if name in PART_NAMES}
+    words = [(folder, word) for folder, name in names.items() for word in re.findall("[a-z]+", name)]
+    longer = {folder: PART_NAMES[word] for folder, word in words if word in PART_NAMES}
+    return longer if "train" not in exact.values() and {"train"} < set(longer.values()) else exact
+
+
+def _inside_namesake(folder: str) -> str:
+    """Unzipping train.zip into train gives train/train."""
+    inner = os.path.join(folder, os.path.basename(folder))
+    return inner if entries(folder) == ([inner], []) else folder
+
+
 def _find_parts(root: str) -> dict[str, str]:
     folders = [folder for folder in entries(root)[0] if any(walk(folder))]
     parts: dict[str, str] = {}
-    for folder in folders:
+    for outer, part in (named := _named_as_parts(folders)).items():
         # A folder called train that holds images itself is a class, as among buses and cars.
-        part = PART_NAMES.get(os.path.basename(folder).lower())
-        if part and _holds_classes(folder) and parts.setdefault(part, folder) != folder:
+        folder = _inside_namesake(outer)
+        if _holds_classes(folder) and parts.setdefault(part, folder) != folder:
             raise DataError(f"Both '{parts[part]}' and '{folder}' could be the {part} part. Rename one.")
     others = [folder for folder in folders if os.path.basename(folder).lower() not in PART_NAMES]
     if parts and not (others and "train" in parts and entries(parts["train"])[1]):
+        if unread := [folder for folder in others if folder not in named]:
+            warnings.warn(f"Left out folders that are not train, val or test: {listed(unread)}.", stacklevel=5)
         return parts
     if len(folders) > 1 and not others:
         raise DataError(f"'{folders[0]}' holds images with no class. Put them in one folder for each class.")

@@ -17,7 +17,7 @@ import numpy as np
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
 from .csv_numbers import decimal_mark, is_number, parse
-from .csv_table import LABEL_NAMES, MISSING, Table, plain_name
+from .csv_table import LABEL_NAMES, MISSING, Table, encoding_advice, plain_name
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
@@ -26,6 +26,7 @@ from .targets import Targets, listed
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ROWS_TO_FIND_LABELS = 2000
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def is_csv(path: str | os.PathLike[str]) -> bool:
@@ -58,6 +59,8 @@ class CsvFile:
         targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}")
         if missing := [label for label in counts if label in MISSING]:
             raise targets.fault(labels.index(missing[0]), f"has no label: its cell is {missing[0]!r}.")
+        if garbled := next(filter(encoding_advice, counts), None):
+            raise targets.fault(labels.index(garbled), f"has the label {garbled[:40]!r}.{encoding_advice(garbled)}")
         numbers = {label: parse(label, mark) for label in counts}
         if not (words := [label for label, number in numbers.items() if number is None]):
             return targets._replace(values=np.array([numbers[label] for label in labels]))
@@ -92,7 +95,12 @@ class CsvFile:
         if label is None:
             others = set(self._table.columns) - set(columns or ())
             label = others.pop() if len(others) == 1 else self._label_at_an_end()
-        return self._read(columns or self._input_columns(label), label)
+        contents = self._read(columns or self._input_columns(label), label)
+        x, _, labels, lines, _ = contents
+        if len(labels) > 2 and _TOTAL.fullmatch(labels[-1]) and labels.count(labels[-1]) == 1:
+            warnings.warn(f"Left out line {lines[-1]} of {self._table.origin}, a row of {labels[-1]!r}.", stacklevel=2)
+            return contents._replace(x=x[:-1], labels=labels[:-1], lines=lines[:-1])
+        return contents
 
     # ---- Which columns hold the inputs
 
@@ -101,7 +109,10 @@ class CsvFile:
         places = {plain_name(name): column for column, name in enumerate(self._table.names or ())}
         missing = [name for name in self._known if name not in places]
         if 0 < len(missing) < len(self._known):
-            raise DataError(f"{self._table.origin} lacks columns that the training data had: {listed(missing)}.")
+            advice = encoding_advice("".join([*missing, *places]))
+            raise DataError(
+                f"{self._table.origin} lacks columns that the training data had: {listed(missing)}.{advice}"
+            )
         return None if missing or not self._known else [places[name] for name in self._known]
 
     def _input_columns(self, label: int | None) -> list[int]:
@@ -135,6 +146,7 @@ class CsvFile:
             raise ConfigError(
                 f"{table.origin} has no column {asked!r}. {known}. "
                 "The label's is given by its name, by its number counting from 1, or as first or last."
+                + encoding_advice("".join(table.names or ()))
             )
         return places[plain_name(asked)]
 

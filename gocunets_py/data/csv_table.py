@@ -1,7 +1,9 @@
 """Finding the table in a CSV file: its separator, its header and its columns."""
 
 import csv
+import io
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -22,6 +24,11 @@ Row = tuple[int, list[str]]  # its first line, as an editor counts them, and its
 
 def plain_name(cell: str) -> str:
     return cell.strip().removeprefix("#").strip().casefold()
+
+
+def encoding_advice(text: str) -> str:
+    """Bytes that are no Unicode matter only where they would change the result. Their code page cannot be known."""
+    return " The sign \ufffd stands for a byte that is not UTF-8. Save the file as 'CSV UTF-8'." * ("\ufffd" in text)
 
 
 class Table:
@@ -77,15 +84,17 @@ class Table:
         return f"column {column + 1}" + (f" ({self.names[column].strip()[:40]!r})" if self.names else "")
 
     def fault(self, line: int, column: int, problem: str) -> DataError:
-        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {problem}")
+        return DataError(
+            f"On line {line} of {self.origin}, {self.describe(column)} {problem}{encoding_advice(problem)}"
+        )
 
     def _lines(self) -> Iterator[str]:
         try:
-            with open(self.path, encoding="utf-8-sig", newline="") as file:
-                yield from file
-        except UnicodeDecodeError as error:
-            near = error.object[max(0, error.start - 20) : error.end + 20]
-            raise DataError(f"{self.origin} is not UTF-8 text, near {near!r}. Save it as 'CSV UTF-8'.") from None
+            with (
+                open(self.path, "rb") as file,
+                io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace", newline="") as text,
+            ):
+                yield from text
         except OSError as error:
             raise DataError(f"Cannot read {self.origin}: {error.strerror}.") from error
 
