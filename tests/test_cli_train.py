@@ -216,3 +216,12 @@ def test_what_cannot_be_resumed(gocunets):
         result = gocunets("train", "--resume", *flags)
         assert result.status == 2 and words in result.err
     assert not Path("absent").exists()
+
+
+def test_four_small_samples_train_and_each_slip_is_named(gocunets, digits):
+    np.savez("few.npz", x=np.arange(16, dtype=np.uint8).reshape(4, 2, 2), y=[0, 1, 0, 1])
+    start = ("train", "--data", "few.npz", "--backend", "reference", "--epochs", 1, "--out", "few")
+    assert "fashion-cnn cannot take samples of (1, 2, 2). Scale images with --size" in gocunets(*start).err
+    assert "on 3 samples of (1, 4, 4), validating on 1" in gocunets(*start, "--size", 4).err
+    assert "takes a run's folder, such as 'few'" in gocunets("train", "--resume", "few/model.safetensors").err
+    assert "seed was 0, and is now 1" in gocunets("train", "--resume", "few", "--seed", 1).err

@@ -59,7 +59,7 @@ def for_training(
         )
     path = args.validation or args.data
     if not (part := _first_part(args, path, ("val", "test", "train") if args.validation else ("val", "test"))):
-        train, validation = train.split(HELD_OUT, seed=args.seed)
+        train, validation = train.split(max(HELD_OUT, 1 / max(len(train), 2)), seed=args.seed)
         note(f"The data has no validation part, so a tenth of it, {len(validation):,} samples, is held out as one.")
         return train, validation
     return train, _load(args, path, part, train.classes or [], shape or train.x.shape[1:], train.preprocess)

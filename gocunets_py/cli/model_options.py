@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import models, onnx
 from ..backends.handler import Handler
-from ..errors import ConfigError
+from ..errors import ConfigError, ShapeError
 from ..network.network import Network
 
 MODEL_FILE = "model.safetensors"
@@ -21,7 +21,13 @@ def is_ready(name: str) -> bool:
 def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Handler) -> Network:
     if not is_ready(name):
         raise ConfigError(f"There is no model {name!r}. The ready ones are: {', '.join(READY)}.")
-    return READY[name.replace("_", "-")](input_shape, classes, handler=h)
+    try:
+        return READY[name.replace("_", "-")](input_shape, classes, handler=h)
+    except ShapeError as error:
+        raise ShapeError(
+            f"{name} cannot take samples of {tuple(input_shape)}. Scale images with --size, give --shape, or name "
+            f"a network of your own with --model FILE.py:FUNCTION. The cause: {error}"
+        ) from None
 
 
 def add_saved(parser: argparse.ArgumentParser) -> None:

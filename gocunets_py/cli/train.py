@@ -120,6 +120,8 @@ def _folder_to_resume(typed: argparse.Namespace, args: argparse.Namespace) -> Pa
     folder = Path(args.resume) if args.resume else args.out
     if folder is None or args.overwrite or (typed.out and typed.out.resolve() != folder.resolve()):
         raise ConfigError("--resume FOLDER goes on in that folder. It takes neither --overwrite nor another --out.")
+    if folder.is_file():
+        raise ConfigError(f"--resume takes a run's folder, such as '{folder.parent}', but '{folder}' is a file.")
     return folder
 
 

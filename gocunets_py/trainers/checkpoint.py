@@ -134,8 +134,9 @@ def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> No
     refusal = f"Cannot resume from '{saved.path}'"
     advice = "or start a new run, in another folder, from its model.safetensors."
     then = saved.description.identity
+    same_seed = then.settings.get("seed") == identity.settings["seed"]  # else that is why other samples are held out
     for part, mark in identity.data.items():
-        if mark != then.data.get(part):
+        if same_seed and mark != then.data.get(part):
             raise DataError(f"{refusal}: the {part} data has changed since the run began. Put it back, {advice}")
     ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "classes": True}
     old = then.settings | {"network": saved.description.model.model_dump(exclude=ignored)}
