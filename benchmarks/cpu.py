@@ -15,13 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 from .cpu_contenders import ours
 from .networks import WORKLOADS
 
-RUNS = 5
+RUNS, PATIENCE = 5, 1000
 BATCHES = {"resnet9": 64}
 LAYOUTS = ["pytorch-first", "pytorch-last"]
 FIRST_STEP = """
@@ -37,6 +38,29 @@ def data(name, batch=None):
     return pixels / np.float32(255), labels
 
 
+def busy_seconds():
+    """Of all cores together, where the system tells."""
+    if not (stat := Path("/proc/stat")).exists():
+        return 0
+    user, nice, system = map(int, stat.read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
+
+
+def undisturbed(process):
+    """One run. Another program on the same cores slows PyTorch many times over, so such a run is repeated."""
+    for _ in range(PATIENCE):
+        before = busy_seconds()
+        time.sleep(0.2)  # the last contender's threads may still be spinning
+        if busy_seconds() - before > 0.1:
+            continue
+        before = busy_seconds()
+        print(file=process.stdin, flush=True)
+        figures = json.loads(process.stdout.readline())
+        if busy_seconds() - before < 1.05 * figures["busy"] + 0.03:
+            return figures
+    sys.exit("Other programs keep this machine too busy for a fair comparison.")
+
+
 def measure(mode, name, contenders, batch=None):
     """Each contender's figures, with the median of its runs as `seconds`."""
     processes, figures = {}, {contender: [] for contender in contenders}
@@ -49,9 +73,7 @@ def measure(mode, name, contenders, batch=None):
                 sys.exit(f"{contender} failed on {name}.")
     for _ in range(RUNS):
         for contender, process in processes.items():
-            time.sleep(0.1)  # the last one's threads may still be spinning
-            print(file=process.stdin, flush=True)
-            figures[contender].append(json.loads(process.stdout.readline()))
+            figures[contender].append(undisturbed(process))
     for process in processes.values():
         process.communicate()
     return {who: runs[-1] | {"seconds": statistics.median(r["seconds"] for r in runs)} for who, runs in figures.items()}

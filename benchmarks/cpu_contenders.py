@@ -109,12 +109,13 @@ def main(*arguments):
             work()
     print("ready", flush=True)
     for _ in sys.stdin:
-        start, calls = time.perf_counter(), 0
+        start, used, calls = time.perf_counter(), time.process_time(), 0
         while (elapsed := time.perf_counter() - start) < MIN_SECONDS:
             work()
             calls += 1
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        print(json.dumps(figures | {"seconds": elapsed / calls, "mebibytes": resident}), flush=True)
+        figures |= {"seconds": elapsed / calls, "mebibytes": resident, "busy": time.process_time() - used}
+        print(json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":
