@@ -2,7 +2,8 @@
 
 python -m benchmarks.cpu step | predict | start | profile  [networks]
 
-Each contender has a process of its own, so that its memory can be read, and they take turns.
+Each contender has a process of its own, so that its memory can be read. They take turns, on a quiet machine.
+On a busy one, `taskset -c 0` gives each contender one thread, and times it by the processor time that it uses.
 `predict` also times onnxruntime where that and `onnx` are installed.
 """
 
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .cpu_contenders import ours
+from .cpu_contenders import ONE_CORE, ours
 from .networks import WORKLOADS
 
 RUNS, PATIENCE = 5, 1000
@@ -39,8 +40,8 @@ def data(name, batch=None):
 
 
 def busy_seconds():
-    """Of all cores together, where the system tells."""
-    if not (stat := Path("/proc/stat")).exists():
+    """Of all cores together, where the system tells and it matters."""
+    if ONE_CORE or not (stat := Path("/proc/stat")).exists():
         return 0
     user, nice, system = map(int, stat.read_text().split()[1:4])
     return (user + nice + system) / os.sysconf("SC_CLK_TCK")
@@ -82,14 +83,14 @@ def measure(mode, name, contenders, batch=None):
 def step(names):
     print("network          ours ms  PyTorch ms  ratio  ours MiB  PyTorch MiB  ratio  GFLOP/s  peak  speed-up  peak's")
     for name in names:
-        results = measure("step", name, ["ours", "peak", *LAYOUTS, "ours-alone", "peak-alone"])
+        results = measure("step", name, ["ours", "peak", *LAYOUTS, *["ours-alone", "peak-alone"] * (not ONE_CORE)])
         mine, peer = results["ours"]["seconds"] * 1e3, min(results[layout]["seconds"] for layout in LAYOUTS) * 1e3
         held, least = results["ours"]["mebibytes"], min(results[layout]["mebibytes"] for layout in LAYOUTS)
         rate = {who: r.get("flops", 0) / r["seconds"] / 1e9 for who, r in results.items()}
         print(
             f"{name:15}{mine:9.1f}{peer:12.1f}{mine / peer:7.2f}{held:10.0f}{least:13.0f}{held / least:7.2f}"
             f"{rate['ours']:9.0f}{rate['peak']:6.0f}"
-            f"{rate['ours'] / rate['ours-alone']:10.2f}{rate['peak'] / rate['peak-alone']:8.2f}",
+            + "".join(f"{rate[who] / rate.get(f'{who}-alone', rate[who]):9.2f}" for who in ("ours", "peak")),
             flush=True,
         )
     print(results["ours"]["device"])

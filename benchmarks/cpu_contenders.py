@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import resource
 import sys
 import time
@@ -10,6 +11,7 @@ import time
 import numpy as np
 
 MIN_SECONDS = 1.0
+ONE_CORE = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
 
 
 def ours(name, x, labels, *, training, threads=None):
@@ -114,7 +116,8 @@ def main(*arguments):
             work()
             calls += 1
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        figures |= {"seconds": elapsed / calls, "mebibytes": resident, "busy": time.process_time() - used}
+        busy = time.process_time() - used
+        figures |= {"seconds": (busy if ONE_CORE else elapsed) / calls, "mebibytes": resident, "busy": busy}
         print(json.dumps(figures), flush=True)
 
 
