@@ -27,10 +27,10 @@ RUNS, PATIENCE = 5, 1000
 BATCHES = {"resnet9": 64}
 LAYOUTS = ["pytorch-first", "pytorch-last"]
 FIRST_STEP = """
-import numpy as np, gocunets_py as gn
+import time, numpy as np, gocunets_py as gn
 net = gn.models.fashion_cnn((1, 28, 28), 10, handler=gn.Handler("cpu"))
 trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3))
-print(float(trainer.step(np.ones((128, 1, 28, 28), "float32"), np.zeros(128, int))), flush=True)
+print(float(trainer.step(np.ones((128, 1, 28, 28), "float32"), np.zeros(128, int))), time.process_time(), flush=True)
 """
 
 
@@ -117,8 +117,8 @@ def start(_):
                 environment = os.environ | {"XDG_CACHE_HOME": folder}
                 began = time.perf_counter()
                 with subprocess.Popen([sys.executable, "-c", FIRST_STEP], stdout=subprocess.PIPE, env=environment) as p:
-                    float(p.stdout.readline())
-                    times.append(time.perf_counter() - began)
+                    _, busy = map(float, p.stdout.readline().split())
+                    times.append(busy if ONE_CORE else time.perf_counter() - began)
     print(", ".join(f"{cache} {statistics.median(times):.2f} s" for cache, times in seconds.items()))
 
 
