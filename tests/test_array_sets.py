@@ -186,7 +186,7 @@ class TestLargeData:
         def full(**_):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        np.savez(tmp_path / "a.npz", x=IMAGES, y=LABELS)
+        np.savez_compressed(tmp_path / "a.npz", x=IMAGES, y=LABELS)
         monkeypatch.setattr(tempfile, "TemporaryFile", full)
         with pytest.raises(gn.DataError, match=r"No space left.*TMPDIR"):
             load(tmp_path / "a.npz")
@@ -204,3 +204,19 @@ print(peak() - before)
 """
     kibibytes = subprocess.check_output([sys.executable, "-c", code], input=str(tmp_path / "a.npz"), text=True)
     assert int(kibibytes) < 50_000  # the array has 117,000
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", ">f4"])
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_plain_npz_needs_no_copy_but_is_still_checked(tmp_path, monkeypatch, dtype, order):
+    monkeypatch.setattr("gocunets_py.data.storage.MAX_IN_MEMORY", 1000)
+    x, path = (np.arange(6 * 50 * 50).reshape(6, 1, 50, 50) % 251).astype(dtype, order=order), tmp_path / "a.npz"
+    np.savez(path, y=np.arange(6) % 2, x=x)
+    if dtype == "uint8":
+        monkeypatch.delattr("tempfile.TemporaryFile")
+    np.testing.assert_array_equal(gn.data.load(path).x, x)
+    damaged = bytearray(path.read_bytes())
+    damaged[-1000] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(gn.DataError, match="corrupt"):
+        gn.data.load(path)

@@ -1,5 +1,6 @@
 """Files that hold one array behind a short header: IDX and npy, gzipped, zipped or plain, told apart by content."""
 
+import collections
 import contextlib
 import gzip
 import io
@@ -19,6 +20,7 @@ from ..errors import DataError
 from . import storage
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_ZIP_LENGTHS_AT = 26  # of a member's name and extra field, which lie between its header and its bytes
 _NPY_MAGIC = b"\x93NUM"
 _IDX_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_DEFLATE_RATIO = 1032
@@ -45,8 +47,11 @@ def read_member(path: Path, name: str, origin: str, *, text: bool = False) -> np
         member = archive.getinfo(name)
         if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise DataError("it is encrypted, or compressed in a way that NumPy does not write.")
-        with archive.open(member) as stream:
-            return _read(stream, min(member.file_size, path.stat().st_size * _MAX_DEFLATE_RATIO), text)
+        with archive.open(member) as stream, open(path, "rb") as file:
+            file.seek(member.header_offset + _ZIP_LENGTHS_AT)
+            file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+            plain = file if member.compress_type == zipfile.ZIP_STORED else None
+            return _read(stream, min(member.file_size, path.stat().st_size * _MAX_DEFLATE_RATIO), text, plain)
 
 
 @contextlib.contextmanager
@@ -66,7 +71,8 @@ def reading(origin: str) -> Iterator[None]:
         raise DataError(f"Cannot read {origin}: its array does not fit the memory left to this process.") from None
 
 
-def _read(stream: Any, most_bytes: int, text: bool) -> np.ndarray:
+def _read(stream: Any, most_bytes: int, text: bool, plain: io.BufferedReader | None = None) -> np.ndarray:
+    """`plain` is a file that stands where the bytes of `stream` begin, if an archive holds them uncompressed."""
     magic = stream.read(4)
     if magic == _NPY_MAGIC:
         shape, fortran_order, dtype = _npy_header(stream, text)
@@ -101,6 +107,10 @@ def _read(stream: Any, most_bytes: int, text: bool) -> np.ndarray:
         if stream.read(1):  # Reaching the end is also what makes gzip and zip check their CRC.
             raise DataError(f"{claim}, but more follow. It is corrupt, or is several files joined.")
 
+    large = needed > storage.MAX_IN_MEMORY
+    if plain and large and dtype.isnative and (offset := plain.tell() + stream.tell()) % dtype.alignment == 0:
+        collections.deque(chunks(), maxlen=0)  # for the CRC
+        return np.memmap(plain, dtype, "r", offset, shape, order)  # type: ignore[call-overload]
     return storage.collect(chunks(), dtype.newbyteorder("=")).reshape(shape, order=order)  # type: ignore[call-overload]
 
 
