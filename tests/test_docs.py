@@ -1,4 +1,4 @@
-"""Every Python block of the README and the docs runs. The blocks of one page share a namespace and a folder."""
+"""Every link and Python block of the README and the docs works. One page's blocks share a namespace and a folder."""
 
 import os
 import re
@@ -34,3 +34,23 @@ def test_page_runs(page, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     result = subprocess.run([sys.executable, file], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def test_links_lead_somewhere_and_the_readme_names_every_page():
+    readme, pages, broken = ROOT / "README.md", sorted(ROOT.glob("docs/*.md")), []
+    for page in [readme, *pages]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
