@@ -15,8 +15,9 @@ from tests import public
 
 ROOT = Path(__file__).parent.parent
 NAMES = dict(public.names())
-ORDER = ["errors", "extras", "files", "tensor", "ops", "planner", "backends", "layers", "data", "network", "trainers"]
-ORDER += ["augment", "losses", "optimizers", "schedules", "models", "onnx", "testing", "cli", "__init__", "__main__"]
+ORDER = ["errors", "checks", "extras", "files", "tensor", "ops", "planner", "backends", "layers", "data", "network"]
+ORDER += ["trainers", "augment", "losses", "optimizers", "schedules", "models", "onnx", "testing", "cli"]
+ORDER += ["__init__", "__main__"]
 
 
 def test_the_listing_is_current():

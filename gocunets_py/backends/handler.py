@@ -1,7 +1,6 @@
 """One device, and the choice of backend for it."""
 
 import functools
-import numbers
 import os
 import threading
 import warnings
@@ -11,6 +10,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from ..checks import whole_number
 from ..errors import BackendError, ConfigError, OutOfMemoryError
 from ..planner.backend import Backend, Options
 from ..tensor import device as default_hook
@@ -31,12 +31,6 @@ BACKENDS: dict[str, Callable[[Options], Backend]] = {
     "cpu": CpuBackend,
     "reference": ReferenceBackend,
 }
-
-
-def whole_number(name: str, number: Any, least: int = 0) -> int:
-    if not isinstance(number, numbers.Integral) or isinstance(number, bool) or number < least:
-        raise ConfigError(f"{name} must be a whole number, at least {least}, but is {number!r}.")
-    return int(number)
 
 
 class Handler:

@@ -1,13 +1,14 @@
 """Samples and their targets, held as NumPy arrays."""
 
 from collections.abc import Iterable
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..checks import whole_number
 from ..errors import ConfigError, DataError
 from .preprocess import Preprocess, as_preprocess
 from .storage import pieces, select
@@ -54,8 +55,7 @@ class Dataset:
         """
         if not isinstance(fraction, Real) or not 0 < fraction < 1:
             raise ConfigError(f"split needs a fraction between 0 and 1, but got {fraction!r}.")
-        if not isinstance(seed, Integral) or seed < 0:
-            raise ConfigError(f"split needs a seed that is a whole number, 0 or more, but got {seed!r}.")
+        seed = whole_number("seed", seed)
         total = len(self)
         count = round(fraction * total)
         if count in (0, total):

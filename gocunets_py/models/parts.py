@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from .. import layers as L
-from ..backends.handler import Handler, whole_number
+from ..backends.handler import Handler
+from ..checks import whole_number
 from ..errors import ConfigError
 from ..layers.node import Node
 from ..network.network import Network

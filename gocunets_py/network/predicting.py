@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..backends.handler import whole_number
 from ..backends.host import bytes_at
+from ..checks import whole_number
 from ..data.dataset import Dataset
 from ..data.inputs import read_inputs
 from ..data.preprocess import Preprocess

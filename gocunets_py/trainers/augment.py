@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..backends.handler import whole_number
+from ..checks import check_number, whole_number
 from ..errors import ConfigError, ShapeError
 from ..layers.context import Sketch
 from ..network.inputs import activations
@@ -13,7 +13,6 @@ from ..ops.markers import keep
 from ..ops.movement import flip, gather, transpose
 from ..ops.reshaping import reshape
 from ..tensor.dtypes import FLOAT32, INT32
-from .options import check_number
 
 
 class Augmentation:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.handler import whole_number
+from ..checks import whole_number
 from ..errors import ConfigError, DataError
 from ..planner.trace import Plan
 from . import checkpoint

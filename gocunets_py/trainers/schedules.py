@@ -3,10 +3,9 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from ..backends.handler import whole_number
+from ..checks import check_number, whole_number
 from ..ops.elementwise import clip, cos, floor, maximum, where
 from ..ops.graph import Value
-from .options import check_number
 
 
 class Schedule:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.handler import whole_number
+from ..checks import whole_number
 from ..data.dataset import Dataset
 from ..errors import ConfigError, ShapeError
 from ..layers.passes import as_volumes
@@ -121,11 +121,7 @@ class Trainer:
 
     @property
     def rank(self) -> int:
-        """This process's number in a distributed run, and otherwise 0.
-
-        >>> if trainer.rank == 0:
-        ...     net.save("model.safetensors")
-        """
+        """This process's number in a distributed run, and otherwise 0. Let only rank 0 save and print."""
         return self._recipe.ranks.rank
 
     def fit(

@@ -1,10 +1,16 @@
-"""Checks for the numbers that optimizers and schedules take."""
+"""Checks for the numbers that options take."""
 
 import math
 import numbers
 from typing import Any
 
-from ..errors import ConfigError
+from .errors import ConfigError
+
+
+def whole_number(name: str, number: Any, least: int = 0) -> int:
+    if not isinstance(number, numbers.Integral) or isinstance(number, bool) or number < least:
+        raise ConfigError(f"{name} must be a whole number, at least {least}, but is {number!r}.")
+    return int(number)
 
 
 def check_number(owner: object, name: str, number: Any, *, below: float = math.inf, positive: bool = False) -> None:
