@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 import gocunets_py as gn
-from gocunets_py.trainers.ranks import world
+from gocunets_py.trainers.mpi import world
 
 from .networks import WORKLOADS
 

@@ -12,7 +12,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.trainers import orders, ranks, streaming
+from gocunets_py.trainers import mpi, orders, streaming
 from tests.emulator import EmulatedBackend
 from tests.training import assert_same, blobs, classifier, line
 
@@ -44,7 +44,7 @@ def assert_close(found, expected, tolerance=2e-6):
 
 
 def assert_alike_on_all_ranks(state):
-    for other in ranks.world().gather("a test", state):
+    for other in mpi.world().gather("a test", state):
         assert_same(other, state)
 
 
@@ -96,7 +96,7 @@ def accumulation_and_streaming(backend, rank):
 
 def steps_take_each_ranks_own_part(backend, rank):
     """`y = w * x` with targets of 0 has the loss `mean(x * x)` and twice that gradient, at `w = 1`."""
-    size, trainer = ranks.world().size, line(gn.Handler(backend), gn.optimizers.SGD(0.01), distributed=True)
+    size, trainer = mpi.world().size, line(gn.Handler(backend), gn.optimizers.SGD(0.01), distributed=True)
     trainer.net.load_state_dict({"dense1.weight": [[1.0 + rank]]})
     x = np.full((rank + 1, 1), rank + 1, np.float32)
     loss = sum(n**3 for n in range(1, size + 1)) / sum(range(1, size + 1))
@@ -106,7 +106,7 @@ def steps_take_each_ranks_own_part(backend, rank):
 
 
 def running_statistics_agree(backend, rank):
-    size, h = ranks.world().size, gn.Handler(backend)
+    size, h = mpi.world().size, gn.Handler(backend)
     net = gn.Network.chain((1,), [L.BatchNorm(momentum=0.5)], handler=h)
     trainer = gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1), precision="float32", distributed=True)
     parts = [np.arange(2 + n, dtype=np.float32)[:, None] * (n + 1) for n in range(size)]
@@ -142,7 +142,7 @@ def counts_past_float32_stay_exact(backend, rank):
 
     trainer = line(gn.Handler(backend), gn.optimizers.SGD(0.1), loss=Many(), distributed=True)
     trainer.step(np.ones((2, 1), np.float32), np.float32([[2**30], [1]]))
-    assert trainer._steps.look()["weight"] == ranks.world().size * (2**30 + 1)
+    assert trainer._steps.look()["weight"] == mpi.world().size * (2**30 + 1)
 
 
 def disagreements_are_refused(backend, rank):
@@ -193,16 +193,23 @@ def rank_0_alone_writes(backend, rank):
         found, expected = shared._steps.inspector, alone._steps.inspector
         assert found.confusion == expected.confusion and found.confusion.total() == 41
         assert [each.sample for each in found.worst] == [each.sample for each in expected.worst]
-    ranks.world().gather("a test", None)
+    mpi.world().gather("a test", None)
     with pytest.raises(gn.ConfigError, match="already holds"):
         shared.fit(**data)
 
 
 def cores_are_divided(backend, rank):
-    cores, size = gn.Handler("cpu")._backend._machine.threads, ranks.world().size
+    cores, size = gn.Handler("cpu")._backend._machine.threads, mpi.world().size
     for threads, expected in ((None, max(1, cores // size)), (3, 3)):
         trainer = plain(gn.Handler("cpu", threads=threads), distributed=True)
         assert f" {expected} thread" in repr(trainer.net.handler)
+
+
+def rank_0_may_work_on_alone(backend, rank):
+    """It comes last, and the others exit meanwhile."""
+    plain(gn.Handler(backend), distributed=True).step(*blobs(4))
+    mpi.SECONDS_TO_HEAR_A_FAILURE = 0.1
+    time.sleep(1.2 * (rank == 0))
 
 
 # ---- A run that is cut short, and goes on
@@ -235,30 +242,36 @@ def resumed(backend, rank):
 
 def raising(backend, rank):
     """The others are inside a step's reduction, where no news can reach them."""
-    ranks.SECONDS_TO_HEAR_A_FAILURE, orders.SECONDS_BETWEEN_MEETINGS = 0.5, 1e6
+    mpi.SECONDS_TO_HEAR_A_FAILURE, orders.SECONDS_BETWEEN_MEETINGS = 0.5, 1e6
     trainer, fit = long_run(gn.Handler(backend), distributed=True, run_dir="run")
     at_step(trainer, 10, lambda: rank == 1 and {}["the cause"])
     fit()
 
 
 def raising_between_steps(backend, rank):
-    ranks.SECONDS_TO_HEAR_A_FAILURE, trainer = 0.5, plain(gn.Handler(backend), distributed=True)
+    mpi.SECONDS_TO_HEAR_A_FAILURE, trainer = 0.5, plain(gn.Handler(backend), distributed=True)
     for step in range(5):
         trainer.step(*blobs(4))
         assert (rank, step) != (1, 2), "the cause"
+
+
+def leaving_between_steps(backend, rank):
+    mpi.SECONDS_TO_HEAR_A_FAILURE, trainer = 0.1, plain(gn.Handler(backend), distributed=True)
+    for _ in range(5 - 2 * rank):
+        trainer.step(*blobs(4))
+    sys.exit()
 
 
 def leaving(backend, rank):
     trainer = plain(gn.Handler(backend), distributed=True)
     if rank == 1:
         sys.exit()
-    time.sleep(0.1)
     trainer.fit(blobs(32), epochs=1)
 
 
 if __name__ == "__main__":
     BACKENDS["emulated"] = EmulatedBackend
     for scene in sys.argv[2:]:
-        globals()[scene](sys.argv[1], ranks.world().rank)
-        if ranks.world().rank == 0:
+        globals()[scene](sys.argv[1], mpi.world().rank)
+        if mpi.world().rank == 0:
             print(scene, flush=True)

@@ -31,7 +31,7 @@ def test_blocks_keep_their_line_numbers():
 def test_page_runs(page, tmp_path):
     file = tmp_path / f"{page.name}.py"
     file.write_text(script(page.read_text()))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo"}
     result = subprocess.run([sys.executable, file], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
 

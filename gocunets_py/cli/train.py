@@ -12,7 +12,8 @@ from ..data.dataset import Dataset
 from ..errors import ConfigError, Error
 from ..network.network import Network
 from ..trainers.checkpoint import Checkpoint
-from ..trainers.ranks import Ranks, world
+from ..trainers.mpi import world
+from ..trainers.ranks import Ranks
 from ..trainers.run_folder import BEST, LATEST, REPORT, RunFolder
 from . import data_options, importing, model_options, options, recipe_options, transfer_options
 from .output import note, report

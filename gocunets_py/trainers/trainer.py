@@ -21,9 +21,10 @@ from .distributed import agree, take_seat
 from .feed import Staged
 from .losses import Loss, as_loss
 from .metrics import Metrics
+from .mpi import world
 from .optimizers import Optimizer
 from .progress import Progress
-from .ranks import Ranks, world
+from .ranks import Ranks
 from .recipe import Recipe
 from .run import Goal, Run
 from .run_folder import Bystander, RunFolder
@@ -104,7 +105,7 @@ class Trainer:
         if distributed:
             with ranks.together():
                 take_seat(ranks, net, self._recipe.batch_size)
-        self._h, self._must_agree = net.handler, bool(distributed)
+        self._h, self._has_stepped = net.handler, False
         self._steps, self._staged, self._checked = Steps(self._recipe), Plans[Staged](most=4), CheckedVolumes()
         self._run: Run | None = None
         self._batches_since_update = 0
@@ -200,10 +201,8 @@ class Trainer:
         if isinstance(y, Volume):
             self._checked.check(recipe.loss, y, self._output)
         batch.append(y if isinstance(y, Volume) else checked_targets(recipe.loss, y, self._output).converted())
-        if self._must_agree:
-            with recipe.ranks.together():
-                agree(recipe, "step", {}, {})
-            self._must_agree = False
+        if recipe.ranks.distributed:
+            self._join_step()
         with self._h._turn():
             feed = self._staged.get(tuple([(each.shape, each.dtype) for each in batch]), lambda: Staged(self._h, batch))
             waiting = (self._batches_since_update + 1) % recipe.accumulate
@@ -213,6 +212,13 @@ class Trainer:
             self._batches_since_update, loss = waiting, steps.latest_loss()
             steps.count()
         return loss
+
+    def _join_step(self) -> None:
+        if not self._has_stepped:
+            with self._recipe.ranks.together():
+                agree(self._recipe, "step", {}, {})
+            self._has_stepped = True
+        self._recipe.ranks.note_step()
 
     def _adopt(self, data: Dataset) -> None:
         """Gives the network what it lacks, so that its file is all that prediction needs."""
