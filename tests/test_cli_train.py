@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import gocunets_py as gn
+from gocunets_py.backends.handler import BACKENDS
+from gocunets_py.planner.backend import Options
 from gocunets_py.trainers.progress import Progress
 from gocunets_py.trainers.run_folder import RunFolder
 from tests import test_cli
@@ -225,3 +227,24 @@ def test_four_small_samples_train_and_each_slip_is_named(gocunets, digits):
     assert "on 3 samples of (1, 4, 4), validating on 1" in gocunets(*start, "--size", 4).err
     assert "takes a run's folder, such as 'few'" in gocunets("train", "--resume", "few/model.safetensors").err
     assert "seed was 0, and is now 1" in gocunets("train", "--resume", "few", "--seed", 1).err
+
+
+def test_the_steps_flags_reach_the_trainer(gocunets, digits):
+    flags = ("--accumulate", 2, "--l1", 0.25, "--clip-norm", 3, "--precision", "bfloat16")
+    result = gocunets(*START, "--epochs", 1, *flags, "--out", "run")
+    saved = settings("run")
+    assert (saved["accumulate"], saved["optimizer"]["l1"], saved["optimizer"]["clip_norm"]) == (2, 0.25, 3)
+    assert "in bfloat16" in result.err
+
+
+def test_patience_ends_a_run_that_cannot_improve(gocunets, digits):
+    Path("own.py").write_text(OWN)  # it has no running statistics, which would move at any rate
+    flags = ("--model", "own.py:small", "--rate", 1e-30, "--patience", 2, "--json")
+    assert gocunets(*START, "--epochs", 9, *flags).json["epochs"] == 3
+
+
+def test_the_device_flags_reach_the_handler(gocunets, digits, monkeypatch):
+    seen, reference = [], BACKENDS["reference"]
+    monkeypatch.setitem(BACKENDS, "cpu", lambda options: seen.append(options) or reference(Options()))
+    gocunets(*START, "--epochs", 1, "--backend", "cpu", "--device", 2, "--threads", 3, "--deterministic")
+    assert seen == [Options(device=2, threads=3, deterministic=True)]

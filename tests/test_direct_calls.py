@@ -292,3 +292,12 @@ def test_ten_thousand_layers_and_volumes_leave_memory_flat(handler):
     device_before, host_before = churn(500)
     device_after, host_after = churn(10_000)
     assert device_after == device_before and host_after - host_before < 500
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_float32_products_keep_their_last_bits_unless_tf32_allows_otherwise(backend, tf32):
+    cell = 1 + 2.0**-12  # tf32 rounds it to 1, and float32 sums 64 of them exactly
+    with gn.Handler(backend, tf32=tf32) as h:
+        y = L.Dense(64, bias=False, init="ones").forward(h, gn.Volume.from_numpy(h, np.full((64, 64), cell, "float32")))
+        allowed = {64 * cell, 64} if tf32 and backend == "cudnn" else {64 * cell}
+        assert set(y.to_numpy().flat) <= allowed
