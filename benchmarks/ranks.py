@@ -3,15 +3,18 @@
 python -m benchmarks.ranks [network] [--ranks 2] [--steps 8] [--rounds 5]
 
 Each round times both, so that a drifting machine slows them alike. The ranks start on this machine, under
-`mpiexec.gforker` from PyPI's `mpich`. It exits with 1 if they reach less than 80% of a perfect speed-up.
+`mpiexec.gforker` from PyPI's `mpich`. It exits with 1 if they reach less than 80% of a perfect speed-up by the clock.
+Processor time is the busiest rank's, with its spinning in the sum. It says more on a machine that has other work.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import numpy as np
 
 import gocunets_py as gn
 from gocunets_py.trainers.mpi import world
@@ -19,6 +22,7 @@ from gocunets_py.trainers.mpi import world
 from .networks import WORKLOADS
 
 LEAST_EFFICIENCY = 0.8
+CLOCKS = {"by the clock": time.perf_counter, "processor time": time.process_time}
 
 
 def measure(args):
@@ -30,21 +34,26 @@ def measure(args):
     data = workload.data(args.steps * workload.batch)
 
     def step_seconds(trainer):
-        return trainer.fit(data, epochs=1, progress=False)["seconds"][0] / args.steps
+        began = [clock() for clock in CLOCKS.values()]
+        trainer.fit(data, epochs=1, progress=False)
+        return [(clock() - start) / args.steps for clock, start in zip(CLOCKS.values(), began)]
 
-    rounds = [
-        (ranks.from_first("a round", lambda: step_seconds(alone)), step_seconds(shared)) for _ in range(args.rounds + 1)
-    ][1:]  # the first compiles
+    def one_round():
+        one = ranks.from_first("a round", lambda: step_seconds(alone))
+        return one, np.max(ranks.gather("a round", step_seconds(shared)), axis=0)
+
+    one_round()  # it compiles
+    ones, manys = np.transpose([one_round() for _ in range(args.rounds)], (1, 2, 0))
     if ranks.rank:
         return 0
-    ones, manys = zip(*rounds)
-    ratios = sorted(one / many for one, many in rounds)
     nbytes = sum(array.nbytes for array in shared.net.state_dict().values())
     print(f"{args.network}, batch {workload.batch}, {nbytes / 1e6:.2f} MB summed each step; {h}")
-    for name, seconds in (("one process", ones), (f"{ranks.size} ranks", manys)):
-        print(f"{name:12} median {1e3 * statistics.median(seconds):7.1f} ms a step, best {1e3 * min(seconds):7.1f}")
-    print(f"speed-up     median {statistics.median(ratios):.2f}, rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}")
-    return int(statistics.median(ratios) < LEAST_EFFICIENCY * ranks.size)
+    print(f"{'median ms a step':18}{'one process':>12}{f'{ranks.size} ranks':>10}  speed-up (least to most)")
+    for name, one, many in zip(CLOCKS, ones, manys):
+        least, median, most = np.percentile(one / many, [0, 50, 100])
+        times = f"{1e3 * np.median(one):12.1f}{1e3 * np.median(many):10.1f}"
+        print(f"{name:18}{times}  {median:.2f} ({least:.2f} to {most:.2f})")
+    return int(np.median(ones[0] / manys[0]) < LEAST_EFFICIENCY * ranks.size)
 
 
 def main():
