@@ -34,7 +34,8 @@ def members(kind):
     found = {name: item for each in reversed(own) for name, item in vars(each).items()}
     if dataclasses.is_dataclass(kind):
         found |= dict.fromkeys(field.name for field in dataclasses.fields(kind))
-    hidden = {"Config", "model_config", *(name for base in bases for name in dir(base)), *["apply"] * bool(bases)}
+    hidden = {"Config", *(name for base in bases for name in dir(base)), *["apply"] * bool(bases)}
+    hidden.update(name for name in found if name.startswith("model_"))  # pydantic's
     hidden.update(NOT_FOR_USERS.get(kind, ()))
     return {
         name: getattr(item, "__func__", item)

@@ -10,8 +10,9 @@ from ..layers.parameter import Parameter
 from ..ops.elementwise import sqrt
 from ..ops.graph import Value
 from ..ops.markers import keep
+from .own_loop import OwnLoop
 from .schedules import Schedule
-from .update import OwnLoop, Step
+from .update import Step
 
 
 @dataclass(frozen=True)

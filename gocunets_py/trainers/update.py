@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..backends.handler import Handler, as_handler
+from ..backends.handler import Handler
 from ..errors import ConfigError
 from ..layers.parameter import Parameter
 from ..ops.elementwise import cast, expm1, full, minimum, sign, sqrt, where, widen
 from ..ops.graph import Value
 from ..ops.markers import keep
 from ..ops.reduction import reduce
-from ..planner.trace import Plan, Plans, Trace
+from ..planner.trace import Trace
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
-from .counters import MAX_SKIPPED, Counters, Watch
+from .counters import MAX_SKIPPED, Counters
 from .schedules import Schedule
 
 if TYPE_CHECKING:
@@ -125,38 +125,3 @@ def _sum(values: list[Value]) -> Value:
     """As a tree, so that many parameters do not make a deep expression."""
     half = len(values) // 2
     return _sum(values[:half]) + _sum(values[half:]) if half else values[0]
-
-
-class OwnLoop:
-    """The state behind `optimizer.step`."""
-
-    def __init__(self) -> None:
-        self._h: Handler | None = None
-        self._plans, self._watch = Plans[Plan](), Watch()
-
-    def step(self, optimizer: "Optimizer", given: Any) -> None:
-        items = given.values() if isinstance(given, Mapping) else given
-        parameters = list(items) if isinstance(items, Iterable) else [items]
-        if not all(isinstance(parameter, Parameter) for parameter in parameters):
-            raise ConfigError("optimizer.step takes parameters, such as net.parameters() or layer.parameters().")
-        trainable = tuple(dict.fromkeys(parameter for parameter in parameters if parameter._trainable))
-        if not parameters:
-            raise ConfigError("optimizer.step got no parameters. A layer has none until it is built.")
-        if not trainable:
-            return
-        if self._h is None:
-            self._h = as_handler(trainable[0].value._device)
-            self._memory, self._counters = Memory(self._h), Counters(self._h, *COUNTERS)
-        with self._h._turn():
-            self._plans.get(trainable, lambda: self._plan(optimizer, trainable)).run()
-            if self._watch.is_due():
-                self._watch.saw(self._counters, self._counters.read()["streak"])
-
-    def _plan(self, optimizer: "Optimizer", parameters: tuple[Parameter, ...]) -> Plan:
-        assert self._h is not None
-        if any(parameter.value._device is not self._h for parameter in parameters):
-            raise ConfigError("One optimizer cannot update parameters on several handlers. Make one for each.")
-        check_steps_known(optimizer, self._counters)
-        trace = Trace(self._h, self._h._backend.layout)
-        write_update(trace, optimizer, self._memory, self._counters, {p: trace.read(p.grad) for p in parameters})
-        return trace.compile()
