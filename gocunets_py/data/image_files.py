@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,13 +83,15 @@ def choose_target(paths: Sequence[str], shape: Shape | None, preprocess: Preproc
         raise ConfigError(f"Images need a shape (channels, height, width) within 100 megapixels, not {shape}.")
     channels = shape[0] if shape else rules._channels
     size = rules.size or (shape and (shape[1], shape[2]))
-    if not channels or not size:
-        found = [*filter(None, map(decoder.measure, paths[:: math.ceil(len(paths) / MEASURED)]))] or [(True, 1, 1)]
+    # Lazy, since no worker runs yet: given a size, the first colour image settles the rest.
+    found: Iterable[tuple[bool, int, int]] = filter(None, map(decoder.measure, paths[:: -(-len(paths) // MEASURED)]))
+    if not size:
+        found = [*found] or [(True, 1, 1)]
         sizes = [(height, width) for _, height, width in found]
         uniform = len(set(sizes)) == 1 and max(sizes[0]) <= MAX_KEPT_SIDE
         side = min(DEFAULT_SIDE, statistics.median_high(map(min, sizes)))
-        channels = channels or (1 if all(grey for grey, *_ in found) else 3)
-        size = size or (sizes[0] if uniform else (side, side))
+        size = sizes[0] if uniform else (side, side)
+    channels = channels or (1 if all(grey for grey, *_ in found) else 3)
     if channels not in (1, 3):
         raise ConfigError(f"Images are read as 1 channel or 3, but {channels} are needed.")
     return Target(channels, size[0], size[1], rules.crop, rules.interpolation)
