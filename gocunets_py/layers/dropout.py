@@ -22,7 +22,7 @@ class Dropout(Layer):
     """
 
     class Config(configs.Config):
-        rate: Annotated[float, Field(ge=0, lt=1)]
+        rate: Annotated[float, Field(ge=0, le=1)]
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
@@ -30,4 +30,4 @@ class Dropout(Layer):
         if not (ctx.training and rate):
             return x
         # A product, not a choice, so that a dropped NaN still shows.
-        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate), wide(x.dtype)))
+        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, wide(x.dtype)))

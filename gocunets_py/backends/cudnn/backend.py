@@ -1,6 +1,7 @@
 """One NVIDIA GPU."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -101,6 +102,9 @@ class CudnnBackend(GpuBackend):
 
     def upload(self, pointer: int, data: np.ndarray) -> None:
         self._copy(pointer, data.ctypes.data, data.nbytes, self._cuda.runtime.memcpyHostToDevice)
+        # The driver has by now taken its own copy of ordinary memory, but it reads pinned memory later.
+        if data.nbytes and self._cuda.runtime.pointerGetAttributes(data.ctypes.data).type:
+            self.synchronize()
 
     def download(self, pointer: int, nbytes: int) -> np.ndarray:
         data = np.empty(nbytes, np.uint8)
@@ -143,11 +147,14 @@ class CudnnBackend(GpuBackend):
         return self._graph(work).debug_dot_str()
 
     def _graph(self, work: Callable[[], None]) -> Any:
-        stream = self._streams[0]
+        stream, collecting = self._streams[0], gc.isenabled()
         stream.begin_capture()
+        gc.disable()  # freeing a dropped handler waits for the whole device, which would spoil the capture
         try:
             work()
         finally:
+            if collecting:
+                gc.enable()
             graph = stream.end_capture()
         return graph
 
