@@ -1,7 +1,6 @@
 """`gocunets train`: run folders, resuming, config files, the recipe's flags and the user's own Python."""
 
 import json
-import os
 import signal
 import subprocess
 from pathlib import Path
@@ -15,7 +14,8 @@ from gocunets_py.planner.backend import Options
 from gocunets_py.trainers.progress import Progress
 from gocunets_py.trainers.run_folder import RunFolder
 from tests import test_cli
-from tests.test_cli import COMMAND, ROOT, write_part
+from tests.processes import child_environment
+from tests.test_cli import COMMAND, write_part
 from tests.training import blobs, classifier
 
 gocunets, digits = test_cli.gocunets, test_cli.digits
@@ -50,7 +50,7 @@ def settings(folder):
 
 
 def launched(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = child_environment()
     return subprocess.Popen([*COMMAND, *map(str, arguments)], env=environment, stderr=subprocess.PIPE, text=True)
 
 

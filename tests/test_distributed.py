@@ -17,6 +17,7 @@ from gocunets_py.trainers import ranks
 from gocunets_py.trainers import trainer as trainers
 from gocunets_py.trainers.run_folder import RunFolder
 from tests import ranks as scenes
+from tests.processes import child_environment
 from tests.training import blobs, classifier
 
 ROOT = Path(__file__).parent.parent
@@ -43,9 +44,8 @@ def launch(count, folder, *words):
     if count and not LAUNCHER:
         pytest.skip("needs mpiexec.gforker: pip install mpich")
     command = [*([LAUNCHER, "-n", str(count)] if count else []), sys.executable, "-m", *words]
-    paths = os.pathsep.join([str(ROOT), *map(os.path.abspath, os.environ.get("PYTHONPATH", ".").split(os.pathsep))])
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    environment = os.environ | LOCAL | {"PYTHONPATH": paths}
+    environment = child_environment() | LOCAL
     with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes) as job:
         try:
             out, err = job.communicate(timeout=240)

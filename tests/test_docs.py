@@ -1,12 +1,13 @@
 """Every link and Python block of the README and the docs works. One page's blocks share a namespace and a folder."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.processes import child_environment
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -31,7 +32,7 @@ def test_blocks_keep_their_line_numbers():
 def test_page_runs(page, tmp_path):
     file = tmp_path / f"{page.name}.py"
     file.write_text(script(page.read_text()))
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = child_environment() | {"UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo"}
     result = subprocess.run([sys.executable, file], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import child_environment
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if not path.name.startswith("_"))
 
@@ -17,7 +19,7 @@ def test_example_runs(example, tmp_path):
         pytest.skip("downloads 47 MB; set GOCUNETS_TEST_HUB=1")
     is_test = example.name.startswith("test_")
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", example] if is_test else [example, "--quick"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = child_environment()
     result = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert result.stdout.strip(), "an example prints its result"

@@ -75,7 +75,8 @@ def test_the_float32_cases_of_the_core_operators(handler):
     outcomes = {case.name: outcome(case, handler) for case in chosen}
     others = {name: result for name, result in outcomes.items() if result != "right"}
     print(f"{len(outcomes) - len(others)} of {len(outcomes)} are right")
-    assert others == dict.fromkeys(REFUSED & set(outcomes), "refused") and len(core) >= 427
+    assert others == dict.fromkeys(REFUSED & set(outcomes), "refused")
+    assert len(chosen) >= (427 if chosen is core else 24)
 
 
 @pytest.mark.only("reference", "cpu")

@@ -23,6 +23,7 @@ from gocunets_py import layers as L
 from gocunets_py.network import tensor_file
 from gocunets_py.trainers import drawing, streaming
 from gocunets_py.trainers.progress import Progress
+from tests.processes import child_environment
 from tests.training import assert_same, blobs, classifier, line
 
 ROOT = Path(__file__).parent.parent
@@ -125,7 +126,7 @@ def test_checkpoints_follow_the_clock_also_outside_the_main_thread(backend, tmp_
 @pytest.mark.only("cpu", "cudnn", "miopen")
 def test_a_run_killed_at_random_moments_ends_on_the_same_bits(backend):
     command = [sys.executable, ROOT / "benchmarks/kills.py", "--backend", backend, "--kills", "3", "--steps", "100"]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    result = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-4000:]
     assert any(int(step) % 100 for step in re.findall(r"step (\d+) of", result.stdout)), "none fell inside an epoch"
 
