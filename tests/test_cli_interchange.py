@@ -36,6 +36,16 @@ def test_an_exported_model_predicts_evaluates_and_trains_like_the_saved_one(gocu
     assert tuned.status == 0 and "frozen but 'dense2'" in tuned.err
 
 
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_sequence_first_output_is_not_passed_off_as_rows_of_samples(gocunets, steps):
+    from tests.onnx_support import model_of, node, normal, onnx
+
+    onnx.save(model_of([node("Transpose", ["x"], ["y"], perm=[2, 0, 1])], {"x": ["n", 2, steps]}), "model.onnx")
+    np.save("x.npy", normal(3, 2, steps))
+    refused = gocunets("predict", "model.onnx", "x.npy", *QUICK[:2])
+    assert (refused.status, refused.out) == (2, "") and f"gives ({steps}, 3, 2) for 3 sample(s)" in refused.err
+
+
 def test_a_new_head_on_frozen_weights(gocunets, photos):
     h = gn.Handler("reference")
     save_file(state := gn.models.resnet18((3, 8, 8), 5, handler=h).state_dict(), "weights.safetensors")

@@ -43,7 +43,12 @@ def run(args: argparse.Namespace) -> None:
         assert shape
         for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, skip=True):
             paths += names
-            results.append(net.predict(x, batch_size=args.batch_size))
+            results.append(y := net.predict(x, batch_size=args.batch_size))
+            if y.shape[:1] != (len(x),) or (len(x) > 1 and not net._graph.inputs[0]._batched):
+                raise ConfigError(
+                    f"The model gives {y.shape} for {len(x)} sample(s), and its first axis is not one result a sample, "
+                    "which a table needs. Use net.predict."
+                )
     header, rows = _table(net, np.concatenate(results), output)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", *header])
