@@ -49,6 +49,7 @@ COMPOSED = [
     (L.Conv(2, 3, padding=[(1, 0), (-1, 2)], input_dilation=2, flip=True), IMAGE),
     (L.ConvTranspose(2, 2, stride=2, padding=-1, output_padding=2), IMAGE),
     (L.Dense(3), (4, 1, 1)),
+    (L.Dropout(1), IMAGE),
     (L.MaxPool(2, padding=[(-1, 0), (1, 1)]), IMAGE),
     (L.AvgPool(3, stride=2, padding=1, ceil_mode=True, count_padding=True), IMAGE),
     (L.Pad([(-1, 2), (1, -2)], mode="reflect"), IMAGE),

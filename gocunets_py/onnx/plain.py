@@ -145,7 +145,7 @@ PLAIN: dict[type, Callable[[Use], Value | None]] = {
     L.ConvTranspose: _convolution,
     L.Dense: _dense,
     L.DepthToSpace: _depth_to_space,
-    L.Dropout: lambda use: use.node("Dropout", np.float32(use.config.rate)),
+    L.Dropout: lambda use: use.node("Dropout", np.float32(use.config.rate)) if use.config.rate < 1 else None,
     L.ELU: lambda use: use.node("Elu", alpha=use.config.alpha),
     L.Flatten: lambda use: use.node("Flatten"),
     L.GELU: lambda use: use.node("Gelu", approximate=use.config.approximate),
