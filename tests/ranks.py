@@ -205,6 +205,17 @@ def cores_are_divided(backend, rank):
         assert f" {expected} thread" in repr(trainer.net.handler)
 
 
+def a_late_rank_is_waited_for(backend, rank):
+    trainer = plain(gn.Handler(backend), distributed=True)
+    trainer.step(*blobs(4))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mpi, "SECONDS_TO_HEAR_A_FAILURE", 0.1)
+        time.sleep(0.3 * (rank == 0))
+        trainer.evaluate(blobs(8))
+    trainer.step(*blobs(4))
+    time.sleep(0.6)  # for the watcher to look
+
+
 def rank_0_may_work_on_alone(backend, rank):
     """It comes last, and the others exit meanwhile."""
     plain(gn.Handler(backend), distributed=True).step(*blobs(4))
@@ -260,6 +271,13 @@ def leaving_between_steps(backend, rank):
     for _ in range(5 - 2 * rank):
         trainer.step(*blobs(4))
     sys.exit()
+
+
+def evaluating_between_steps(backend, rank):
+    mpi.SECONDS_TO_HEAR_A_FAILURE, trainer = 0.1, plain(gn.Handler(backend), distributed=True)
+    for _ in range(5 - 2 * rank):
+        trainer.step(*blobs(4))
+    trainer.evaluate(blobs(8))
 
 
 def leaving(backend, rank):

@@ -35,6 +35,7 @@ ENDING_WELL = [
     "one_rank_can_stop_or_fail_them_all",
     "rank_0_alone_writes",
     "cores_are_divided",
+    "a_late_rank_is_waited_for",
     "rank_0_may_work_on_alone",
 ]
 
@@ -104,6 +105,7 @@ def test_a_signal_to_one_rank_saves_a_run_that_resumes_on_more_ranks_or_alone(ba
         ("killed", "signaled with Killed", (1, 2)),
         ("raising_between_steps", "AssertionError: the cause", None),
         ("leaving_between_steps", "Rank 1 has exited after 3 steps", None),
+        ("evaluating_between_steps", "Rank 1 has come to evaluate after 3 steps", None),
         ("leaving", "Rank 1 has exited", None),
     ],
 )

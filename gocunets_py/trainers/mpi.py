@@ -44,7 +44,7 @@ class MpiRanks(Ranks):
         self._talk, self._steps = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
         self._known: BaseException | None = None  # the latest error that all ranks have heard of
         self._ended = ""  # why nothing more can be exchanged
-        self._steps_begun, self._leaving = 0, threading.Event()
+        self._steps_begun, self._exchanges, self._leaving = 0, 0, threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="gocunets-ranks", daemon=True)
         # A rank that simply left would wait in MPI_Finalize for the others, and they for it.
         sys.excepthook = functools.partial(self._on_uncaught, sys.excepthook)
@@ -53,7 +53,7 @@ class MpiRanks(Ranks):
     def gather(self, topic: str, mine: T) -> list[T]:
         if self._ended:
             raise Error(self._ended)
-        topics, given = zip(*self._exchange(topic, mine))
+        topics, given = zip(*self._exchange(topic, mine, if_late=lambda: self._say_where(f"come to {topic}")))
         if self._ended:
             self._known = Error(self._ended)
         elif failure := next((each for each in given if isinstance(each, _Failure)), None):
@@ -98,6 +98,8 @@ class MpiRanks(Ranks):
         said = self._talk.allgather((topic, mine))
         if gone := [rank for rank, (each, _) in enumerate(said) if each == "exit"]:
             self._ended = f"Rank {gone[0]} has exited, so the others cannot go on."
+        else:
+            self._exchanges += 1
         return said
 
     def _tell(self, error: BaseException) -> None:
@@ -121,24 +123,27 @@ class MpiRanks(Ranks):
 
     def _on_exit(self) -> None:
         if not self._ended and not self._mpi.Is_finalized():
-            self._exchange("exit", None, if_late=self._say_goodbye)
+            self._exchange("exit", None, if_late=lambda: self._say_where("exited"))
         self._leaving.set()
         if self._watcher.is_alive():
             self._watcher.join()
 
-    def _say_goodbye(self) -> None:
+    def _say_where(self, place: str) -> None:
         """The others may have work of their own to finish. Only they can tell whether they wait for this rank."""
         if self._watcher.is_alive():
             for rank in set(range(self.size)) - {self.rank}:
-                self._talk.send((self._steps_begun, self.rank), rank)
+                news = f"Rank {self.rank} has {place} after {self._steps_begun} steps. All must take as many."
+                self._talk.send((self._exchanges, self._steps_begun, news), rank)
 
     def _watch(self) -> None:
-        gone: list[tuple[int, int]] = []
+        waiting: list[tuple[int, int, str]] = []
         while not self._leaving.wait(0.5) and not self._mpi.Is_finalized():
             while self._talk.iprobe():
-                gone.append(self._talk.recv())
-            if gone and min(gone)[0] < self._steps_begun:
-                self._abort(Error("Rank {1} has exited after {0} steps. All must take as many.".format(*min(gone))))
+                waiting.append(self._talk.recv())
+            begun = self._steps_begun  # read first, so that a step after the awaited exchange is never counted
+            waiting = [each for each in waiting if each[0] >= self._exchanges]
+            if waiting and min(waiting)[1] < begun:
+                self._abort(Error(min(waiting)[2]))
 
 
 @functools.cache
