@@ -290,3 +290,9 @@ def test_input_shapes_settle_free_axes(handler):
     with pytest.raises(gn.DataError, match="input_shapes="):
         gn.onnx.load(model, handler=handler)
     assert gn.onnx.load(model, handler=handler, input_shapes={"x": (1, 1, 7)}).predict(normal(4, 1, 7)).shape == (4, 2)
+
+
+def test_a_graph_that_computes_with_its_batch_size_is_never_cut_up(handler):
+    nodes = [node("Size", ["x"], ["n"]), node("Cast", ["n"], ["f"], to=1), node("Div", ["x", "f"], ["y"])]
+    net, x = gn.onnx.load(model_of(nodes, {"x": ["batch", 3]}), handler=handler), normal(5, 3)
+    assert_same(predicted(net, x, batch_size=2), [x / 15])

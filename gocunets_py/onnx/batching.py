@@ -7,7 +7,7 @@ from ..errors import Error
 from ..layers.context import Sketch
 from ..network.graph import Graph
 from ..ops.convolution import Conv
-from ..ops.elementwise import Map
+from ..ops.elementwise import Constant, Map
 from ..ops.graph import Input, Value, ancestors, placeholder
 from ..ops.markers import Marker
 from ..ops.matrix import Matmul
@@ -32,14 +32,16 @@ def keeps_samples_apart(graph: Graph) -> bool:
         xs = [placeholder((samples, *node.shape), node._like.dtype) for node in graph.inputs]
         return xs, rewrite(graph.apply(Sketch(training=False), xs))
 
-    def tables(ys: list[Value]) -> list[tuple[int, ...]]:
-        return [x.shape for x in ancestors(ys) if isinstance(x.op, Input) and x.op.data is not None]
+    def tables(ys: list[Value]) -> list[object]:
+        ops = [x.op for x in ancestors(ys)]
+        arrays = [op.data for op in ops if isinstance(op, Input) and op.data is not None]
+        return [(x.shape, x.tobytes()) for x in arrays] + [repr(op.number) for op in ops if isinstance(op, Constant)]
 
     try:
         (_, alone), (_, two), (xs, ys) = trace(1), trace(2), trace(SAMPLES)
     except Error:
         return False
-    if tables(two) != tables(ys):  # such as a count along the batch
+    if tables(two) != tables(ys):  # such as a count along the batch, or its size as a number
         return False
     places = dict.fromkeys(xs, Place(0))
     for value in ancestors(ys):
