@@ -20,7 +20,6 @@ from tests import ranks as scenes
 from tests.processes import child_environment
 from tests.training import blobs, classifier
 
-ROOT = Path(__file__).parent.parent
 # MPICH's plain mpiexec listens on every interface, and so would its transports and NCCL.
 LAUNCHER = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)
 LOCAL = {"UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

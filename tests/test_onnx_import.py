@@ -296,3 +296,10 @@ def test_a_graph_that_computes_with_its_batch_size_is_never_cut_up(handler):
     nodes = [node("Size", ["x"], ["n"]), node("Cast", ["n"], ["f"], to=1), node("Div", ["x", "f"], ["y"])]
     net, x = gn.onnx.load(model_of(nodes, {"x": ["batch", 3]}), handler=handler), normal(5, 3)
     assert_same(predicted(net, x, batch_size=2), [x / 15])
+
+
+def test_a_sequence_first_graph_is_not_trained_along_its_steps():
+    model = model_of([node("Transpose", ["x"], ["y"], perm=[2, 0, 1])], {"x": ["n", 2, 5]})
+    net = gn.onnx.load(model, handler=gn.Handler("reference"))
+    with pytest.raises(gn.ConfigError, match="one result a sample"):
+        gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..data.dataset import Dataset, as_dataset, require_finite
 from ..data.storage import pieces
-from ..errors import DataError, ShapeError
+from ..errors import ConfigError, DataError, ShapeError
 from ..layers.context import Sketch
 from ..layers.node import NOMINAL_BATCH
 from ..network.inputs import check_batches, each_input
@@ -75,7 +75,13 @@ def checked_targets(loss: "Loss", targets: Any, output: Shape) -> Column:
 
 
 def output_shape(net: Network) -> Shape:
-    return (NOMINAL_BATCH, *net._graph.outputs[0].shape)
+    x, y = net._graph.inputs[0], net._graph.outputs[0]
+    if not x._batched and x._like.shape[:1] != y._like.shape[:1]:
+        raise ConfigError(
+            f"Training needs one result a sample along the first axis, but this graph turns {x._like.shape} into "
+            f"{y._like.shape}. Export it with the batch first, or loop over net.forward and net.backward."
+        )
+    return (NOMINAL_BATCH, *y.shape)
 
 
 def checked_columns(net: Network, loss: "Loss", data: Any, what: str, training_data: Any = None) -> list[Column]:
