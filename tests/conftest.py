@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*backends): run on these backends alone")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's background job ignores it
     # Tests neither read nor fill the user's own cache. This one is kept, because compiling dominates their time.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "kernels")
     if not shutil.which("g++") and "emulated" not in (config.getoption("backend") or ()):

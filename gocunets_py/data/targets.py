@@ -29,7 +29,9 @@ class Targets(NamedTuple):
 
 def listed(names: list[str]) -> str:
     more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
-    return ", ".join(repr(name[:80]) for name in names[:MAX_LISTED]) + more
+    # Both ends stay, because a path ends with its file's name.
+    shortened = (name if len(name) <= 80 else f"{name[:30]}...{name[-47:]}" for name in names[:MAX_LISTED])
+    return ", ".join(map(repr, shortened)) + more
 
 
 def encode(
