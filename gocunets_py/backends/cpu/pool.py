@@ -17,7 +17,7 @@ _ARGUMENTS = {"prepare": 2, "stop": 1, "work": 2, "run": 4}
 _RELAX = {"x86": "call void @llvm.x86.sse2.pause()"} | dict.fromkeys(
     ["aar", "arm"], "call void @llvm.aarch64.isb(i32 15)"
 )
-_STATE_WORDS = 80  # the size of %Pool
+_POOL_BYTES, _HAND_BYTES = 512, 128  # the sizes of %Pool and %Hand
 
 
 def source(processor: Processor) -> str:
@@ -35,7 +35,8 @@ def _native(processor: Processor) -> dict[str, Any]:
 class Pool:
     def __init__(self, processor: Processor, threads: int) -> None:
         self._native, self._threads = _native(processor), threads
-        self._state = (ctypes.c_int64 * _STATE_WORDS)()
+        block = ctypes.create_string_buffer(_POOL_BYTES + (threads + 1) * _HAND_BYTES)
+        self._state = ctypes.byref(block, -ctypes.addressof(block) % _HAND_BYTES)
         self._workers: list[threading.Thread] = []
         self._native["prepare"](self._state, threads)
         # run(stages, count, bases)
