@@ -22,7 +22,7 @@ from .compiler import composed
 from .fourier import fft
 from .machine import Machine
 from .pool import Pool
-from .stages import Kernel, Runner
+from .stages import Kernel, Runner, workspace_bytes
 from .winograd import winograd
 
 # By its multiplications, a pass is simply direct, or gets the best estimate, or is worth a trial.
@@ -48,6 +48,7 @@ class Candidate(NamedTuple):
     name: str
     family: Family
     kernel: Kernel
+    workspace_bytes: int
 
 
 @functools.lru_cache(512)
@@ -103,7 +104,7 @@ class Chooser:
 
     def algorithms(self, node: Value, machine: Machine) -> list[Algorithm]:
         timed = self._timed(node, machine, list(self._candidates(node, machine)))
-        return [Algorithm(c.name, c.family, seconds, c.kernel.scratch_bytes, True) for seconds, c in timed]
+        return [Algorithm(c.name, c.family, seconds, c.workspace_bytes, True) for seconds, c in timed]
 
     def _candidates(self, node: Value, machine: Machine, names: list[str] | None = None) -> Iterator[Candidate]:
         limit = self._options.workspace_limit
@@ -111,12 +112,15 @@ class Chooser:
             limit = max(MIN_DEFAULT_WORKSPACE, 4 * sum(x.nbytes for x in (*node.inputs, node)))
         for name in RECIPES if names is None else names:
             made = kernel(name, node, machine)
-            if made and made.scratch_bytes <= limit:
-                yield Candidate(name, RECIPES[name][0], made)
+            if made and (nbytes := workspace_bytes(made.stages, made.scratch_bytes, machine)) <= limit:
+                yield Candidate(name, RECIPES[name][0], made, nbytes)
 
     def _timed(self, node: Value, machine: Machine, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
         """Fastest first."""
-        kernels = [replace(c.kernel, runner=Runner(c.kernel.stages, machine, self._pool)) for c in candidates]
+        kernels = [
+            replace(c.kernel, scratch_bytes=c.workspace_bytes, runner=Runner(c.kernel.stages, machine, self._pool))
+            for c in candidates
+        ]
         trial = Trial(self._backend, node, kernels[0], node.dtype.name, lambda work: work)
         times: list[float] = []
         for one in kernels:

@@ -18,7 +18,7 @@ from .compiler import LAYOUT, Planned, plan
 from .direct import padded_early
 from .machine import Machine
 from .pool import Pool
-from .stages import Runner, Stage, stages_of
+from .stages import Runner, Stage, own_spacing, stages_of, workspace_bytes
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
 HOT_RUNS = 1000  # until it has run this often
@@ -68,8 +68,7 @@ class CpuBackend(HostMemory):
 
 class CpuExecutable:
     def __init__(self, planned: Planned, machine: Machine, pool: Pool) -> None:
-        self.tasks, self.workspace_bytes = planned.tasks, planned.arena_bytes
-        self._machine, self._pool = machine, pool
+        self.tasks, self._machine, self._pool = planned.tasks, machine, pool
         stages: list[Stage] = []
         pauses: list[int] = []
         cycles = 0.0
@@ -79,6 +78,7 @@ class CpuExecutable:
                 pauses, cycles = [*pauses, len(stages)], 0.0
             stages += (more := stages_of(task))
             cycles += sum(stage.cycles for stage in more)
+        self.workspace_bytes = workspace_bytes(stages, planned.arena_bytes, machine)
         self._runner, self._runs = Runner(stages, machine, pool, pauses), 0
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:
@@ -90,7 +90,9 @@ class CpuExecutable:
 
     def profile(self, pointers: Sequence[int], workspace: int, repeats: int = 5) -> list[float]:
         """Runs the program `repeats` times, task by task, and gives each task's least seconds."""
-        runners = [Runner(stages_of(task), self._machine, self._pool) for task in self.tasks]
+        own_bytes = own_spacing(self._runner.stages)  # so that every task finds the arena in the same place
+        lists = [[stage._replace(own_bytes=own_bytes) for stage in stages_of(task)] for task in self.tasks]
+        runners = [Runner(stages, self._machine, self._pool) for stages in lists]
         seconds = [float("inf")] * len(runners)
         for _ in range(repeats):
             for position, runner in enumerate(runners):

@@ -149,9 +149,10 @@ class Pointer:
 
 
 class Code:
-    """One function, `run(bases, operands, item, thread)`, that does one item of a stage's work.
+    """One function, `run(bases, operands, item, thread, fresh)`, that does one item of a stage's work.
 
-    Each of `operands` is a position in `bases` and an offset from that address.
+    Each of `operands` is a position in `bases` and an offset from that address. `fresh` is whether this item is the
+    first that its thread does of the stage.
     """
 
     def __init__(self) -> None:
@@ -159,7 +160,7 @@ class Code:
         self._declarations: dict[str, str] = {}
         self._numbers = itertools.count()
         self._block = "entry"
-        self.item, self.thread = Register(self, "i64", 1, "%item"), Register(self, "i64", 1, "%thread")
+        self.item, self.fresh = Register(self, "i64", 1, "%item"), Register(self, "i1", 1, "%fresh")
 
     def source(self) -> str:
         return "\n".join(
@@ -167,7 +168,7 @@ class Code:
                 f"@zeros = private constant [{ZERO_BYTES} x i8] zeroinitializer, align 64",
                 "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)",
                 *self._declarations.values(),
-                "define void @run(ptr %bases, ptr %operands, i64 %item, i64 %thread) nounwind {",
+                "define void @run(ptr %bases, ptr %operands, i64 %item, i64 %thread, i1 %fresh) nounwind {",
                 "entry:",
                 *self._lines,
                 "ret void\n}",
@@ -226,6 +227,12 @@ class Code:
         entry = Pointer(Register(self, "ptr", 1, "%operands"), "i64") + 2 * number
         base = (Pointer(Register(self, "ptr", 1, "%bases"), "ptr") + entry.load()).load()
         return Pointer((Pointer(base, "i8") + (entry + 1).load()).address, kind)
+
+    def own(self, kind: str) -> Pointer:
+        """The thread's own memory, which keeps its contents from one item to the next."""
+        bases = Pointer(Register(self, "ptr", 1, "%bases"), "i64")
+        start, spacing = Pointer(bases.load().cast("inttoptr", "ptr"), "i8"), (bases + 1).load()
+        return Pointer((start + Register(self, "i64", 1, "%thread") * spacing).address, kind)
 
     def stack(self, kind: str, count: int) -> Pointer:
         name = f"%v{next(self._numbers)}"

@@ -4,7 +4,8 @@
 
 ; Counters that different threads write lie on different cache lines.
 %Hand = type {
-  i64, ptr, ptr, [13 x i64]        ; 0 unclaimed items: the first << 32 | their count, or 0; 1 the stage, 2 the bases
+  i64,                             ; 0 unclaimed items: the first << 32 | their count, or 0
+  ptr, ptr, i64, [12 x i64]        ; 1 the stage, 2 the bases, 3 the number of the deal
 }
 %Pool = type {
   i64, [15 x i64],                 ; 0 items that workers have finished
@@ -50,7 +51,7 @@ define void @stop(ptr %pool) nounwind {
   ret void
 }
 
-define private void @do_items(ptr %stage, ptr %bases, i64 %first, i64 %count, i64 %thread) nounwind {
+define private void @do_items(ptr %stage, ptr %bases, i64 %first, i64 %count, i64 %thread, i1 %new) nounwind {
 entry:
   %operands.at = getelementptr %Stage, ptr %stage, i32 0, i32 1
   %function = load ptr, ptr %stage
@@ -59,7 +60,8 @@ entry:
   br label %each
 each:
   %item = phi i64 [%first, %entry], [%next, %each]
-  call void %function(ptr %bases, ptr %operands, i64 %item, i64 %thread)
+  %fresh = phi i1 [%new, %entry], [false, %each]
+  call void %function(ptr %bases, ptr %operands, i64 %item, i64 %thread, i1 %fresh)
   %next = add i64 %item, 1
   %more = icmp ult i64 %next, %end
   br i1 %more, label %each, label %done
@@ -68,11 +70,13 @@ done:
 }
 
 ; Does ever smaller runs of a hand's items until none is left, and counts them. Its owner takes from the front, and
-; others from the back. The stage is read after a claim, when it cannot change.
-define private i64 @drain(ptr %hand, i1 %own, i64 %thread) nounwind {
+; others from the back. The stage is read after a claim, when it cannot change. `last` holds the number of the deal
+; that the thread last worked on.
+define private i64 @drain(ptr %hand, i1 %own, i64 %thread, ptr %last) nounwind {
 entry:
   %stage.at = getelementptr %Hand, ptr %hand, i32 0, i32 1
   %bases.at = getelementptr %Hand, ptr %hand, i32 0, i32 2
+  %deal.at = getelementptr %Hand, ptr %hand, i32 0, i32 3
   br label %look
 look:
   %total = phi i64 [0, %entry], [%total, %claim], [%more, %work]
@@ -97,9 +101,13 @@ claim:
 work:
   %stage = load ptr, ptr %stage.at
   %bases = load ptr, ptr %bases.at
+  %deal = load i64, ptr %deal.at
+  %earlier = load i64, ptr %last
+  %new = icmp ne i64 %deal, %earlier
+  store i64 %deal, ptr %last
   %back = add i64 %front, %rest
   %first = select i1 %own, i64 %front, i64 %back
-  call void @do_items(ptr %stage, ptr %bases, i64 %first, i64 %count, i64 %thread)
+  call void @do_items(ptr %stage, ptr %bases, i64 %first, i64 %count, i64 %thread, i1 %new)
   %more = add i64 %total, %count
   br label %look
 done:
@@ -107,7 +115,7 @@ done:
 }
 
 ; Drains the thread's own hand, and then each other one. The caller's items are returned, and a worker's reported.
-define private i64 @help(ptr %pool, i64 %thread) nounwind {
+define private i64 @help(ptr %pool, i64 %thread, ptr %last) nounwind {
 entry:
   %threads.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %threads = load i64, ptr %threads.at
@@ -119,7 +127,7 @@ each:
   %owner = urem i64 %ahead, %threads
   %hand = getelementptr %Pool, ptr %pool, i32 0, i32 8, i64 %owner
   %own = icmp eq i64 %turn, 0
-  %count = call i64 @drain(ptr %hand, i1 %own, i64 %thread)
+  %count = call i64 @drain(ptr %hand, i1 %own, i64 %thread, ptr %last)
   %sum = add i64 %total, %count
   %news = mul i64 %count, %thread
   %silent = icmp eq i64 %news, 0
@@ -141,6 +149,9 @@ entry:
   %threads.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %threads = load i64, ptr %threads.at
   %last = sub i64 %threads, 1
+  %earlier.at = getelementptr %Pool, ptr %pool, i32 0, i32 8, i64 0, i32 3
+  %earlier = load i64, ptr %earlier.at
+  %deal = add i64 %earlier, 1
   br label %each
 each:
   %owner = phi i64 [%last, %entry], [%next, %onward]
@@ -155,10 +166,12 @@ give:
   %hand = getelementptr %Pool, ptr %pool, i32 0, i32 8, i64 %owner
   %stage.at = getelementptr %Hand, ptr %hand, i32 0, i32 1
   %bases.at = getelementptr %Hand, ptr %hand, i32 0, i32 2
+  %deal.at = getelementptr %Hand, ptr %hand, i32 0, i32 3
   %high = shl i64 %first, 32
   %packed = or i64 %high, %count
   store ptr %stage, ptr %stage.at
   store ptr %bases, ptr %bases.at
+  store i64 %deal, ptr %deal.at
   store atomic i64 %packed, ptr %hand release, align 8
   br label %onward
 onward:
@@ -201,9 +214,11 @@ entry:
   %mutex = getelementptr %Pool, ptr %pool, i32 0, i32 6
   %condition = getelementptr %Pool, ptr %pool, i32 0, i32 7
   %hand = getelementptr %Pool, ptr %pool, i32 0, i32 8, i64 %thread
+  %last = alloca i64
+  store i64 0, ptr %last
   br label %awake
 awake:
-  call i64 @help(ptr %pool, i64 %thread)
+  call i64 @help(ptr %pool, i64 %thread, ptr %last)
   %posted = call i1 @changes(ptr %hand, i64 0)
   br i1 %posted, label %awake, label %tired
 tired:
@@ -226,9 +241,12 @@ done:
   ret void
 }
 
-; Runs one or more stages, each after the one before has finished.
-define void @run(ptr %pool, ptr %stages, i64 %count, ptr %bases) nounwind {
+; Runs one or more stages, each after the one before has finished. Unless `shared`, the caller does them all.
+define void @run(ptr %pool, ptr %stages, i64 %count, ptr %bases, i64 %shared) nounwind {
 entry:
+  %last = alloca i64
+  store i64 0, ptr %last
+  %unshared = icmp eq i64 %shared, 0
   %sleepers.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
   br label %each
 each:
@@ -237,9 +255,10 @@ each:
   %items.at = getelementptr %Stage, ptr %stage, i32 0, i32 2
   %items = load i64, ptr %items.at
   %single = icmp eq i64 %items, 1
-  br i1 %single, label %alone, label %post
+  %solitary = or i1 %single, %unshared
+  br i1 %solitary, label %alone, label %post
 alone:
-  call void @do_items(ptr %stage, ptr %bases, i64 0, i64 1, i64 0)
+  call void @do_items(ptr %stage, ptr %bases, i64 0, i64 %items, i64 0, i1 true)
   br label %finished
 post:
   %before = load atomic i64, ptr %pool monotonic, align 8
@@ -251,7 +270,7 @@ rouse:
   call void @wake(ptr %pool)
   br label %share
 share:
-  %mine = call i64 @help(ptr %pool, i64 0)
+  %mine = call i64 @help(ptr %pool, i64 0, ptr %last)
   %theirs = sub i64 %items, %mine
   %goal = add i64 %before, %theirs
   br label %check

@@ -12,7 +12,7 @@ from typing import Any
 from . import jit
 from .machine import Processor
 
-_ARGUMENTS = {"prepare": 2, "stop": 1, "work": 2, "run": 4}
+_ARGUMENTS = {"prepare": 2, "stop": 1, "work": 2, "run": 5}
 # A spinning thread must leave the core to its sibling.
 _RELAX = {"x86": "call void @llvm.x86.sse2.pause()"} | dict.fromkeys(
     ["aar", "arm"], "call void @llvm.aarch64.isb(i32 15)"
@@ -39,8 +39,8 @@ class Pool:
         self._state = ctypes.byref(block, -ctypes.addressof(block) % _HAND_BYTES)
         self._workers: list[threading.Thread] = []
         self._native["prepare"](self._state, threads)
-        # run(stages, count, bases)
-        self.run: Callable[[int, int, Any], None] = functools.partial(self._native["run"], self._state)
+        # run(stages, count, bases, shared)
+        self.run: Callable[[int, int, Any, bool], None] = functools.partial(self._native["run"], self._state)
         self.close = weakref.finalize(self, _stop, self._native["stop"], self._state, self._workers, os.getpid())
 
     def start(self) -> None:

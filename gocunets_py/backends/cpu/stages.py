@@ -11,11 +11,14 @@ import numpy as np
 from ...ops.graph import Value
 from ...planner.bind import Task
 from ...planner.lower import Opaque
+from ...planner.place import ARENA_ALIGNMENT
 from . import jit
+from .chunks import ceil_div
 from .machine import Machine
 from .pool import Pool
 
 SCRATCH = -1
+_FIRST_BUFFER = 3  # among the bases, after the threads' own memory, its spacing, and the scratch
 
 
 class Stage(NamedTuple):
@@ -25,6 +28,7 @@ class Stage(NamedTuple):
     operands: Sequence[tuple[int, int]]  # the number of one of the kernel's buffers, or SCRATCH; an offset in bytes
     cycles: float  # an estimate, for one core
     items: int = 1
+    own_bytes: int = 0  # that each thread needs for itself
 
 
 @dataclass(eq=False)
@@ -60,6 +64,15 @@ def stages_of(task: Task) -> list[Stage]:
     ]
 
 
+def own_spacing(stages: Sequence[Stage]) -> int:
+    return ceil_div(max((stage.own_bytes for stage in stages), default=0), ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+
+
+def workspace_bytes(stages: Sequence[Stage], scratch_bytes: int, machine: Machine) -> int:
+    """Each thread's own memory comes first. It is not part of the arena, so that it stays in one core's cache."""
+    return machine.threads * own_spacing(stages) + scratch_bytes
+
+
 class Runner:
     """Compiled stages. Python gets a turn, and so sees Ctrl-C, only before each of `pauses` and at the end."""
 
@@ -70,8 +83,8 @@ class Runner:
             for number, stage in enumerate(stages)
             if isinstance(stage.work, str)
         }
-        # The scratch is the first of the bases.
-        self._operands = np.array([(slot + 1, at) for stage in stages for slot, at in stage.operands], np.int64)
+        self._spacing, self._scratch_start = own_spacing(stages), workspace_bytes(stages, 0, machine)
+        self._operands = np.array([(_FIRST_BUFFER + n, at) for stage in stages for n, at in stage.operands], np.int64)
         self._table = np.zeros((len(stages), 3), np.int64)
         address = self._operands.ctypes.data
         for number, stage in enumerate(stages):
@@ -86,13 +99,13 @@ class Runner:
         self._runs = [(stages[a], self._table[a:].ctypes.data, b - a) for a, b in itertools.pairwise(cuts)]
         self._bases = (ctypes.c_int64 * 0)()
 
-    def run(self, pointers: Sequence[int], scratch: int) -> None:
-        if len(self._bases) != len(pointers) + 1:
-            self._bases = (ctypes.c_int64 * (len(pointers) + 1))()
+    def run(self, pointers: Sequence[int], workspace: int) -> None:
+        if len(self._bases) != _FIRST_BUFFER + len(pointers):
+            self._bases = (ctypes.c_int64 * (_FIRST_BUFFER + len(pointers)))()
         bases = self._bases
-        bases[:] = [scratch, *pointers]
+        bases[:] = [workspace, self._spacing, workspace + self._scratch_start, *pointers]
         for first, table, count in self._runs:
             if isinstance(first.work, str):
-                self._pool.run(table, count, bases)
+                self._pool.run(table, count, bases, True)
             else:
-                first.work(*(bases[slot + 1] + offset for slot, offset in first.operands))
+                first.work(*(bases[_FIRST_BUFFER + slot] + offset for slot, offset in first.operands))

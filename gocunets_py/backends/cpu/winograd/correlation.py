@@ -5,7 +5,7 @@ import math
 from ....ops.convolution import Conv
 from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
-from ..ir import Code, Int, Pointer
+from ..ir import Code, Int, Pointer, Span
 from ..machine import Machine
 from ..stages import SCRATCH, Kernel, Stage
 from ..tiles import Panel, Step, Tile, best_tile
@@ -13,6 +13,7 @@ from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import transform, transform_cycles
 
 CACHED_WEIGHT_BYTES = 1 << 20
+COPIED_WEIGHT_BYTES = 8 << 20  # over all threads
 FEW_TILES = 128
 MANY_CHANNELS = 128  # from here on a block's data and the weights come from the last cache
 
@@ -20,71 +21,77 @@ MANY_CHANNELS = 128  # from here on a block's data and the weights come from the
 class Correlation(Tiling):
     """An item transforms a block of tiles; then, for each panel of result channels, multiplies and restores them.
 
-    An earlier stage transforms the weights, unless they are large and few tiles use them: then one block holds all
-    the tiles, and each item transforms its own panels' weights, a few at a time.
+    The weights are transformed in one of three ways:
+    - Streamed, where few tiles use them. One block holds all the tiles, and an item transforms its own panels'
+      weights, a few at a time.
+    - Copied. Each thread transforms them all for itself, which is quicker than reading another core's cache.
+    - Shared, where copies would be too large. An earlier stage transforms them.
     """
 
     def __init__(self, op: Conv, outputs: int, dtype: DType, machine: Machine) -> None:
         super().__init__(op, outputs, dtype, machine)
-        ins, outs, w = self.source.channels, self.result.channels, op.geometry.w
+        ins, outs, w, threads = self.source.channels, self.result.channels, op.geometry.w, machine.threads
         self._by_input, self._by_tap, self._by_output = 1, w[1], math.prod(w[1:])
         if op.direction == "backward_data":
             self._by_input, self._by_output = self._by_output, self._by_input
             self.to_weights = [matrix[:, ::-1] for matrix in self.to_weights]
-        self._shares_weights = self.tiles > FEW_TILES or self.points * ins * outs * self.itemsize <= CACHED_WEIGHT_BYTES
+        weight_bytes = self.points * ins * outs * self.itemsize
+        cached, cells = weight_bytes <= CACHED_WEIGHT_BYTES, op.geometry.x[0] * self.result.height * self.result.width
+        # Streaming changes the order of the sums, so the number of threads has no say in it.
+        self._streamed = self.tiles <= FEW_TILES and (not cached or cells <= 2 * outs)
+        self._copied = not self._streamed and (cached or weight_bytes * threads <= COPIED_WEIGHT_BYTES)
 
-        if self._shares_weights:
-            roomy = ins >= MANY_CHANNELS or self.points * ins * self.itemsize * 24 <= BLOCK_BYTES
-            wanted = min(24 if roomy else 12, ceil_div(self.tiles, machine.threads))
+        if self._streamed:
+            wanted, columns = self.tiles, min(outs, self.whole(ceil_div(outs, threads)))
         else:
-            wanted = self.tiles
-        self._height, self._width, self._step_cycles = best_tile(wanted, outs, self.lanes, machine.processor.registers)
+            roomy = ins >= MANY_CHANNELS or self.points * ins * self.itemsize * 24 <= BLOCK_BYTES
+            wanted, columns = min(24 if roomy else 12, ceil_div(self.tiles, threads)), outs
+        self._height, self._width, step_cycles = best_tile(wanted, columns, self.lanes, machine.processor.registers)
+        self._step_cycles = step_cycles * outs / columns
         self._strips, self._all_strips = ceil_div(wanted, self._height), ceil_div(self.tiles, self._height)
         self._block, self._panels = self._strips * self._height, ceil_div(outs, self._width)
         self._blocks = ceil_div(self._all_strips, self._strips)
-        if self._blocks > machine.threads:
-            self._blocks = min(self._all_strips, ceil_div(self._blocks, machine.threads) * machine.threads)
-        groups = ceil_div((1 if self._shares_weights else 2) * machine.threads, self._blocks)
+        if self._blocks > threads:
+            self._blocks = min(self._all_strips, ceil_div(self._blocks, threads) * threads)
+        groups = self._panels if self._blocks == 1 else ceil_div(threads, self._blocks)
         self._groups = Chunks([self._panels], ceil_div(self._panels, groups))
-        self._depths = Chunks([ins], 512 if self._shares_weights else 64)
+        self._depths = Chunks([ins], 64 if self._streamed else 512)
 
         self._data_plane = self._block * self.pitch(ins) + SKEW
         self._result_plane = self._block * self._width + SKEW
-        self._weight_plane = (ins if self._shares_weights else self._depths.size) * self._width + SKEW
-        planes = self._data_plane + self._result_plane + (0 if self._shares_weights else self._weight_plane)
-        self._own = ceil_div(self.points * planes, SKEW) * SKEW  # each thread's part of the scratch
+        self._weight_plane = (self._depths.size if self._streamed else ins) * self._width + SKEW
 
     def kernel(self) -> Kernel:
-        ins, lanes, panels = self.source.channels, self.lanes, self._panels
-        shared_bytes = self._shares_weights * panels * self.points * self._weight_plane * self.itemsize
+        ins, lanes, panels, threads = self.source.channels, self.lanes, self._panels, self.machine.threads
         weight_cycles = panels * ins * (transform_cycles(self.to_weights, self._width, lanes) + self.points * 4)
         cycles = self._all_strips / self._strips * self.points * self._step_cycles * (ins + 4)
-        cycles += self.tiles * self._groups.count * transform_cycles(self.to_data, ins, lanes)
+        cycles += self.tiles * min(self._groups.count, threads) * transform_cycles(self.to_data, ins, lanes)
         cycles += self.tiles * panels * transform_cycles(self.to_result, self._width, lanes)
-        operands = [(0, 0), (1, 0), (2, 0), (SCRATCH, 0), (SCRATCH, shared_bytes)]
-        main = Stage(self._tiles_source(), operands, cycles, self._blocks * self._groups.count)
-        if self._shares_weights:
-            room = 4 if self.machine.is_worth_sharing(weight_cycles) else ins * panels
-            runs = Chunks([panels, ceil_div(ins, lanes)], room)
-            stages = [Stage(self._weights_source(runs), operands, weight_cycles, runs.count), main]
-        else:
-            stages = [main._replace(cycles=cycles + weight_cycles)]
-        return Kernel("winograd", stages, shared_bytes + self.machine.threads * self._own * self.itemsize)
+        weight_bytes = (1 if self._streamed else panels) * self.points * self._weight_plane * self.itemsize
+        own_bytes = self.points * (self._data_plane + self._result_plane) * self.itemsize
+        operands, items = [(0, 0), (1, 0), (2, 0), (SCRATCH, 0)], self._blocks * self._groups.count
+        if self._streamed or self._copied:
+            cycles += weight_cycles * (min(items, threads) if self._copied else 1)
+            return Kernel("winograd", [Stage(self._tiles_source(), operands, cycles, items, own_bytes + weight_bytes)])
+        code, runs = Code(), Chunks([panels, ceil_div(ins, lanes)], 4)
+        self._keep_weights(code, code.operand(3, self.kind), *runs.spans(code, code.item))
+        first = Stage(code.source(), operands, weight_cycles, runs.count)
+        return Kernel(
+            "winograd", [first, Stage(self._tiles_source(), operands, cycles, items, own_bytes)], weight_bytes
+        )
 
-    def _weights_source(self, runs: Chunks) -> str:
-        code, ins, lanes = Code(), self.source.channels, self.lanes
-        w, shared = code.operand(1, self.kind), code.operand(3, self.kind)
-        panels, inputs = runs.spans(code, code.item)
+    def _keep_weights(self, code: Code, kept: Pointer, panels: Span, runs: Span) -> None:
+        """A run is a vector's worth of input channels."""
+        w, ins, lanes = code.operand(1, self.kind), self.source.channels, self.lanes
         for panel, width in code.blocks(self.result.channels, self._width, panels):
-            for run in code.loop(*inputs):
+            for run in code.loop(*runs):
                 first = run * lanes
                 count = code.least(lanes, ins - first) if ins % lanes else lanes
-                target = self._shared_panel(shared, panel, first)
+                target = self._kept_panel(kept, panel, first)
                 self._transform_weights(code, w, panel, width, first, count, lanes, target)
-        return code.source()
 
-    def _shared_panel(self, shared: Pointer, panel: Int, first: Int) -> Pointer:
-        return shared + (panel * (self.points * self._weight_plane) + first * self._width)
+    def _kept_panel(self, kept: Pointer, panel: Int, first: Int) -> Pointer:
+        return kept + (panel * (self.points * self._weight_plane) + first * self._width)
 
     def _transform_weights(
         self, code: Code, w: Pointer, panel: Int, width: int, first: Int, count: Int, most: int, to: Pointer
@@ -101,26 +108,29 @@ class Correlation(Tiling):
 
     def _tiles_source(self) -> str:
         code, ins = Code(), self.source.channels
-        x, w, y, shared, scratch = (code.operand(slot, self.kind) for slot in range(5))
-        data, outside = scratch + code.thread * self._own, code.stack(self.kind, self._width)
+        x, w, y, shared = (code.operand(slot, self.kind) for slot in range(4))
+        data, outside = code.own(self.kind), code.stack(self.kind, self._width)
         results = data + self.points * self._data_plane
+        own_weights = results + self.points * self._result_plane
+        for _ in code.when(self._copied and code.fresh):
+            self._keep_weights(code, own_weights, (0, self._panels), (0, ceil_div(ins, self.lanes)))
         block, group = unflatten(code.item, [self._blocks, self._groups.count])
         first_strip, end_strip = (number * self._all_strips // self._blocks for number in (block, block + 1))
         first = first_strip * self._height
         count = code.least(end_strip * self._height, self.tiles) - first
 
-        for t in code.loop(0, count):
-            self.spread(
-                code, self.to_data, x, self.source, first + t, data + t * self.pitch(ins), self._data_plane, ins
-            )
+        for _ in code.when(self._blocks > 1 or code.fresh):
+            for t in code.loop(0, count):
+                to = data + t * self.pitch(ins)
+                self.spread(code, self.to_data, x, self.source, first + t, to, self._data_plane, ins)
         for panel, width in code.blocks(self.result.channels, self._width, self._groups.spans(code, group)[0]):
             for chunk in code.loop(0, self._depths.count):
                 ((start, depth),) = self._depths.spans(code, chunk)
-                if self._shares_weights:
-                    weights = self._shared_panel(shared, panel, start)
-                else:
-                    weights = results + self.points * self._result_plane
+                if self._streamed:
+                    weights = own_weights
                     self._transform_weights(code, w, panel, width, start, depth, self._depths.size, weights)
+                else:
+                    weights = self._kept_panel(own_weights if self._copied else shared, panel, start)
                 # The last rows of a short strip hold stale numbers. Their products are never read.
                 for point, strip in code.loops([(0, self.points), (0, end_strip - first_strip)]):
                     step = (panel * self.points + point) * self._strips + strip
@@ -153,7 +163,7 @@ class Correlation(Tiling):
             # The next strip's data, and this strip's share of the next point's weights.
             rate = ceil_div(self._width, self._strips)
             ahead = [(a + self._height * pitch, self._height)]
-            ahead += [(b + self._weight_plane + strip * (rate * self._depths.size), rate)] * self._shares_weights
+            ahead += [(b + self._weight_plane + strip * (rate * self._depths.size), rate)] * (not self._streamed)
         tile = Tile(code, c, self._width, self._height, self.whole(width), self.lanes)
         tile.add_products(a, b, [Step(depth, 1, self._width)], pitch, ahead=ahead)
         return tile

@@ -7,7 +7,7 @@ from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer
 from ..machine import Machine
-from ..stages import SCRATCH, Kernel, Stage
+from ..stages import Kernel, Stage
 from ..tiles import Step, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import CHANNEL_RUN, transform, transform_cycles
@@ -30,7 +30,6 @@ class Gradient(Tiling):
         self.splits = Chunks([self._runs.count], ceil_div(self._runs.count, wanted))
         self._data_plane, self._error_plane = (self._runs.size * self.pitch(n) + SKEW for n in (self._ins, self._outs))
         self._sum_plane = self._outs * self.pitch(self._ins) + SKEW
-        self._own = ceil_div(self.points * (self._data_plane + self._error_plane + self._sum_plane), SKEW) * SKEW
         self._from_result, self._from_weights = ([m.T for m in pair] for pair in (self.to_result, self.to_weights))
 
     def kernel(self) -> Kernel:
@@ -39,15 +38,15 @@ class Gradient(Tiling):
         each = self.points * step * (1 + 4 / self._runs.size) + transform_cycles(self.to_data, self._ins, lanes)
         each += transform_cycles(self._from_result, self._outs, lanes)
         restoring = self.splits.count * self._outs * transform_cycles(self._from_weights, self._ins, lanes)
-        operands = [(0, 0), (1, 0), (2, 0), (SCRATCH, 0)]
-        stage = Stage(self._source(), operands, blocks * (self.tiles * each + restoring), self.splits.count * blocks)
-        return Kernel("winograd", [stage], self.machine.threads * self._own * self.itemsize)
+        cycles, items = blocks * (self.tiles * each + restoring), self.splits.count * blocks
+        own_bytes = self.points * (self._data_plane + self._error_plane + self._sum_plane) * self.itemsize
+        return Kernel("winograd", [Stage(self._source(), [(0, 0), (1, 0), (2, 0)], cycles, items, own_bytes)])
 
     def _source(self) -> str:
         code, all_ins, all_outs = Code(), self.source.channels, self.result.channels
-        x, dy, dw, scratch = (code.operand(slot, self.kind) for slot in range(4))
+        x, dy, dw = (code.operand(slot, self.kind) for slot in range(3))
         split, out_block, in_block = unflatten(code.item, [self.splits.count, *self._blocks])
-        sums, filter_size = scratch + code.thread * self._own, math.prod(self.taps) * all_ins
+        sums, filter_size = code.own(self.kind), math.prod(self.taps) * all_ins
         for o, outs in code.blocks(all_outs, self._outs, (out_block, 1)):
             for i, ins in code.blocks(all_ins, self._ins, (in_block, 1)):
                 self._add_tiles(code, x + i * self._ins, dy + o * self._outs, sums, split, ins, outs)
