@@ -89,7 +89,7 @@ def peak(threads):
     for _ in code.loop(0, steps, sums):
         sums[:] = [code.intrinsic("fmuladd", x, factor, factor) for x in sums]
     cell.store(sum(sums[1:], sums[0]))
-    runner = Runner([Stage(code.source(), [(SCRATCH, 0)], 0, items)], machine, h._backend._pool)
+    runner = Runner([Stage(code.source(), [(SCRATCH, 0)], steps * items, items)], machine, h._backend._pool)
     return lambda: runner.run([], out.pointer), {"flops": 2 * lanes * len(sums) * steps * items}
 
 

@@ -14,6 +14,7 @@ from gocunets_py.ops.graph import placeholder
 from gocunets_py.ops.matrix import Matmul
 from gocunets_py.planner.trace import Trace
 from gocunets_py.tensor.volume import Form, Volume
+from tests import test_recurrent as recurrent
 from tests.cpu_support import SHAPES, strict_handler
 
 SEEDS = range(6)
@@ -131,6 +132,32 @@ def test_matrix_products(monkeypatch, seed):
     turn_a, turn_b = bool(seed & 1), bool(seed & 2)
     got, _ = run(h, Matmul(turn_a, turn_b, a.dtype), a.T if turn_a else a, b.T if turn_b else b)
     assert_close(got, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 37, 16), (3, 5, 6416), (2, 1, 48)])
+def test_a_few_rows_times_a_transposed_matrix(monkeypatch, shape, m, n, k):
+    a, b = (np.random.default_rng(rows).normal(size=(rows, k)).astype("float32") for rows in (m, n))
+    got, _ = run(strict_handler(monkeypatch, shape), Matmul(False, True, a.dtype), a, b)
+    assert_close(got, a.astype(float) @ b.astype(float).T)
+
+
+RECURRENCES = [
+    ((7, 3, 4), 21, "float32", {}),
+    ((2, 5, 3), 5, "float64", {"layers": 2, "bidirectional": True, "skip_input": True, "bias": False}),
+    ((77, 2, 2), 3, "float32", {"layers": 2, "last": True}),
+    ((1, 1, 1), 1, "float32", {"bidirectional": True}),
+    ((3, 5, 3), 16, "bfloat16", {"bidirectional": True, "last": True}),
+]
+
+
+@pytest.mark.parametrize("case", range(len(RECURRENCES)))
+@pytest.mark.parametrize("kind", recurrent.KINDS)
+def test_compiled_recurrences_agree_with_plain_loops(monkeypatch, kind, case):
+    monkeypatch.delattr("gocunets_py.backends.cpu.compiler._in_numpy")
+    seed, (shape, hidden, dtype, options) = case + recurrent.KINDS.index(kind), RECURRENCES[case]
+    h = strict_handler(monkeypatch, list(SHAPES)[seed % 3], at_end=seed % 4 < 3)
+    recurrent.check(h, kind, shape, hidden, dtype, **options)
 
 
 def test_the_pinned_algorithm_is_the_one_that_ran():

@@ -18,6 +18,7 @@ from .compiler import LAYOUT, Planned, plan
 from .direct import padded_early
 from .machine import Machine
 from .pool import Pool
+from .recurrent import lower_recurrences
 from .stages import Runner, Stage, own_spacing, stages_of, workspace_bytes
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
@@ -46,6 +47,8 @@ class CpuBackend(HostMemory):
         program = apply_rule(program, skip_empty)
         operations = sum(value.size + value.op.multiply_adds(value) for value in ancestors(program.writes.values()))
         machine = replace(self._machine, quick=operations < QUICK_OPERATIONS)
+        if not machine.quick:
+            program = lower_recurrences(program, machine)
 
         chooser = Chooser(self, self._options, self._pool)
         program = apply_rule(program, lambda node: self._lower(node, machine))

@@ -31,15 +31,16 @@ class Planned(NamedTuple):
     harmless: int  # how many of the tasks come before the first that overwrites one of the program's inputs
 
 
-def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel | None]) -> Planned:
-    """A call that `product` has no kernel for runs its NumPy definition."""
+def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel | None] = lambda _: None) -> Planned:
+    """A call that is not native, and that `product` has no kernel for, runs its NumPy definition."""
 
     def choose(schedule: Schedule) -> list[tuple[AnyKernel, list[Value]]]:
         choices: list[tuple[AnyKernel, list[Value]]] = []
         for work in (launch.work for launch in schedule.launches):
             if isinstance(work, Call):
-                values = work.reads() + work.writes()
-                kernel = product(work.value) or _in_numpy(work.value, [schedule.form(x) for x in values])
+                node, values = work.value, work.reads() + work.writes()
+                kernel = node.op.kernel(node, machine) if isinstance(node.op, Native) else product(node)
+                kernel = kernel or _in_numpy(node, [schedule.form(x) for x in values])
                 choices.append((kernel, [schedule.buffer(x) for x in values]))
             else:
                 choices.append(loop_kernel(work, schedule, machine))
@@ -69,10 +70,5 @@ def composed(name: str, node: Value, recipe: Callable[..., Value | None], machin
     a, b, out = (Input(Form.dense(x.shape, x.dtype, LAYOUT))() for x in (*node.inputs, node))
     if (result := recipe(a, b)) is None:
         return None
-
-    def native(step: Value) -> Kernel:
-        assert isinstance(step.op, Native)
-        return step.op.kernel(step, machine)
-
-    tasks, arena_bytes, _ = plan(Program((a, b, out), {out: cast(result, node.dtype)}, LAYOUT), machine, native)
+    tasks, arena_bytes, _ = plan(Program((a, b, out), {out: cast(result, node.dtype)}, LAYOUT), machine)
     return Kernel(name, [stage for task in tasks for stage in stages_of(task)], arena_bytes)

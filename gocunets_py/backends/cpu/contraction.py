@@ -22,6 +22,7 @@ from .tiles import Panel, Step, Tile, best_tile
 
 PANEL_BYTES = 20 << 10  # of `b`, which stays in the first cache while the rows go by
 BLOCK_BYTES = 192 << 10  # of `a` and `c`, which stay in the second while the panels go by
+CACHED_BYTES_PER_CYCLE = 32
 MIN_USES_OF_COPY = 7
 LONG_STRIDE = 256
 MAX_SPLIT_RESULT = 1 << 16
@@ -116,7 +117,8 @@ class _Plan:
         self._splits = Chunks([self.depths.count], ceil_div(self.depths.count, splits))
 
         steps = math.prod(outer_strips + outer_panels) * (math.prod(depth) + 4 * self.depths.count)
-        self.cycles = steps * step_cycles + self._size * dtype.itemsize / BYTES_PER_CYCLE
+        reading = math.prod(axis.extent for axis in axes if axis.a) * dtype.itemsize / CACHED_BYTES_PER_CYCLE
+        self.cycles = max(steps * step_cycles, reading) + self._size * dtype.itemsize / BYTES_PER_CYCLE
         wanted = ceil_div(machine.shares, splits) if machine.is_worth_sharing(self.cycles) else 1
         room = BLOCK_BYTES // ((self.depths.size + min(columns, 4 * self._width)) * dtype.itemsize * self._height)
         # Panels are dealt out before strips, since each chunk of strips copies its panels anew.

@@ -9,6 +9,8 @@ from ...ops.convolution import Conv, Geometry
 from ...ops.graph import Input, Value
 from ...ops.matrix import Matmul
 from ...ops.movement import pad
+from ...ops.reduction import fold
+from ...ops.reshaping import reshape
 from ...ops.windows import overlap_add, windows
 from ...tensor.layout import Shape, dense_strides, is_dense, memory_order
 from .contraction import Axis, Contract, Part, contract
@@ -16,6 +18,7 @@ from .machine import Machine
 
 MAX_PHASES = 1024
 FEW_CHANNELS = 4
+FEW_ROWS = 3
 
 
 def strides(shape: Shape) -> Shape:
@@ -24,6 +27,10 @@ def strides(shape: Shape) -> Shape:
 
 def matmul(op: Matmul, a: Value, b: Value, machine: Machine) -> Value:
     (m, n), k = op.infer(a, b)[0], a.shape[not op.transpose_a]
+    if op.transpose_b and not op.transpose_a and m <= FEW_ROWS and not k % (lanes := machine.lanes(a.dtype)):
+        # Turning `b` would take longer than using it, so the vectors run along the sum.
+        axes = [Axis(m, 0, k, n * lanes), Axis(n, k, 0, lanes), Axis(lanes, 1, 1, 1), Axis(k // lanes, lanes, lanes, 0)]
+        return reshape(fold("add", Contract((Part(tuple(axes)),), (m * n, lanes))(b, a), [1]), (m, n))
     a_row, a_step = (1, m) if op.transpose_a else (k, 1)
     b_step, b_column = (1, k) if op.transpose_b else (n, 1)
     axes = [Axis(m, a_row, 0, n), Axis(n, 0, b_column, 1), Axis(k, a_step, b_step, 0)]

@@ -68,7 +68,10 @@ class LoopCode:
         splits = shared and machine.shares > 1 and steps > 2 * run and few and not nest.loop.revisits_rows()
         self._sweeps = Chunks(self._steps, run if splits else steps)
         room = max(ITEM_CELLS // (width * self._sweeps.size), min(across, 32) if splits else 1)
-        self._chunks = Chunks(self._positions, room if shared else positions)
+        if not splits:
+            room = min(room, ceil_div(positions, machine.threads))
+        # Even a short loop is cut, since its data lies in the caches of the cores that made it.
+        self._chunks = Chunks(self._positions, room if shared or machine.is_worth_cutting(traffic) else positions)
         self._merges = Chunks(self._positions, max(1, ITEM_CELLS // self._sweeps.count))
 
         self._partial_types = held_types(self._reductions, self._sweeps.size)

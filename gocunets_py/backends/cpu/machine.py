@@ -10,6 +10,7 @@ from pathlib import Path
 from ...tensor.dtypes import DType
 
 SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
+SPREAD_BYTES = 16 << 10  # fewer move between cores as quickly as threads meet
 BYTES_PER_CYCLE = 10  # from memory to one core, for estimates
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -53,6 +54,9 @@ class Machine:
 
     def is_worth_sharing(self, cycles: float) -> bool:
         return cycles > SHARED_CYCLES and not self.quick
+
+    def is_worth_cutting(self, nbytes: int) -> bool:
+        return nbytes > SPREAD_BYTES and not self.quick
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.itemsize

@@ -84,7 +84,7 @@ _ANY_TYPE: dict[str, Callable[..., Register]] = {
     "neg": operator.neg,
     "floor": lambda x: x.code.intrinsic("floor", x),
     "sqrt": lambda x: x.code.intrinsic("sqrt", x),
-    "sigmoid": lambda x: 1 / (1 + special.function("exp", -x)),
+    "sigmoid": special.sigmoid,
     "where": Register.select,
     "equal": Register.equals,
     "not_equal": Register.differs,

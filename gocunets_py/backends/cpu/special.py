@@ -22,6 +22,10 @@ def function(name: str, *operands: Register) -> Register:
     )
 
 
+def sigmoid(x: Register) -> Register:
+    return 1 / (1 + function("exp", -x))
+
+
 def _fma(a: Register, b: Register | float, c: Register | float) -> Register:
     return a.code.intrinsic("fmuladd", a, b, c)
 

@@ -91,7 +91,8 @@ class Runner:
             if number in self._libraries:
                 self._table[number] = self._libraries[number]["run"], address, stage.items
             address += 16 * len(stage.operands)
-        if any(stage.items > 1 for stage in stages):
+        self._shared = any(stage.items > 1 and machine.is_worth_sharing(stage.cycles) for stage in stages)
+        if self._shared:
             pool.start()
 
         in_python = [number for number in range(len(stages)) if number not in self._libraries]
@@ -106,6 +107,6 @@ class Runner:
         bases[:] = [workspace, self._spacing, workspace + self._scratch_start, *pointers]
         for first, table, count in self._runs:
             if isinstance(first.work, str):
-                self._pool.run(table, count, bases, True)
+                self._pool.run(table, count, bases, self._shared)
             else:
                 first.work(*(bases[_FIRST_BUFFER + slot] + offset for slot, offset in first.operands))

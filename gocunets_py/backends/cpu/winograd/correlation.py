@@ -38,7 +38,7 @@ class Correlation(Tiling):
         weight_bytes = self.points * ins * outs * self.itemsize
         cached, cells = weight_bytes <= CACHED_WEIGHT_BYTES, op.geometry.x[0] * self.result.height * self.result.width
         # Streaming changes the order of the sums, so the number of threads has no say in it.
-        self._streamed = self.tiles <= FEW_TILES and (not cached or cells <= 2 * outs)
+        self._streamed = self.tiles <= FEW_TILES and (not cached or cells <= 4 * outs)
         self._copied = not self._streamed and (cached or weight_bytes * threads <= COPIED_WEIGHT_BYTES)
 
         if self._streamed:
