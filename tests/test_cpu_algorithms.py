@@ -113,7 +113,9 @@ BLOCKINGS = {
     "depthwise": ("direct", square(23, 21, 21, 17, 3, 2, 21)),
     "cells that no tap meets": ("direct", square(3, 17, 9, 11, 1, 3)),
     "each item transforms its weights": ("winograd_4", square(3, 131, 101, 5, 3)),
-    "shared weights in several chunks": ("winograd_2", square(7, 259, 19, 9, 3)),
+    "each thread copies the weights, in several chunks": ("winograd_2", square(7, 531, 19, 9, 3)),
+    "one block of tiles serves several items": ("winograd_4", square(1, 21, 53, 7, 3)),
+    "an earlier stage transforms the weights": ("winograd_4", square(15, 147, 133, 9, 3)),
     "the gradient's tiles in uneven shares": ("winograd_4", square(23, 9, 21, 17, 5)),
 }
 

@@ -12,6 +12,7 @@ from gocunets_py import ops
 from gocunets_py.backends.cpu import backend, jit
 from gocunets_py.backends.handler import Handler
 from gocunets_py.ops.graph import Value
+from gocunets_py.ops.movement import gather
 from gocunets_py.planner.lower import Opaque
 from tests import test_kernels as common
 from tests.cpu_support import SHAPES, strict_handler
@@ -63,6 +64,14 @@ def test_a_training_step_between_guard_pages(monkeypatch, shape):
 
     for got, want in zip(gradients(strict_handler(monkeypatch, shape)), gradients(Handler("reference")), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5 * abs(np.array(want)).max())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_looking_ahead_for_a_gathered_row_stays_inside_the_order(monkeypatch, seed):
+    random, case = np.random.default_rng(seed), Case(strict(monkeypatch, seed), seed, "channels_last")
+    table, order = random.integers(256, size=(50, 3, 9, 7), dtype=np.uint8), random.integers(50, size=16, dtype="int32")
+    case.output(ops.cast(gather(case.given(table), case.given(order)), "float32") * 2)
+    np.testing.assert_array_equal(case.results()[-1], table[order] * 2.0)
 
 
 def test_a_small_program_is_optimised_once_it_is_hot_and_keeps_its_bits(monkeypatch):

@@ -16,10 +16,11 @@ import pytest
 
 from gocunets_py import ops
 from gocunets_py.backends.cpu import backend, jit, machine, pool
+from gocunets_py.backends.cpu.ir import Code
 from gocunets_py.backends.cpu.machine import Processor
-from gocunets_py.backends.cpu.stages import stages_of
+from gocunets_py.backends.cpu.stages import Runner, Stage, stages_of, workspace_bytes
 from gocunets_py.backends.handler import Handler
-from gocunets_py.errors import BackendError
+from gocunets_py.errors import BackendError, ConfigError
 from gocunets_py.ops.normalization import normalize
 from gocunets_py.ops.pooling import Pooling, max_pool
 from gocunets_py.planner.trace import Trace
@@ -53,6 +54,28 @@ def test_importing_the_package_leaves_llvm_alone():
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_no_item_is_lost_or_done_twice(threads):
     assert count_to(Handler("cpu", threads=threads), 2000) == [2000]
+
+
+@pytest.mark.parametrize(("threads", "items"), [(1, 5), (2, 2), (3, 2), (3, 40), (7, 9)])
+def test_a_threads_own_memory_lasts_from_its_first_item_of_a_stage_to_its_last(threads, items):
+    """The first item notes the stage's number in that memory, and each item reports what it finds there."""
+    h, code, stages = Handler("cpu", threads=threads), Code(), 300
+    numbers, reports = np.arange(stages), np.full((stages, items), -1)
+    for _ in code.when(code.fresh):
+        code.own("i64").store(code.operand(0, "i64").load())
+    (code.operand(1, "i64") + code.item).store(code.own("i64").load())
+    work = [Stage(code.source(), [(0, 8 * n), (1, 8 * n * items)], 1e9, items, 8) for n in range(stages)]
+    runner = Runner(work, h._backend._machine, h._backend._pool)
+    workspace = h._allocate(workspace_bytes(work, 0, h._backend._machine))
+    for _ in range(50):
+        numbers += stages
+        runner.run([numbers.ctypes.data, reports.ctypes.data], workspace.pointer)
+        assert (reports == numbers[:, None]).all()
+
+
+def test_a_mistyped_number_of_threads_is_refused():
+    with pytest.raises(ConfigError, match=r"threads.*1,?024.*1000000"):
+        Handler("cpu", threads=10**6)
 
 
 def test_handlers_on_several_threads():

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...errors import ConfigError
 from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
@@ -26,6 +27,7 @@ HOT_RUNS = 1000  # until it has run this often
 SMALL_PRODUCT = 1 << 12
 DETERMINISTIC_SHARES = 32
 PAUSE_CYCLES = 3e8
+MAX_THREADS = 1024
 
 
 class CpuBackend(HostMemory):
@@ -34,6 +36,8 @@ class CpuBackend(HostMemory):
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        if (options.threads or 0) > MAX_THREADS:
+            raise ConfigError(f"threads must be at most {MAX_THREADS:,}, but is {options.threads}.")
         self.use_threads(options.threads or machines.usable_cores())
 
     def use_threads(self, threads: int) -> None:

@@ -14,7 +14,22 @@ from .scalars import apply, convert, decode, encode, register_kind, stored_kind
 
 STREAMED_BYTES = 2 << 20
 PREFETCH_ELEMENTS = 1024
+ROW_BYTES = 4096  # of a longer row, the processor finds the rest by itself
 INT64 = np.dtype(np.int64)
+
+
+def _gathered_tables(nest: Nest) -> list[tuple[int, Value, int]]:
+    """Large tables whose rows a term picks, as a shuffled batch does: that term, the table, and its rows' pitch.
+
+    The processor cannot foresee the next row, so we ask for it.
+    """
+    found = [
+        (atom.number, access.value, pitch)
+        for access in nest.loads.values()
+        for atom, pitch in access.address.parts
+        if atom.kind == "term" and access.value.nbytes > STREAMED_BYTES
+    ]
+    return [each for each in dict.fromkeys(found) if not nest.varies(each[0]) and not nest.body.phases[each[0]]]
 
 
 class Scope:
@@ -25,6 +40,7 @@ class Scope:
         self._buffers = {x: code.operand(slot, stored_kind(x.dtype)) for x, slot in slots.items()}
         self._counters: dict[int, Int] = {}
         self._waiting = list(wanted)
+        self._tables = _gathered_tables(nest)
         self.values: dict[int, Register] = {}
         self.lanes = 1
         self.advance()
@@ -39,6 +55,9 @@ class Scope:
         if only is not None:
             inner._waiting = sorted(set(only).intersection(self._waiting))
         inner.advance()
+        for row, table, pitch in self._tables:
+            if row in inner.values and row not in self.values:
+                inner._prefetch_next_row(row, table, pitch)
         return inner
 
     def advance(self) -> None:
@@ -108,6 +127,16 @@ class Scope:
             (first + PREFETCH_ELEMENTS).prefetch(self.lanes)
         return first
 
+    def _prefetch_next_row(self, row: int, table: Value, pitch: int) -> None:
+        outer = [d for d in self._nest.dimensions if d.axis in self._nest.body.axes[row]]
+        if len(outer) == 1:
+            ahead, (axis, extent, _) = copy.copy(self), outer[0]
+            ahead._counters = {axis: self._code.least(self._counters[axis] + 1, extent - 1)}
+            ahead._waiting, ahead.values = self._nest.body.live([row]), {}
+            ahead.advance()
+            start = convert(ahead.values[row], self._terms[row].dtype, INT64) * pitch
+            (self._buffers[table] + start).prefetch(min(pitch, ROW_BYTES // table.dtype.itemsize))
+
     def _each(self, access: Access) -> Pointer:
         return self._buffers[access.value] + self.index(access.address).splat(self.lanes)
 
@@ -119,6 +148,9 @@ class Scope:
             return self._first(access).load(self.lanes if stride else 1, stride)
         if stride in (0, 1) and mask and mask.lanes == 1:
             return self._first(access).only_if(mask).load(self.lanes if stride else 1)
+        if stride is not None and mask and mask.lanes == 1:  # quicker than the processor's own gather
+            first = self._first(access)
+            return self._code.pack([(first + lane * stride).only_if(mask).load() for lane in range(self.lanes)])
         mask = (mask or self._code.constant("i1", 1)).splat(self.lanes)
         return (self._first(access) if stride == 1 else self._each(access)).load_masked(mask)
 
