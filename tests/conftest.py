@@ -7,9 +7,11 @@ import signal
 
 import pytest
 
+from gocunets_py.backends.cpu import machine
 from gocunets_py.backends.cudnn import libraries
 from gocunets_py.backends.handler import BACKENDS, Handler, has_amd_gpu
 from gocunets_py.errors import BackendError
+from tests.cpu_support import shaped_like
 from tests.emulator import EmulatedBackend, compiler
 
 BACKENDS["emulated"] = EmulatedBackend
@@ -18,6 +20,7 @@ collect_ignore = ["miopen"]  # `make test-amd` installs what those need, and nam
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend, which must work; may be repeated")
+    parser.addoption("--avx2", action="store_true", help="on a host with AVX-512, compile for AVX2")
 
 
 def pytest_configure(config):
@@ -25,6 +28,9 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's background job ignores it
     # Tests neither read nor fill the user's own cache. This one is kept, because compiling dominates their time.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "kernels")
+    if config.getoption("avx2"):
+        processor = shaped_like("avx2")
+        machine.host = lambda: processor
     if not shutil.which("g++") and "emulated" not in (config.getoption("backend") or ()):
         compiler._build = lambda *_: pytest.skip("the emulated backend needs g++")
 

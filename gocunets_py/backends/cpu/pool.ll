@@ -183,7 +183,8 @@ done:
   ret void
 }
 
-; Whether a counter came to differ from `old` within about 200 microseconds. It lets other threads run meanwhile.
+; Whether a counter came to differ from `old` within about a millisecond, which spans the Python between two steps.
+; It lets other threads run meanwhile.
 define private i1 @changes(ptr %counter, i64 %old) nounwind {
 entry:
   br label %look
@@ -191,7 +192,7 @@ look:
   %turn = phi i64 [1, %entry], [%next, %spin], [%next, %yield]
   %now = load atomic i64, ptr %counter monotonic, align 8
   %changed = icmp ne i64 %now, %old
-  %late = icmp eq i64 %turn, 8192
+  %late = icmp eq i64 %turn, 32768
   %over = or i1 %changed, %late
   br i1 %over, label %done, label %spin
 spin:
