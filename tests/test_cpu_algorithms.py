@@ -137,7 +137,7 @@ def test_matrix_products(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 37, 16), (3, 5, 6416), (2, 1, 48)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 37, 128), (3, 5, 6416), (2, 1, 272)])
 def test_a_few_rows_times_a_transposed_matrix(monkeypatch, shape, m, n, k):
     a, b = (np.random.default_rng(rows).normal(size=(rows, k)).astype("float32") for rows in (m, n))
     got, _ = run(strict_handler(monkeypatch, shape), Matmul(False, True, a.dtype), a, b)
@@ -158,6 +158,8 @@ RECURRENCES = [
 def test_compiled_recurrences_agree_with_plain_loops(monkeypatch, kind, case):
     monkeypatch.delattr("gocunets_py.backends.cpu.compiler._in_numpy")
     seed, (shape, hidden, dtype, options) = case + recurrent.KINDS.index(kind), RECURRENCES[case]
+    if seed % 2:  # a stage for each step
+        monkeypatch.setattr("gocunets_py.backends.cpu.recurrent.sweeps.PAUSE_CYCLES", 1)
     h = strict_handler(monkeypatch, list(SHAPES)[seed % 3], at_end=seed % 4 < 3)
     recurrent.check(h, kind, shape, hidden, dtype, **options)
 

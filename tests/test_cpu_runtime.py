@@ -14,6 +14,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import gocunets_py as gn
 from gocunets_py import ops
 from gocunets_py.backends.cpu import backend, jit, machine, pool
 from gocunets_py.backends.cpu.ir import Code
@@ -161,6 +162,15 @@ def test_ctrl_c_ends_a_long_step_early_and_leaves_its_state_whole():
         plan.run()
     np.testing.assert_array_equal(volumes[1].to_numpy(), np.eye(512))
     assert count_to(h, 3) == [3]
+
+
+def test_python_gets_turns_during_a_long_recurrence(monkeypatch):
+    h, steps, native_calls = Handler("cpu"), 2000, []
+    net = gn.Network.chain((1, steps), [gn.layers.LSTM(256, last=True)], handler=h)
+    monkeypatch.setattr(h._backend._pool, "run", lambda *_: native_calls.append(None))
+    net.predict(np.zeros((64, 1, steps), "float32"))
+    # No core does more than 32 multiplications a cycle, and a turn is due every 3e8 cycles, or at worst twice that.
+    assert len(native_calls) >= steps * 64 * 4 * 256 * 256 / 32 / 6e8 + 2
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,12 @@ from .direct import padded_early
 from .machine import Machine
 from .pool import Pool
 from .recurrent import lower_recurrences
-from .stages import Runner, Stage, own_spacing, stages_of, workspace_bytes
+from .stages import PAUSE_CYCLES, Runner, Stage, own_spacing, stages_of, workspace_bytes
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
 HOT_RUNS = 1000  # until it has run this often
 SMALL_PRODUCT = 1 << 12
 DETERMINISTIC_SHARES = 32
-PAUSE_CYCLES = 3e8
 MAX_THREADS = 1024
 
 
@@ -80,11 +79,12 @@ class CpuExecutable:
         pauses: list[int] = []
         cycles = 0.0
         for position, task in enumerate(self.tasks):
-            # Ctrl-C may end a long step early, but never one that has begun to change its state.
-            if cycles > PAUSE_CYCLES and position <= planned.harmless:
-                pauses, cycles = [*pauses, len(stages)], 0.0
-            stages += (more := stages_of(task))
-            cycles += sum(stage.cycles for stage in more)
+            for number, stage in enumerate(stages_of(task)):
+                # Ctrl-C may end a long step early, but never one that has begun to change its state.
+                if cycles > PAUSE_CYCLES and (position, number) <= (planned.harmless, 0):
+                    pauses, cycles = [*pauses, len(stages)], 0.0
+                stages.append(stage)
+                cycles += stage.cycles
         self.workspace_bytes = workspace_bytes(stages, planned.arena_bytes, machine)
         self._runner, self._runs = Runner(stages, machine, pool, pauses), 0
 

@@ -1,7 +1,6 @@
 """The planner's steps, put together: a program as tasks whose kernels are stages."""
 
 import itertools
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,7 +21,6 @@ from .machine import Machine
 from .stages import Kernel, Native, Stage, stages_of
 
 LAYOUT: Layout = "channels_last"
-_blas_setting = threading.Lock()  # its thread count belongs to the whole process
 
 
 class Planned(NamedTuple):
@@ -52,14 +50,9 @@ def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel |
 
 
 def _in_numpy(node: Value, forms: list[Form]) -> Kernel:
-    from threadpoolctl import ThreadpoolController
-
-    libraries = ThreadpoolController()
-
     def work(*pointers: int) -> None:
         *operands, out = (form.over(bytes_at(pointer, form.nbytes)) for form, pointer in zip(forms, pointers))
-        # BLAS's own threads meet after each of a recurrence's small products, which is ruinous on a busy machine.
-        with _blas_setting, libraries.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             out[...] = node.op.evaluate(node, *operands)
 
     return Kernel(type(node.op).__name__.lower(), [Stage(work, [(slot, 0) for slot in range(len(forms))], node.size)])

@@ -19,6 +19,7 @@ from .machine import Machine
 MAX_PHASES = 1024
 FEW_CHANNELS = 4
 FEW_ROWS = 3
+MIN_VECTORS = 8  # in a sum, for each row, before adding up the lanes costs little
 
 
 def strides(shape: Shape) -> Shape:
@@ -27,7 +28,8 @@ def strides(shape: Shape) -> Shape:
 
 def matmul(op: Matmul, a: Value, b: Value, machine: Machine) -> Value:
     (m, n), k = op.infer(a, b)[0], a.shape[not op.transpose_a]
-    if op.transpose_b and not op.transpose_a and m <= FEW_ROWS and not k % (lanes := machine.lanes(a.dtype)):
+    lanes = machine.lanes(a.dtype)
+    if op.transpose_b and not op.transpose_a and m <= FEW_ROWS and k >= MIN_VECTORS * m * lanes and not k % lanes:
         # Turning `b` would take longer than using it, so the vectors run along the sum.
         axes = [Axis(m, 0, k, n * lanes), Axis(n, k, 0, lanes), Axis(lanes, 1, 1, 1), Axis(k // lanes, lanes, lanes, 0)]
         return reshape(fold("add", Contract((Part(tuple(axes)),), (m * n, lanes))(b, a), [1]), (m, n))

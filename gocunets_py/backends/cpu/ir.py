@@ -161,6 +161,7 @@ class Code:
         self._numbers = itertools.count()
         self._block = "entry"
         self.item, self.fresh = Register(self, "i64", 1, "%item"), Register(self, "i1", 1, "%fresh")
+        self._bases, self._operands = (Pointer(Register(self, "ptr", 1, x), "i64") for x in ("%bases", "%operands"))
 
     def source(self) -> str:
         return "\n".join(
@@ -224,14 +225,17 @@ class Code:
         return a == b if a is b or (isinstance(a, int) and isinstance(b, int)) else self.alike(a)[0].equals(b)
 
     def operand(self, number: int, kind: str) -> Pointer:
-        entry = Pointer(Register(self, "ptr", 1, "%operands"), "i64") + 2 * number
-        base = (Pointer(Register(self, "ptr", 1, "%bases"), "ptr") + entry.load()).load()
-        return Pointer((Pointer(base, "i8") + (entry + 1).load()).address, kind)
+        position = (self._operands + 2 * number).load()
+        base = (Pointer(self._bases.address, "ptr") + position).load()
+        return Pointer((Pointer(base, "i8") + self.offset(number)).address, kind)
+
+    def offset(self, number: int) -> Register:
+        """An operand's offset alone, by which stages that share a function pass it a number."""
+        return (self._operands + (2 * number + 1)).load()
 
     def own(self, kind: str) -> Pointer:
         """The thread's own memory, which keeps its contents from one item to the next."""
-        bases = Pointer(Register(self, "ptr", 1, "%bases"), "i64")
-        start, spacing = Pointer(bases.load().cast("inttoptr", "ptr"), "i8"), (bases + 1).load()
+        start, spacing = Pointer(Pointer(self._bases.address, "ptr").load(), "i8"), (self._bases + 1).load()
         return Pointer((start + Register(self, "i64", 1, "%thread") * spacing).address, kind)
 
     def stack(self, kind: str, count: int) -> Pointer:

@@ -17,7 +17,8 @@ from .chunks import ceil_div
 from .machine import Machine
 from .pool import Pool
 
-SCRATCH = -1
+NUMBER, SCRATCH = -2, -1
+PAUSE_CYCLES = 3e8  # between two turns for Python, where the work can be cut
 _FIRST_BUFFER = 3  # among the bases, after the threads' own memory, its spacing, and the scratch
 
 
@@ -25,7 +26,8 @@ class Stage(NamedTuple):
     """`items` independent calls of the function in `work`; or one call of Python, with the operands' addresses."""
 
     work: str | Callable[..., None]
-    operands: Sequence[tuple[int, int]]  # the number of one of the kernel's buffers, or SCRATCH; an offset in bytes
+    # One of the kernel's buffers, or SCRATCH, and an offset in bytes; or NUMBER and a number for the function.
+    operands: Sequence[tuple[int, int]]
     cycles: float  # an estimate, for one core
     items: int = 1
     own_bytes: int = 0  # that each thread needs for itself
@@ -57,7 +59,7 @@ class Native(Opaque):
 def stages_of(task: Task) -> list[Stage]:
     """The stages of a task's kernel, with the program's inputs as their buffers and its arena as their scratch."""
     assert isinstance(task.kernel, Kernel)
-    places = [*task.operands, (SCRATCH, task.scratch)]
+    places = [*task.operands, (NUMBER, 0), (SCRATCH, task.scratch)]
     return [
         stage._replace(operands=[(places[slot][0], places[slot][1] + offset) for slot, offset in stage.operands])
         for stage in task.kernel.stages

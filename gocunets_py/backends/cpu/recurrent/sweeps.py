@@ -1,8 +1,9 @@
-"""One direction of one recurrent layer. An item takes a few samples through all the steps, so threads never meet.
+"""One direction of one recurrent layer. An item takes a few samples through many steps, so threads seldom meet.
 
 Operands and results have a row for each step and sample, and several parts of `hidden` columns side by side.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from ..chunks import ceil_div
 from ..ir import Code, Int, Pointer
 from ..machine import Machine
 from ..scalars import stored_kind
-from ..stages import Kernel, Native, Stage
+from ..stages import NUMBER, PAUSE_CYCLES, SCRATCH, Kernel, Native, Stage
 from ..tiles import Step, Tile, best_tile
 from .cells import CELLS, Registers
 
@@ -107,24 +108,30 @@ def packed(weights: Value, stack: Stack, machine: Machine) -> Value:
 
 
 class _Walk:
-    """What both passes share. A thread's own memory holds one step's product, and `lasting` parts for the next."""
+    """What both passes share. An item's scratch holds one step's product, and `lasting` parts for the next.
+
+    A long walk takes several stages, so that Ctrl-C is heard. Each is told its first step and its number of steps.
+    """
 
     def __init__(self, stack: Stack, dtype: DType, machine: Machine, columns: int, lasting: int) -> None:
         self.code, self.kind = Code(), stored_kind(dtype)
         self._stack, self._lanes = stack, machine.lanes(dtype)
         self._samples, self._height, self._width, self._step_cycles = _blocking(stack, columns, dtype, machine)
         self._pitch = ceil_div(columns, self._lanes) * self._lanes
-        self._own_size, self._itemsize = self._samples * (self._pitch + lasting * stack.hidden), dtype.itemsize
-        self._product = self.code.own(self.kind)
+        held = self._samples * (self._pitch + lasting * stack.hidden)
+        self._held, self._itemsize = ceil_div(held, self._lanes) * self._lanes, dtype.itemsize
+        self._product = self.code.operand(4, self.kind) + self.code.item * self._held
         self.lasting = self._product + self._samples * self._pitch
 
     def steps(self, *, backwards: bool) -> Iterator[tuple[Int, Int, int]]:
         """How many steps came before, the item's first row in this one, and its number of rows."""
         code, steps, batch = self.code, self._stack.steps, self._stack.batch
-        for block, n in code.blocks(self._own_size, self._lanes):
-            (self._product + block * self._lanes).store(code.constant(self.kind, 0, n))
+        start, count = code.offset(5), code.offset(6)
+        for _ in code.when(start.equals(0)):
+            for block in code.loop(0, self._held // self._lanes):
+                (self._product + block * self._lanes).store(code.constant(self.kind, 0, self._lanes))
         for item, samples in code.blocks(batch, self._samples, (code.item, 1)):
-            for turn in code.loop(0, steps):
+            for turn in code.loop(start, count):
                 yield turn, (steps - 1 - turn if backwards else turn) * batch + item * self._samples, samples
 
     def multiply(self, a: Pointer, pitch: int, depth: int, weights: Pointer, samples: int) -> None:
@@ -153,5 +160,8 @@ class _Walk:
     def kernel(self, name: str, depth: int, parts: int) -> Kernel:
         stack, items = self._stack, ceil_div(self._stack.batch, self._samples)
         each = depth * self._step_cycles + self._samples * parts * ceil_div(stack.hidden, self._lanes) * PART_CYCLES
-        slots, own_bytes = [(slot, 0) for slot in range(4)], self._own_size * self._itemsize
-        return Kernel(name, [Stage(self.code.source(), slots, items * stack.steps * each, items, own_bytes)])
+        source, buffers, stages = self.code.source(), [(slot, 0) for slot in (0, 1, 2, 3, SCRATCH)], []
+        for start in range(0, stack.steps, most := math.ceil(PAUSE_CYCLES / (items * each))):
+            count = min(most, stack.steps - start)
+            stages.append(Stage(source, [*buffers, (NUMBER, start), (NUMBER, count)], count * items * each, items))
+        return Kernel(name, stages, items * self._held * self._itemsize)

@@ -36,10 +36,10 @@ class Correlation(Tiling):
             self._by_input, self._by_output = self._by_output, self._by_input
             self.to_weights = [matrix[:, ::-1] for matrix in self.to_weights]
         weight_bytes = self.points * ins * outs * self.itemsize
-        cached, cells = weight_bytes <= CACHED_WEIGHT_BYTES, op.geometry.x[0] * self.result.height * self.result.width
+        cells = op.geometry.x[0] * self.result.height * self.result.width
         # Streaming changes the order of the sums, so the number of threads has no say in it.
-        self._streamed = self.tiles <= FEW_TILES and (not cached or cells <= 4 * outs)
-        self._copied = not self._streamed and (cached or weight_bytes * threads <= COPIED_WEIGHT_BYTES)
+        self._streamed = self.tiles <= FEW_TILES and (weight_bytes > CACHED_WEIGHT_BYTES or cells <= 4 * outs)
+        self._copied = not self._streamed and weight_bytes * threads <= COPIED_WEIGHT_BYTES
 
         if self._streamed:
             wanted, columns = self.tiles, min(outs, self.whole(ceil_div(outs, threads)))
