@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from .cpu_contenders import ONE_CORE, ours
-from .networks import WORKLOADS
+from .networks import CPU_WORKLOADS
 
 RUNS, PATIENCE = 5, 1000
 BATCHES = {"resnet9": 64}
@@ -35,7 +35,7 @@ print(float(trainer.step(np.ones((128, 1, 28, 28), "float32"), np.zeros(128, int
 
 
 def data(name, batch=None):
-    pixels, labels = WORKLOADS[name].data(batch or BATCHES.get(name, WORKLOADS[name].batch))
+    pixels, labels = CPU_WORKLOADS[name].data(batch or BATCHES.get(name, CPU_WORKLOADS[name].batch))
     return pixels / np.float32(255), labels
 
 
@@ -82,8 +82,9 @@ def measure(mode, name, contenders, batch=None):
 
 def step(names):
     print("network          ours ms  PyTorch ms  ratio  ours MiB  PyTorch MiB  ratio  GFLOP/s  peak  speed-up  peak's")
+    scaled = ["ours", "peak"] if ONE_CORE else ["ours", "ours-alone", "peak", "peak-alone"]
     for name in names:
-        results = measure("step", name, ["ours", "peak", *LAYOUTS, *["ours-alone", "peak-alone"] * (not ONE_CORE)])
+        results = measure("step", name, [*scaled, *LAYOUTS])
         mine, peer = results["ours"]["seconds"] * 1e3, min(results[layout]["seconds"] for layout in LAYOUTS) * 1e3
         held, least = results["ours"]["mebibytes"], min(results[layout]["mebibytes"] for layout in LAYOUTS)
         rate = {who: r.get("flops", 0) / r["seconds"] / 1e9 for who, r in results.items()}
@@ -142,7 +143,7 @@ def main():
     modes = {mode.__name__: mode for mode in (step, predict, start, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
-    parser.add_argument("networks", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("networks", nargs="*", default=list(CPU_WORKLOADS), help=", ".join(CPU_WORKLOADS))
     arguments = parser.parse_args()
     modes[arguments.mode](arguments.networks)
 

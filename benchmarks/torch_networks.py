@@ -68,6 +68,20 @@ def mobile():
     return layers + head(120, 7)
 
 
+def strided():
+    layers = [x for ins, c in [(3, 32), (64, 64), (128, 128)] for x in unit(ins, c, 3, 2) + unit(c, 2 * c, 1)]
+    return layers + head(256, 10)
+
+
+def dense():
+    return [nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)]
+
+
+def lstm():
+    steps_first = Joined(lambda x: x.permute(2, 0, 1), nn.Identity())
+    return [steps_first, Joined(lambda results: results[0][-1], nn.LSTM(128, 128, 2)), nn.Linear(128, 10)]
+
+
 def unet():
     def twice(ins, outs):
         return unit(ins, outs) + unit(outs, outs)
@@ -80,7 +94,7 @@ def unet():
 
 
 def build(name):
-    makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet)
+    makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet, strided, dense, lstm)
     return nn.Sequential(*{make.__name__: make for make in makers}[name.replace("-", "_")]())
 
 
