@@ -137,6 +137,15 @@ def test_matrix_products(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_product_of_several_blocks_along_every_axis(monkeypatch, shape, turned):
+    a, b = (np.random.default_rng(size).normal(size=size).astype("float32") for size in [(3083, 523), (523, 461)])
+    operands = (a.T, b) if turned else (a, b.T)
+    got, _ = run(strict_handler(monkeypatch, shape), Matmul(turned, not turned, a.dtype), *operands)
+    assert_close(got, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 37, 128), (3, 5, 6416), (2, 1, 272)])
 def test_a_few_rows_times_a_transposed_matrix(monkeypatch, shape, m, n, k):
     a, b = (np.random.default_rng(rows).normal(size=(rows, k)).astype("float32") for rows in (m, n))

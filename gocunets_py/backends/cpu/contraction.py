@@ -22,6 +22,9 @@ from .tiles import Panel, Step, Tile, best_tile
 
 PANEL_BYTES = 20 << 10  # of `b`, which stays in the first cache while the rows go by
 BLOCK_BYTES = 192 << 10  # of `a` and `c`, which stay in the second while the panels go by
+# With 64-byte vectors, those would cut a sum every 80 steps, and copy a panel anew for few rows. Such processors have
+# a larger second cache, which holds at least this many rows of `a`, each this deep.
+ROOMY_ROWS, ROOMY_DEPTH_BYTES = 256, 1 << 10
 CACHED_BYTES_PER_CYCLE = 32
 MIN_USES_OF_COPY = 7
 LONG_STRIDE = 256
@@ -113,7 +116,7 @@ class _Plan:
         self._height, self._width, step_cycles = best_tile(rows, columns, self._lanes, machine.processor.registers)
         strips, panels = [*outer_strips, ceil_div(rows, self._height)], [*outer_panels, ceil_div(columns, self._width)]
         depth = [axis.extent for axis in self._depth]
-        self.depths = Chunks(depth, PANEL_BYTES // (self._width * dtype.itemsize))
+        self.depths = Chunks(depth, self._panel_depth_bytes(math.prod(depth) * dtype.itemsize) // dtype.itemsize)
         self._splits = Chunks([self.depths.count], ceil_div(self.depths.count, splits))
 
         steps = math.prod(outer_strips + outer_panels) * (math.prod(depth) + 4 * self.depths.count)
@@ -121,6 +124,7 @@ class _Plan:
         self.cycles = max(steps * step_cycles, reading) + self._size * dtype.itemsize / BYTES_PER_CYCLE
         wanted = ceil_div(machine.shares, splits) if machine.is_worth_sharing(self.cycles) else 1
         room = BLOCK_BYTES // ((self.depths.size + min(columns, 4 * self._width)) * dtype.itemsize * self._height)
+        room = max(room, ceil_div(ROOMY_ROWS, self._height) if machine.processor.is_roomy else 1)
         # Panels are dealt out before strips, since each chunk of strips copies its panels anew.
         self._strips = Chunks(strips, min(room, ceil_div(math.prod(strips), ceil_div(wanted, math.prod(panels)))))
         self._panels = Chunks(panels, ceil_div(math.prod(panels), ceil_div(wanted, self._strips.count)))
@@ -134,6 +138,12 @@ class _Plan:
         # A sum that strides far through `a`, as a weight gradient's does, would use few of the cache's sets.
         plain = not outer_strips and not any(axis.a for axis in self._panel_axes) and self._strip_axes[-1].a == 1
         self._packs_a = plain and self._depth[-1].a >= LONG_STRIDE and self._panels.size >= MIN_USES_OF_COPY
+
+    def _panel_depth_bytes(self, whole: int) -> int:
+        deep = ROOMY_DEPTH_BYTES if self._machine.processor.is_roomy else 0
+        if self._size <= MAX_SPLIT_RESULT:  # threads may share this sum, and need enough chunks of it
+            deep = min(deep, whole // (4 * self._machine.shares))
+        return max(deep, PANEL_BYTES // self._width)
 
     def _sort_axes(self, given: Sequence[Axis]) -> None:
         self._empty = any(axis.extent == 0 for axis in given)

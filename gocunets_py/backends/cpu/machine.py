@@ -25,6 +25,11 @@ class Processor:
     vector_bytes: int
     registers: int
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether a core has about 1 MiB of second cache, as nearly all with 64-byte vectors do."""
+        return self.vector_bytes >= 64
+
     @classmethod
     def of(cls, triple: str, name: str, features: str) -> "Processor":
         present = features.split(",")
