@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from gocunets_py import ops
 from gocunets_py.backends.cpu import backend, jit, machine, pool
 from gocunets_py.backends.cpu.ir import Code
 from gocunets_py.backends.cpu.machine import Processor
+from gocunets_py.backends.cpu.sharing import Sharing
 from gocunets_py.backends.cpu.stages import Runner, Stage, stages_of, workspace_bytes
 from gocunets_py.backends.handler import Handler
 from gocunets_py.errors import BackendError, ConfigError
@@ -72,6 +74,30 @@ def test_a_threads_own_memory_lasts_from_its_first_item_of_a_stage_to_its_last(t
         numbers += stages
         runner.run([numbers.ctypes.data, reports.ctypes.data], workspace.pointer)
         assert (reports == numbers[:, None]).all()
+
+
+def test_a_short_program_follows_whichever_of_one_thread_and_all_is_quicker():
+    sharing = Sharing()
+    for quicker in (False, True, False):
+        ways = []
+        for run in range(1500):
+            ways.append(sharing.shared)
+            sharing.record((1 if sharing.shared == quicker else 2) + 100 * (run % 3 == 0))  # every third is disturbed
+        assert ways[500:].count(quicker) >= 980
+
+
+def test_a_short_program_gives_the_same_bits_on_one_thread_and_on_all(monkeypatch):
+    h, results = Handler("cpu", threads=3), {True: set(), False: set()}
+    net = gn.models.fashion_cnn((1, 28, 28), 10, handler=h)
+    x = np.random.default_rng(0).random((1, 1, 28, 28), "float32")
+    net.predict(x)
+    ways, run = [], h._backend._pool.run
+    monkeypatch.setattr(h._backend._pool, "run", lambda *call: ways.append(call[-1]) or run(*call))
+    for _ in range(30):
+        y = net.predict(x)
+        results[ways[-1]].add(y.tobytes())
+    assert len(results[True]) == 1
+    assert results[True] == results[False]
 
 
 def test_a_mistyped_number_of_threads_is_refused():
@@ -265,7 +291,7 @@ def test_a_training_step_compiles_for(monkeypatch, processor, instruction):
     llvm.initialize_all_asmprinters()
     h = Handler("cpu", deterministic=True)
     monkeypatch.setattr(h._backend, "_machine", machine.Machine(processor, 2, 8))
-    monkeypatch.setattr(backend, "Runner", lambda *_: None)
+    monkeypatch.setattr(backend, "Runner", lambda *_: SimpleNamespace(is_shared=False))
     case = Case(h, 0, "channels_last")
     x, first, second = (case.normal(shape, "float32") for shape in [(8, 3, 24, 24), (20, 3, 3, 3), (32, 20, 3, 3)])
     scale, shift = (case.normal((1, 20, 1, 1), "float32") for _ in range(2))

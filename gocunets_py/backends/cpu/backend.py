@@ -20,6 +20,7 @@ from .direct import padded_early
 from .machine import Machine
 from .pool import Pool
 from .recurrent import lower_recurrences
+from .sharing import SHORT_CYCLES, Sharing
 from .stages import PAUSE_CYCLES, Runner, Stage, own_spacing, stages_of, workspace_bytes
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
@@ -87,13 +88,20 @@ class CpuExecutable:
                 cycles += stage.cycles
         self.workspace_bytes = workspace_bytes(stages, planned.arena_bytes, machine)
         self._runner, self._runs = Runner(stages, machine, pool, pauses), 0
+        short = sum(stage.cycles for stage in stages) < SHORT_CYCLES
+        self._sharing = Sharing() if short and machine.threads > 1 and self._runner.is_shared else None
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:
         self._runs += 1
         if self._machine.quick and self._runs == HOT_RUNS:
             # The same source gives the same bits, sooner.
             self._runner = Runner(self._runner.stages, replace(self._machine, quick=False), self._pool)
-        self._runner.run(pointers, workspace)
+        if self._sharing:
+            start = time.perf_counter()
+            self._runner.run(pointers, workspace, self._sharing.shared)
+            self._sharing.record(time.perf_counter() - start)
+        else:
+            self._runner.run(pointers, workspace)
 
     def profile(self, pointers: Sequence[int], workspace: int, repeats: int = 5) -> list[float]:
         """Runs the program `repeats` times, task by task, and gives each task's least seconds."""

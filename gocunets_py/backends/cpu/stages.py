@@ -93,8 +93,8 @@ class Runner:
             if number in self._libraries:
                 self._table[number] = self._libraries[number]["run"], address, stage.items
             address += 16 * len(stage.operands)
-        self._shared = any(stage.items > 1 and machine.is_worth_sharing(stage.cycles) for stage in stages)
-        if self._shared:
+        self.is_shared = any(stage.items > 1 and machine.is_worth_sharing(stage.cycles) for stage in stages)
+        if self.is_shared:
             pool.start()
 
         in_python = [number for number in range(len(stages)) if number not in self._libraries]
@@ -102,13 +102,13 @@ class Runner:
         self._runs = [(stages[a], self._table[a:].ctypes.data, b - a) for a, b in itertools.pairwise(cuts)]
         self._bases = (ctypes.c_int64 * 0)()
 
-    def run(self, pointers: Sequence[int], workspace: int) -> None:
+    def run(self, pointers: Sequence[int], workspace: int, shared: bool = True) -> None:
         if len(self._bases) != _FIRST_BUFFER + len(pointers):
             self._bases = (ctypes.c_int64 * (_FIRST_BUFFER + len(pointers)))()
         bases = self._bases
         bases[:] = [workspace, self._spacing, workspace + self._scratch_start, *pointers]
         for first, table, count in self._runs:
             if isinstance(first.work, str):
-                self._pool.run(table, count, bases, self._shared)
+                self._pool.run(table, count, bases, shared and self.is_shared)
             else:
                 first.work(*(bases[_FIRST_BUFFER + slot] + offset for slot, offset in first.operands))
