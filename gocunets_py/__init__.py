@@ -12,6 +12,11 @@ The public names are those in `__all__`, here and in the modules that it names. 
     net = gn.Network.chain((3, 8, 8), [L.Conv(4, 3), L.ReLU(), L.Flatten(), L.Dense(10)], handler=h)
 """
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError("gocunets_py needs Linux or macOS. On Windows, run it under WSL 2: start with `wsl --install`.")
+
 from . import augment, data, layers, losses, models, onnx, ops, optimizers, schedules, testing
 from .backends.handler import Handler
 from .data.preprocess import Preprocess

@@ -11,6 +11,7 @@ from gocunets_py.backends.cpu import machine
 from gocunets_py.backends.cudnn import libraries
 from gocunets_py.backends.handler import BACKENDS, Handler, has_amd_gpu
 from gocunets_py.errors import BackendError
+from tests.cards import CARDS, stand_in_for
 from tests.cpu_support import shaped_like
 from tests.emulator import EmulatedBackend, compiler
 
@@ -20,6 +21,7 @@ collect_ignore = ["miopen"]  # `make test-amd` installs what those need, and nam
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="test only this backend, which must work; may be repeated")
+    parser.addoption("--card", choices=list(CARDS), help="let the NVIDIA GPU stand in for this one")
     parser.addoption("--avx2", action="store_true", help="on a host with AVX-512, compile for AVX2")
 
 
@@ -28,6 +30,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # tests send it, and a shell's background job ignores it
     # Tests neither read nor fill the user's own cache. This one is kept, because compiling dominates their time.
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "kernels")
+    if config.getoption("card"):
+        stand_in_for(config.getoption("card"))
     if config.getoption("avx2"):
         processor = shaped_like("avx2")
         machine.host = lambda: processor

@@ -201,7 +201,7 @@ def test_four_families_are_listed_fastest_first(direction):
 
 def test_a_pin_that_cannot_serve_lists_those_that_can():
     g = square(2, 3, 4, 8, 3, stride=2)
-    with pytest.raises(ConfigError, match=r"'winograd' cannot serve.*direct \(direct\), gemm \(gemm\), fft \(fft\)"):
+    with pytest.raises(ConfigError, match=r"'winograd' cannot serve.*direct \(direct\), gemm \(gemm\), .*fft \(fft\)"):
         run(Handler("cpu"), Conv("forward", g, ("winograd", None, None)), *operands(g)["forward"])
 
 

@@ -15,7 +15,21 @@ from tests import public
 
 ROOT = Path(__file__).parent.parent
 NAMES = dict(public.names())
-ORDER = ["errors", "checks", "extras", "files", "tensor", "ops", "planner", "backends", "layers", "data", "network"]
+ORDER = [
+    "errors",
+    "checks",
+    "extras",
+    "files",
+    "lru",
+    "quota",
+    "tensor",
+    "ops",
+    "planner",
+    "backends",
+    "layers",
+    "data",
+    "network",
+]
 ORDER += ["trainers", "augment", "losses", "optimizers", "schedules", "models", "onnx", "testing", "cli"]
 ORDER += ["__init__", "__main__"]
 

@@ -126,7 +126,7 @@ def test_against_cudnns_own_reduction_on_finite_values(handler, op):
             source, target = (described("Tensor", "Tensor4d", 0, 0, *each.shape) for each in (x, theirs))
             call(
                 "ReduceTensor",
-                *(c_void_p(int(handler._backend.dnn_handles[0].pointer)), how),
+                *(c_void_p(handler._backend._dnn_handles[0].address), how),
                 *(c_void_p(indices.pointer), c_size_t(4096), c_void_p(scratch.pointer), c_size_t(1 << 20)),
                 *(byref(c_float(1)), source, c_void_p(x.pointer), byref(c_float(0)), target, c_void_p(theirs.pointer)),
             )

@@ -62,7 +62,7 @@ def test_they_step_aside_where_they_cannot_serve():
 
 class EmulatedTiles(EmulatedBackend):
     def prepare(self, schedule):
-        fuse_epilogues(self, schedule, lambda node: applicable_tilings(node, self.processors, ROOM))
+        fuse_epilogues(self, schedule, lambda node: applicable_tilings(node, self.processors, ROOM), ROOM)
 
 
 def residual_pass(h, channels, size):

@@ -1,16 +1,17 @@
 """Memory for the backends that compute on the host."""
 
 import ctypes
-import os
 
 import numpy as np
 
 from ..errors import OutOfMemoryError
+from ..planner.backend import Library
+from ..quota import available_memory
 from ..tensor.device import Memory
 from ..tensor.dlpack import CPU
 
 CACHE_LINE = 64
-SMALL_BLOCK = 1 << 20  # not worth asking the system about
+UNCHECKED_BYTES = 32 << 20  # allocated between two looks at the room that is left, since a look takes 0.1 ms
 
 
 def bytes_at(pointer: int, nbytes: int) -> np.ndarray:
@@ -26,11 +27,10 @@ class _Exposed:
 
 def require_room(nbytes: int) -> None:
     """The system would promise the memory, then kill the process for using it."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if nbytes > total:
+    if nbytes > (room := available_memory()):
         raise OutOfMemoryError(
-            f"This needs {nbytes / 2**20:,.1f} MiB, but the machine has {total / 2**20:,.0f} MiB of memory. "
-            "Use a smaller batch, network or data set."
+            f"This needs {nbytes / 2**20:,.1f} MiB, but the machine, or the limit set for this process, leaves "
+            f"{room / 2**20:,.0f} MiB of memory. Use a smaller batch, network or data set."
         )
 
 
@@ -40,19 +40,25 @@ class HostMemory:
     dlpack_device = (CPU, 0)
     stream: int | None = None
     failures: tuple[type[Exception], ...] = ()
+    _unchecked = 0
+
+    def libraries(self) -> list[Library]:
+        return [Library("NumPy", np.__version__, np.__path__[0])]
 
     def activate(self) -> None:
         pass
 
     def allocate(self, nbytes: int) -> Memory:
-        if nbytes > SMALL_BLOCK:
-            require_room(nbytes)
+        self._unchecked += nbytes
+        if self._unchecked > UNCHECKED_BYTES:
+            self._unchecked = 0
+            require_room(nbytes + UNCHECKED_BYTES)
         block = np.empty(nbytes + CACHE_LINE, np.uint8)
         address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # quicker than `block.ctypes.data`
         return Memory(-(-address // CACHE_LINE) * CACHE_LINE, block)
 
     def free_bytes(self) -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return available_memory()
 
     def pinned(self, nbytes: int) -> np.ndarray:
         return np.empty(nbytes, np.uint8)

@@ -6,12 +6,13 @@ It works on memory of its own, so tuning never touches a user's state.
 import math
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from ..ops.graph import Value
-from ..planner.backend import Backend
 from ..planner.bind import Kernel
+from ..tensor.device import Memory
 from ..tensor.dtypes import wide
 
 # Of each element plus a typical one. Rounding stays well under these; a wrong plan is off by about 1.
@@ -23,8 +24,20 @@ ALL_ONES = 0xFF  # NaN in every float type
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
+class Device(Protocol):
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    def fill(self, pointer: int, nbytes: int, byte: int) -> None: ...
+
+    def upload(self, pointer: int, data: np.ndarray) -> None: ...
+
+    def download(self, pointer: int, nbytes: int) -> np.ndarray: ...
+
+    def synchronize(self) -> None: ...
+
+
 class Trial:
-    def __init__(self, backend: Backend, node: Value, trusted: Kernel, precision: str, capture: Capture) -> None:
+    def __init__(self, backend: Device, node: Value, trusted: Kernel | None, precision: str, capture: Capture) -> None:
         self._backend, self._node, self._capture = backend, node, capture
         self._tolerance = TOLERANCES[precision]
         self._memory = [backend.allocate(x.nbytes) for x in (*node.inputs, node)]
@@ -34,6 +47,8 @@ class Trial:
             pattern = (random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
             for start in range(0, x.nbytes, pattern.nbytes):
                 backend.upload(pointer + start, pattern.view(np.uint8)[: x.nbytes - start])
+        if trusted is None:  # then it can only time
+            return
         self._expected = self._output(trusted)
         sample = self._expected[:: 1 + node.size // PATTERN].astype(np.float64)
         self._typical = math.sqrt(np.mean(sample * sample))

@@ -59,7 +59,7 @@ class _Convolution(Layer):
         chosen = [node, *node.op.gradient(node, placeholder(node.shape, node.dtype))][number]
         assert chosen is not None
         with as_handler(h)._turn() as backend:
-            return sorted(backend.algorithms(chosen), key=lambda algorithm: algorithm.seconds)
+            return backend.algorithms(chosen)
 
     def pin(self, direction: str, name: str | None) -> None:
         """Makes one pass use an algorithm, given by its name or family, or raise. None unpins. It is not saved."""

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError, ShapeError
+from ..lru import LruCache
 from ..ops.graph import Value, placeholder
-from ..planner.trace import Plans, Workspace
+from ..planner.trace import Workspace
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import DType, as_dtype
 from ..tensor.layout import Shape, as_shape, check_limits
@@ -92,7 +93,7 @@ class Layer:
         self._parameters: dict[str, Parameter] = {}
         self.config, self.name = config, name
         self._handler: Handler | None = None
-        self._passes, self._space = Plans[Any](), Workspace()
+        self._passes, self._space = LruCache[Any](), Workspace()
         self._recording: Recording | None = None
 
     # ---- Attributes

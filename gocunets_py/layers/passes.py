@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError
+from ..lru import LruCache
 from ..ops.convolution import Conv
 from ..ops.graph import Input, Value, ancestors, placeholder
 from ..ops.matrix import Matmul
@@ -13,7 +14,7 @@ from ..ops.reduction import Reduce
 from ..planner.differentiate import gradients
 from ..planner.lower import is_product
 from ..planner.rewrite import rewrite
-from ..planner.trace import Plan, Plans, Trace, Workspace
+from ..planner.trace import Plan, Trace, Workspace
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Layout
@@ -117,7 +118,7 @@ class Pass:
         self._derivatives, self._seeds = rewrite(derivatives, given=saved), seeds
         self._trace, self._parameters = trace, list(tracer.parameters)
         self._own = list(trace.reads)  # parameters, states and what is saved
-        self._forward_plans, self._backward_plans = Plans[Plan](), Plans[Plan]()
+        self._forward_plans, self._backward_plans = LruCache[Plan](), LruCache[Plan]()
 
     def _forms(self, values: Sequence[Value]) -> list[Form]:
         return [Form.dense(x.shape, x.dtype, self._layout) for x in values]

@@ -17,8 +17,9 @@ from ..layers.layer import Layer
 from ..layers.node import Call, Input, Node, as_nodes
 from ..layers.parameter import Parameter
 from ..layers.passes import Pass, Recording, Volumes, as_volumes, latest
+from ..lru import LruCache
 from ..ops.graph import Value
-from ..planner.trace import Plans, Workspace
+from ..planner.trace import Workspace
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
 from . import model_file, predicting
@@ -69,7 +70,7 @@ class Network:
 
     def _start_on(self, h: Handler) -> None:
         self._handler = h
-        self._space, self._predictors, self._passes = Workspace(), Plans[Any](), Plans[Pass](most=4)
+        self._space, self._predictors, self._passes = Workspace(), LruCache[Any](), LruCache[Pass](most=4)
         self._recording: Recording | None = None
 
     @classmethod

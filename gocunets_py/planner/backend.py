@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +33,12 @@ class Options:
     threads: int | None = None
 
 
+class Library(NamedTuple):
+    name: str
+    version: str
+    path: str
+
+
 class Executable(Protocol):
     workspace_bytes: int
 
@@ -51,6 +57,9 @@ class Backend(Protocol):
     dlpack_device: tuple[int, int]  # DLPack's device type, and the device's number
     stream: int | None  # the main stream's address; None on the host
     failures: tuple[type[Exception], ...]  # what its libraries raise, for the Handler to turn into BackendError
+
+    def libraries(self) -> list[Library]:
+        """Those that it computes with."""
 
     def activate(self) -> None:
         """Makes this the calling thread's device. Called at the start of every turn."""
@@ -71,7 +80,7 @@ class Backend(Protocol):
     def compile(self, program: Program) -> Executable: ...
 
     def algorithms(self, node: Value) -> list[Algorithm]:
-        """Times every right way to run a convolution pass that the options allow, whatever its pin."""
+        """Times every right way to run a convolution pass that the options allow, whatever its pin. Fastest first."""
 
     def order_streams(self, first: int, then: int) -> None:
         """Makes the stream at the address `then` wait for all that `first` has been given. Either may be foreign."""

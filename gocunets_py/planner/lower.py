@@ -13,6 +13,7 @@ from ..ops.recurrent import Recurrence, RecurrenceGradient
 from ..ops.reduction import fold
 from ..ops.reshaping import reshape
 from ..ops.windows import reach, windows
+from ..tensor.dtypes import FLOAT32
 from .rewrite import Rule
 
 
@@ -111,3 +112,11 @@ def widen_rank(node: Value, then: Rule = lambda _: None) -> Value:
     wider = replace(node.op, geometry=flat)(*(reshape(x, raised(x.shape)) for x in node.inputs))
     lowered = then(wider)
     return reshape(wider if lowered is None else lowered, node.shape)
+
+
+def in_float32(node: Value, then: Rule = lambda _: None) -> Value:
+    """A product of 16-bit operands, widened: it sums in float32 and rounds once either way."""
+    op = replace(node.op, dtype=FLOAT32) if isinstance(node.op, Matmul) else node.op
+    wider = op(*map(widen, node.inputs))
+    lowered = then(wider)
+    return cast(wider if lowered is None else lowered, node.dtype)

@@ -1,8 +1,7 @@
 """Step 1: tie symbolic values to volumes, and compile what is written into a plan."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
 
 from ..ops.elementwise import cast, widen
 from ..ops.graph import Input, Value, ancestors
@@ -13,34 +12,6 @@ from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume
 from .backend import Executable, Program, Runner
 from .rewrite import rewrite
-
-T = TypeVar("T")
-
-
-class Plans(Generic[T]):
-    """The most recently used of what is made for each key, so that ever new shapes cannot fill the memory."""
-
-    def __init__(self, most: int = 16) -> None:
-        self._items: dict[Hashable, T] = {}
-        self._most = most
-        self._latest: tuple[Hashable, T] | None = None
-
-    def latest(self, key: Hashable) -> T | None:
-        """What was last asked for, if that was by `key`."""
-        return self._latest[1] if self._latest is not None and self._latest[0] == key else None
-
-    def get(self, key: Hashable, make: Callable[..., T], *arguments: object) -> T:
-        """What was made for `key`, or else `make(*arguments)`."""
-        latest = self._latest
-        if latest is not None and latest[0] == key:  # comparing the same objects is much quicker than hashing them
-            return latest[1]
-        item = self._items.pop(key, None)
-        if item is None:
-            item = make(*arguments)
-            if len(self._items) >= self._most:
-                del self._items[next(iter(self._items))]
-        self._items[key], self._latest = item, (key, item)
-        return item
 
 
 class Workspace:

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ..backends.cpu.backend import CpuBackend
-from ..backends.cpu.machine import usable_cores
 from ..backends.gpu.backend import GpuBackend
 from ..backends.handler import Handler
 from ..errors import BackendError, ConfigError, DataError
@@ -17,6 +16,7 @@ from ..network.graph import as_list
 from ..network.network import Network
 from ..network.state import named_volumes
 from ..planner.trace import Workspace
+from ..quota import usable_cores
 from ..tensor.volume import Volume
 from .checkpoint import difference
 from .ranks import LEAST_SHARE, Ranks

@@ -7,10 +7,11 @@ import numpy as np
 
 from ..backends.handler import Handler
 from ..data.storage import pieces
+from ..lru import LruCache
 from ..ops.elementwise import cast, positions
 from ..ops.graph import Value
 from ..ops.movement import gather
-from ..planner.trace import Plan, Plans, Trace
+from ..planner.trace import Plan, Trace
 from ..tensor.device import Memory
 from ..tensor.dtypes import INT32, as_dtype
 from ..tensor.layout import check_limits
@@ -86,7 +87,7 @@ class Staged:
     """One batch, always at the same addresses, since a GPU's graph holds on to those."""
 
     def __init__(self, h: Handler, batch: Sequence[np.ndarray | Volume]) -> None:
-        self._h, self._copies = h, Plans[Plan]()
+        self._h, self._copies = h, LruCache[Plan]()
         self.volumes = [
             Volume.zeros(h, x.shape, dtype=x.dtype, layout=getattr(x, "layout", "channels_first")) for x in batch
         ]

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError
 from ..layers.parameter import Parameter
-from ..planner.trace import Plan, Plans, Trace
+from ..lru import LruCache
+from ..planner.trace import Plan, Trace
 from .counters import Counters, Watch
 from .update import COUNTERS, Memory, check_steps_known, write_update
 
@@ -19,7 +20,7 @@ class OwnLoop:
 
     def __init__(self) -> None:
         self._h: Handler | None = None
-        self._plans, self._watch = Plans[Plan](), Watch()
+        self._plans, self._watch = LruCache[Plan](), Watch()
 
     def step(self, optimizer: "Optimizer", given: Any) -> None:
         items = given.values() if isinstance(given, Mapping) else given

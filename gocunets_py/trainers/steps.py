@@ -9,11 +9,12 @@ import numpy as np
 from ..errors import ConfigError
 from ..layers.context import Tracer
 from ..layers.parameter import Parameter
+from ..lru import LruCache
 from ..ops.elementwise import cast, copy, maximum, minimum, positions, where, widen
 from ..ops.graph import Value
 from ..ops.markers import keep
 from ..planner.differentiate import gradients
-from ..planner.trace import Plan, Plans, Trace
+from ..planner.trace import Plan, Trace
 from ..tensor.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from ..tensor.volume import Volume
 from . import update
@@ -41,7 +42,7 @@ class Steps:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._h = recipe, (h := recipe.net.handler)
-        self._plans, self._watch, self._slot = Plans[Plan](), Watch(), 0
+        self._plans, self._watch, self._slot = LruCache[Plan](), Watch(), 0
         self._waiting: weakref.WeakValueDictionary[int, LossValue] = weakref.WeakValueDictionary()
         self.memory, self.inspector = update.Memory(h), Inspector(h, recipe.metrics.classifies)
         names = (*update.COUNTERS, "skipped", "loss_scale", "steps_at_scale", "accumulated", "slot")
@@ -125,7 +126,7 @@ class Steps:
 
     def drop_plans(self) -> None:
         """And with them the optimizer's memory, to which they are bound."""
-        self._plans, self.memory = Plans[Plan](), update.Memory(self._h)
+        self._plans, self.memory = LruCache[Plan](), update.Memory(self._h)
 
     def _compile(self, feed: Feed, size: int | Share, training: bool, updates: bool, inspect: bool) -> Plan:
         recipe, trace = self._recipe, Trace(self._h, self._h._backend.layout)

@@ -10,9 +10,9 @@ from ..checks import whole_number
 from ..data.dataset import Dataset
 from ..errors import ConfigError, ShapeError
 from ..layers.passes import as_volumes
+from ..lru import LruCache
 from ..network.inputs import as_samples, check_batches, each_input
 from ..network.network import Network
-from ..planner.trace import Plans
 from ..tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..tensor.volume import Volume
 from .augment import Augmentation, as_augmentations
@@ -106,7 +106,7 @@ class Trainer:
             with ranks.together():
                 take_seat(ranks, net, self._recipe.batch_size)
         self._h, self._has_stepped = net.handler, False
-        self._steps, self._staged, self._checked = Steps(self._recipe), Plans[Staged](most=4), CheckedVolumes()
+        self._steps, self._staged, self._checked = Steps(self._recipe), LruCache[Staged](most=4), CheckedVolumes()
         self._run: Run | None = None
         self._batches_since_update = 0
 

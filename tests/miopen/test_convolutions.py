@@ -140,7 +140,7 @@ def test_an_algorithm_that_writes_nothing_is_never_chosen(monkeypatch):
     with gn.Handler("miopen") as h:
         assert names(h, *PLAIN) == {"miopen_gemm", "loops"}
         broken.add(api.ConvFwdAlgorithm.miopenConvolutionFwdAlgoGEMM)
-        with pytest.warns(RuntimeWarning, match="No algorithm of MIOpen's gives the right forward pass"):
+        with pytest.warns(RuntimeWarning, match="No algorithm that the handler allows gives the right forward pass"):
             assert_matches(h, *PLAIN)
 
 

@@ -1,22 +1,22 @@
-"""Chooses each product's kernel."""
+"""The kernels that the CPU offers for a product."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ...ops.convolution import Conv
 from ...ops.elementwise import widen
 from ...ops.graph import Op, Value, placeholder
 from ...ops.matrix import Matmul
-from ...planner.algorithms import Algorithm, Family, pinned
+from ...planner.algorithms import Family
 from ...planner.backend import Backend, Options
+from ...planner.bind import Kernel as AnyKernel
 from ...planner.lower import as_loops
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
-from ..cache import DiskCache
 from ..trial import Trial
+from ..tuning import Candidate, Offers, Tuner
 from . import direct
 from .compiler import composed
 from .fourier import fft
@@ -29,7 +29,6 @@ from .winograd import winograd
 ESTIMATED_PRODUCTS = 1 << 20
 TIMED_PRODUCTS = 1 << 23
 SHORTLIST = 1.4  # an algorithm whose estimate is this far behind the best is not timed
-UPSET = 1.1  # and it must win by this much, since times are noisy
 MIN_DEFAULT_WORKSPACE = 1 << 30
 
 Recipe = Callable[[Conv, Value, Value, Machine], Value | None]  # None where it does not apply
@@ -42,13 +41,6 @@ RECIPES: dict[str, tuple[Family, Recipe]] = {
     "fft": ("fft", fft),
     "loops": ("other", lambda op, a, b, machine: as_loops(op(a, b))),
 }
-
-
-class Candidate(NamedTuple):
-    name: str
-    family: Family
-    kernel: Kernel
-    workspace_bytes: int
 
 
 @functools.lru_cache(512)
@@ -64,65 +56,66 @@ def kernel(name: str, node: Value, machine: Machine) -> Kernel | None:
     return _kernel(name, node.op, tuple(x.shape for x in node.inputs), node.inputs[0].dtype, machine)
 
 
-class Chooser:
-    def __init__(self, backend: Backend, options: Options, pool: Pool) -> None:
-        self._backend, self._options, self._pool = backend, options, pool
+class CpuOffers(Offers):
+    margin = 1.1  # since times are noisy
 
-    def choose(self, node: Value, machine: Machine) -> Kernel | None:
-        op, options = node.op, self._options
-        if not isinstance(op, Conv):
-            return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
-        size = node.op.multiply_adds(node)
-        if size < ESTIMATED_PRODUCTS and op.pin is None:
-            return next(self._candidates(node, machine, ["loops"] if machine.quick else ["direct", "loops"])).kernel
-        names = [name for name, (family, _) in RECIPES.items() if op.pin in (None, name, family)]
-        if size < ESTIMATED_PRODUCTS or options.deterministic:
-            return self._search(node, machine, names).kernel
-        # Remembering spares planning the others, as well as the trial.
-        disk = DiskCache(machine, options.workspace_limit)
-        key = repr((op.direction, op.geometry, op.pin, node.dtype.name))
-        saved = disk.get(key)
-        best = next(self._candidates(node, machine, [name for name in names if name.encode() == saved]), None)
-        if best is None:
-            best = self._search(node, machine, names)
-            disk.put(key, best.name.encode())
-        return best.kernel
+    def __init__(self, node: Value, backend: Backend, options: Options, machine: Machine, pool: Pool) -> None:
+        super().__init__(node)
+        self._backend, self._options, self._machine, self._pool = backend, options, machine, pool
 
-    def _search(self, node: Value, machine: Machine, names: list[str]) -> Candidate:
-        assert isinstance(node.op, Conv)
-        allowed = list(self._candidates(node, machine, names)) or pinned(node.op, list(self._candidates(node, machine)))
-        if self._options.deterministic:
-            # Estimates change with the number of threads, and the choice must not.
-            typical = replace(machine, threads=2)
-            return min(allowed, key=lambda c: (kernel(c.name, node, typical) or c.kernel).cycles)
-        best, *others = sorted(allowed, key=lambda candidate: candidate.kernel.cycles)
-        rivals = [other for other in others if other.kernel.cycles < SHORTLIST * best.kernel.cycles]
-        if node.op.multiply_adds(node) < TIMED_PRODUCTS or not rivals:
-            return best
-        timed = self._timed(node, machine, [best, *rivals])
-        return min(timed, key=lambda pair: pair[0] * (1 if pair[1] is best else UPSET))[1]
-
-    def algorithms(self, node: Value, machine: Machine) -> list[Algorithm]:
-        timed = self._timed(node, machine, list(self._candidates(node, machine)))
-        return [Algorithm(c.name, c.family, seconds, c.workspace_bytes, True) for seconds, c in timed]
-
-    def _candidates(self, node: Value, machine: Machine, names: list[str] | None = None) -> Iterator[Candidate]:
-        limit = self._options.workspace_limit
+    def named(self, names: Iterable[str]) -> Iterator[Candidate]:
+        node, limit = self.node, self._options.workspace_limit
         if limit is None:
             limit = max(MIN_DEFAULT_WORKSPACE, 4 * sum(x.nbytes for x in (*node.inputs, node)))
-        for name in RECIPES if names is None else names:
-            made = kernel(name, node, machine)
-            if made and (nbytes := workspace_bytes(made.stages, made.scratch_bytes, machine)) <= limit:
-                yield Candidate(name, RECIPES[name][0], made, nbytes)
+        for name in names:
+            made = kernel(name, node, self._machine)
+            if made and (nbytes := workspace_bytes(made.stages, made.scratch_bytes, self._machine)) <= limit:
+                yield Candidate(made, nbytes, RECIPES[name][0], trusted=True)
 
-    def _timed(self, node: Value, machine: Machine, candidates: list[Candidate]) -> list[tuple[float, Candidate]]:
-        """Fastest first."""
-        kernels = [
-            replace(c.kernel, scratch_bytes=c.workspace_bytes, runner=Runner(c.kernel.stages, machine, self._pool))
-            for c in candidates
-        ]
-        trial = Trial(self._backend, node, kernels[0], node.dtype.name, lambda work: work)
-        times: list[float] = []
-        for one in kernels:
-            times.append(trial.seconds(one, min(times, default=math.inf)))
-        return sorted(zip(times, candidates), key=lambda pair: pair[0])
+    def candidates(self, pin: str | None) -> Iterator[Candidate]:
+        allowed = self.named(name for name, (family, _) in RECIPES.items() if pin in (None, name, family))
+        return iter(sorted(allowed, key=self._cycles))
+
+    def _cycles(self, candidate: Candidate) -> float:
+        # Estimates change with the number of threads, and a deterministic choice must not.
+        machine = replace(self._machine, threads=2) if self._options.deterministic else self._machine
+        return (kernel(candidate.name, self.node, machine) or _own(candidate)).cycles
+
+    def shortlist(self, candidates: Iterator[Candidate]) -> list[Candidate]:
+        best, *others = candidates
+        rivals = [other for other in others if self._cycles(other) < SHORTLIST * self._cycles(best)]
+        return [best, *rivals] if self.op.multiply_adds(self.node) >= TIMED_PRODUCTS else [best]
+
+    def _launchable(self, candidate: Candidate) -> Kernel:
+        runner = Runner(_own(candidate).stages, self._machine, self._pool)
+        return replace(_own(candidate), scratch_bytes=candidate.workspace_bytes, runner=runner)
+
+    def new_trial(self) -> Trial:
+        return Trial(self._backend, self.node, None, self.node.dtype.name, lambda work: work)
+
+    def seconds(self, candidate: Candidate, to_beat: float = math.inf) -> float:
+        return self.trial.seconds(self._launchable(candidate), to_beat)
+
+
+def _own(candidate: Candidate) -> Kernel:
+    assert isinstance(candidate.kernel, Kernel)
+    return candidate.kernel
+
+
+class Products:
+    """Gives each product its kernel."""
+
+    def __init__(self, backend: Backend, options: Options, machine: Machine, pool: Pool) -> None:
+        self._machine = machine
+        self._offers = functools.partial(CpuOffers, backend=backend, options=options, machine=machine, pool=pool)
+        # Remembering spares planning the others, as well as the trial.
+        context = None if options.deterministic else (machine, options.workspace_limit)
+        self.tuner = Tuner(self._offers, context, deterministic=options.deterministic)
+
+    def kernel(self, node: Value) -> AnyKernel | None:
+        op, machine = node.op, self._machine
+        if not isinstance(op, Conv):
+            return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
+        if op.multiply_adds(node) < ESTIMATED_PRODUCTS and op.pin is None:
+            return next(self._offers(node).named(["loops"] if machine.quick else ["direct", "loops"])).kernel
+        return self.tuner.kernel(node)

@@ -9,12 +9,14 @@ from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
 from ...planner.algorithms import Algorithm
-from ...planner.backend import Options, Program
+from ...planner.backend import Library, Options, Program
 from ...planner.lower import as_loops, skip_empty
 from ...planner.rewrite import apply_rule
+from ...quota import usable_cores
 from ..host import HostMemory
+from . import jit
 from . import machine as machines
-from .algorithms import Chooser
+from .algorithms import Products
 from .compiler import LAYOUT, Planned, plan
 from .direct import padded_early
 from .machine import Machine
@@ -38,7 +40,7 @@ class CpuBackend(HostMemory):
         self._options = options
         if (options.threads or 0) > MAX_THREADS:
             raise ConfigError(f"threads must be at most {MAX_THREADS:,}, but is {options.threads}.")
-        self.use_threads(options.threads or machines.usable_cores())
+        self.use_threads(options.threads or usable_cores())
 
     def use_threads(self, threads: int) -> None:
         """For the programs that are compiled from now on."""
@@ -47,6 +49,9 @@ class CpuBackend(HostMemory):
         self._machine = Machine(processor, threads, DETERMINISTIC_SHARES if options.deterministic else 4 * threads)
         self._pool = Pool(processor, threads)
 
+    def libraries(self) -> list[Library]:
+        return [*super().libraries(), jit.library()]
+
     def compile(self, program: Program) -> "CpuExecutable":
         program = apply_rule(program, skip_empty)
         operations = sum(value.size + value.op.multiply_adds(value) for value in ancestors(program.writes.values()))
@@ -54,9 +59,8 @@ class CpuBackend(HostMemory):
         if not machine.quick:
             program = lower_recurrences(program, machine)
 
-        chooser = Chooser(self, self._options, self._pool)
         program = apply_rule(program, lambda node: self._lower(node, machine))
-        planned = plan(program, machine, lambda node: chooser.choose(node, machine))
+        planned = plan(program, machine, Products(self, self._options, machine, self._pool).kernel)
         return CpuExecutable(planned, machine, self._pool)
 
     def _lower(self, node: Value, machine: Machine) -> Value | None:
@@ -67,7 +71,7 @@ class CpuBackend(HostMemory):
         return None
 
     def algorithms(self, node: Value) -> list[Algorithm]:
-        return Chooser(self, self._options, self._pool).algorithms(node, self._machine)
+        return Products(self, self._options, self._machine, self._pool).tuner.algorithms(node)
 
     def close(self) -> None:
         self._pool.close()

@@ -29,7 +29,7 @@ class Planned(NamedTuple):
     harmless: int  # how many of the tasks come before the first that overwrites one of the program's inputs
 
 
-def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel | None] = lambda _: None) -> Planned:
+def plan(program: Program, machine: Machine, product: Callable[[Value], AnyKernel | None] = lambda _: None) -> Planned:
     """A call that is not native, and that `product` has no kernel for, runs its NumPy definition."""
 
     def choose(schedule: Schedule) -> list[tuple[AnyKernel, list[Value]]]:

@@ -89,7 +89,7 @@ class Register:
         if lanes == self.lanes:
             return self
         if not self.name.startswith("%"):
-            return Register(self.code, self.kind, lanes, f"splat ({self})")
+            return Register(self.code, self.kind, lanes, f"<{', '.join([str(self)] * lanes)}>")
         first = self.code.value(self.kind, lanes, f"insertelement {type_of(self.kind, lanes)} poison, {self}, i32 0")
         return first.shuffle([0] * lanes)
 

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from ...errors import BackendError
+from ...planner.backend import Library
 from ..cache import DiskCache
 from .machine import Processor
 
@@ -24,6 +25,11 @@ def _llvm() -> Any:
     return llvm
 
 
+def library() -> Library:
+    llvm = _llvm()
+    return Library("LLVM", ".".join(map(str, llvm.llvm_version_info)), llvm.__path__[0])
+
+
 @functools.cache
 def _target(processor: Processor, optimised: bool) -> Any:
     target = _llvm().Target.from_triple(processor.triple)
@@ -35,10 +41,18 @@ def _linker() -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+def _context() -> Any:
+    llvm = _llvm()
+    if llvm.llvm_version_info[0] > 15:
+        return llvm.create_context()
+    # llvmlite 0.44, which Colab's Numba needs, offers `ptr` only through a switch that would reach Numba too.
+    return llvm.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
+
+
 def object_code(source: str, processor: Processor, optimised: bool) -> bytes:
     """The source comes vectorised and hoisted, so it goes straight to the code generator."""
     llvm, target = _llvm(), _target(processor, optimised)
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+    with _context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = processor.triple, str(target.target_data)
         module.verify()
         return target.emit_object(module)

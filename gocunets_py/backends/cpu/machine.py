@@ -1,18 +1,14 @@
-"""The processor that code is made for, and how many of its cores the process may use."""
+"""The processor that code is made for."""
 
 import functools
-import math
-import os
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from ...tensor.dtypes import DType
 
 SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
 SPREAD_BYTES = 16 << 10  # fewer move between cores as quickly as threads meet
 BYTES_PER_CYCLE = 10  # from memory to one core, for estimates
-CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,11 @@ class Processor:
     def is_roomy(self) -> bool:
         """Whether a core has about 1 MiB of second cache, as nearly all with 64-byte vectors do."""
         return self.vector_bytes >= 64
+
+    @property
+    def converts_float16(self) -> bool:
+        """Without such instructions, LLVM would call helpers that this process may lack."""
+        return not self.triple.startswith("x86") or "+f16c" in self.features.split(",")
 
     @classmethod
     def of(cls, triple: str, name: str, features: str) -> "Processor":
@@ -65,14 +66,3 @@ class Machine:
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.itemsize
-
-
-def usable_cores() -> int:
-    """The fewer of the cores that the process may run on and those that its container pays for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores

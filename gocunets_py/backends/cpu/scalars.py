@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...ops.elementwise import FUNCTIONS
 from ...tensor.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, is_float, wide
-from . import special
+from . import machine, special
 from .ir import Register
 
 _FLOAT_KINDS = {FLOAT32: "float", FLOAT64: "double"}
@@ -19,11 +19,27 @@ def register_kind(dtype: DType) -> str:
     return "i1" if dtype == BOOL else stored_kind(wide(dtype))
 
 
+def _from_half(x: Register) -> Register:
+    bits = x.cast("zext", "i32")
+    size = (bits & 0x7FFF) << 13
+    finite = (size.cast("bitcast", "float") * 2.0**112).cast("bitcast", "i32")  # mends the bias, of subnormals too
+    return ((size < 0x7C00 << 13).select(finite, size | 0x7F800000) | (bits & 0x8000) << 16).cast("bitcast", "float")
+
+
+def _to_half(x: Register) -> Register:
+    bits = x.cast("bitcast", "i32")
+    size = bits & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13  # to the nearest, and ties to even
+    subnormal = (size.cast("bitcast", "float") + 0.5).cast("bitcast", "i32") & 0x7FF  # beside 0.5, a unit is 2**-24
+    half = (size < 113 << 23).select(subnormal, (normal < 0x7C00).select(normal, 0x7C00))
+    return (x.differs(x).select(0x7E00, half) | bits >> 16 & 0x8000).cast("trunc", "i16")
+
+
 def decode(x: Register, dtype: DType) -> Register:
     if dtype == BFLOAT16:
         return (x.cast("zext", "i32") << 16).cast("bitcast", "float")
     if dtype == FLOAT16:
-        return x.cast("bitcast", "half").cast("fpext", "float")
+        return x.cast("bitcast", "half").cast("fpext", "float") if machine.host().converts_float16 else _from_half(x)
     return x.differs(0) if dtype == BOOL else x
 
 
@@ -32,7 +48,7 @@ def encode(x: Register, dtype: DType) -> Register:
     if dtype == BFLOAT16:
         return (x.cast("bitcast", "i32") >> 16).cast("trunc", "i16")
     if dtype == FLOAT16:
-        return x.cast("fptrunc", "half").cast("bitcast", "i16")
+        return x.cast("fptrunc", "half").cast("bitcast", "i16") if machine.host().converts_float16 else _to_half(x)
     return x.cast("zext", "i8") if dtype == BOOL else x
 
 

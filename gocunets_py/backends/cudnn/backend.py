@@ -2,32 +2,38 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...errors import BackendError, OutOfMemoryError
+from ...lru import LruCache
 from ...ops.convolution import Conv
 from ...ops.graph import Value
+from ...ops.matrix import Matmul
 from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm
-from ...planner.backend import Options
+from ...planner.backend import Library, Options
 from ...planner.bind import Kernel
-from ...planner.fuse import Call
+from ...planner.lower import in_float32
 from ...planner.schedule import Schedule
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
-from ...tensor.dtypes import DType
-from ..gpu.backend import Function, GpuBackend
+from ...tensor.dtypes import BFLOAT16, DType
+from ..gpu.backend import KEPT_FUNCTIONS, Function, GpuBackend, convolutions
 from ..gpu.kernel_code import KernelCode
+from ..tuning import Tuner
+from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
 from .epilogues import fuse_epilogues
 from .launching import Loader
+from .offers import NvidiaOffers
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
-from .tuning import Tuner
+from .tiled import TiledKernel, applicable_tilings
+from .tilings import Tiling
 
 
 class CudnnBackend(GpuBackend):
@@ -38,31 +44,33 @@ class CudnnBackend(GpuBackend):
         libraries.require_gpu()
         self.options = options
         self._cuda = cuda = libraries.module("cupy").cuda
-        cudnn = libraries.frontend()
         self.failures: tuple[type[Exception], ...] = (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError)
         try:
-            if options.device >= (count := cuda.runtime.getDeviceCount()):
-                raise BackendError(f"There is no GPU {options.device}: this machine has {count}, counted from 0.")
+            self.card = card = cards.find(options.device)
             self.activate()
-            properties = cuda.runtime.getDeviceProperties(options.device)
             self._streams = [cuda.Stream(non_blocking=True) for _ in range(2)]
-            self.dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
         except RuntimeError as error:
-            raise BackendError(f"GPU {options.device} could not be opened: {error}") from error
+            raise BackendError(f"GPU {options.device} could not be opened: {error}. {libraries.cure()}") from error
+        self._dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
         self.dlpack_device = (CUDA, options.device)
         self.stream: int | None = self._streams[0].ptr
-        self.processors = properties["multiProcessorCount"]
-        self.prefers_bfloat16 = properties["major"] >= 8
-        # Earlier GPUs lack the instructions of our tiled convolutions, and with no room none is offered.
-        self.tile_memory = properties["sharedMemPerBlockOptin"] if properties["major"] >= 8 else 0
-        architecture = f"{properties['major']}{properties['minor']}"
-        self.description = "{}, cuDNN {}, NVRTC {}.{}".format(
-            properties["name"].decode(), cudnn.backend_version_string(), *nvrtc.version()
+        self.processors, self.prefers_bfloat16 = card.processors, card.has_bfloat16
+        cudnn = libraries.frontend()
+        self.description = "{} (compute capability {}), cuDNN {}, NVRTC {}.{}".format(
+            card.name, card.capability / 10, cudnn.backend_version_string(), *nvrtc.version()
         )
         self.pool = cuda.MemoryPool()
-        self._loader = Loader(architecture, self._streams, early=properties["major"] >= 9)
-        self._functions: dict[str, Function] = {}
-        self._tuner = Tuner(self)
+        self._loader = Loader(card, self._streams)
+        self._functions = LruCache[Function](KEPT_FUNCTIONS)
+        self._tuner = Tuner(
+            lambda node: NvidiaOffers(node, self, card, self._dnn_handles, self.kernel_names),
+            (card, self.description, cudnn.__version__, replace(options, device=0, threads=None)),
+            deterministic=options.deterministic,
+            temporary_memory=self.temporary_memory,
+        )
+
+    def libraries(self) -> list[Library]:
+        return libraries.describe_all()
 
     # ---- Memory. All work is ordered by the main stream, so a block can be reused as soon as its owner goes.
 
@@ -87,14 +95,8 @@ class CudnnBackend(GpuBackend):
     def pinned(self, nbytes: int) -> np.ndarray:
         return np.frombuffer(self._cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
-    @contextmanager
-    def temporary_memory(self) -> Iterator[None]:
-        """Afterwards, gives the driver back whatever is unused."""
-        try:
-            yield
-        finally:
-            self.synchronize()
-            self.pool.free_all_blocks()
+    def release_unused(self) -> None:
+        self.pool.free_all_blocks()
 
     def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None:
         if nbytes:
@@ -118,10 +120,9 @@ class CudnnBackend(GpuBackend):
 
     def close(self) -> None:
         with self.temporary_memory():
-            self._functions.clear()
-            self.dnn_handles.clear()
+            self._dnn_handles.clear()
             vars(self).pop("_blas_handles", None)
-            del self._tuner
+            del self._functions, self._tuner
 
     # ---- Streams
 
@@ -161,15 +162,23 @@ class CudnnBackend(GpuBackend):
     # ---- Kernels
 
     def load(self, codes: Sequence[KernelCode]) -> list[Function]:
-        for code in codes:
-            if code.source not in self._functions:
-                self._functions[code.source] = self._loader.load(code)
-        return [self._functions[code.source] for code in codes]
+        return [self._functions.get(code.source, self._loader.load, code) for code in codes]
+
+    def lower(self, node: Value) -> Value | None:
+        if isinstance(node.op, Conv | Matmul) and node.inputs[0].dtype == BFLOAT16 and not self.card.has_bfloat16:
+            return in_float32(node, self.lower)
+        return super().lower(node)
 
     def prepare(self, schedule: Schedule) -> None:
-        calls = (launch.work for launch in schedule.launches if isinstance(launch.work, Call))
-        self._tuner.prepare(call.value for call in calls if isinstance(call.value.op, Conv))
-        fuse_epilogues(self, schedule, self._tuner.tilings)
+        self._tuner.prepare(convolutions(schedule))
+        fuse_epilogues(self, schedule, self._tilings, self.card.tile_bytes)
+
+    def _tilings(self, node: Value) -> list[Tiling]:
+        """Where a tiled kernel won: its tiling, then the others that might stand in for it."""
+        assert isinstance(node.op, Conv)
+        if node.op.pin or not isinstance(kernel := self._tuner.kernel(node), TiledKernel):
+            return []
+        return [kernel.tiling, *applicable_tilings(node, self.processors, self.card.tile_bytes)]
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return self._tuner.algorithms(self.as_tuned(node))
@@ -179,7 +188,7 @@ class CudnnBackend(GpuBackend):
         return [cublas.BlasHandle(stream.ptr, self.allocate(cublas.WORKSPACE_BYTES)) for stream in self._streams]
 
     def recurrence(self, stack: Stack, dtype: DType) -> CudnnRoutines:
-        return CudnnRoutines(self, stack, dtype)
+        return CudnnRoutines(self, self._dnn_handles, stack, dtype)
 
     def product(self, node: Value) -> Kernel:
         if isinstance(node.op, Conv):

@@ -6,23 +6,26 @@ from collections.abc import Sequence
 from ctypes import c_size_t, c_void_p
 from typing import Any
 
-from ...errors import BackendError
+from ...errors import BackendError, OutOfMemoryError
 from ...ops.graph import Value
 from ...ops.matrix import Matmul
 from ...tensor.device import Memory
 from ...tensor.dtypes import FLOAT32, FLOAT64
-from .libraries import library
+from .libraries import cure, library
 
 WORKSPACE_BYTES = 4 << 20
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _NO_REDUCED_PRECISION_SUMS = 16
 _DEFAULT_ALGORITHM = -1
+_ALLOCATION_FAILED = 3
 
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library("cublas"), name)(*arguments):
-        raise BackendError(f"{name} failed with status {status}.")
+        if status == _ALLOCATION_FAILED:
+            raise OutOfMemoryError("The GPU has no room for cuBLAS. Use a smaller batch, network or data set.")
+        raise BackendError(f"{name} failed with status {status}. {cure()}")
 
 
 class BlasHandle:

@@ -83,7 +83,9 @@ def _suitable(tilings: list[Tiling], channels: int, *, sums: bool) -> Tiling | N
     return min(costs, key=costs.__getitem__, default=None)
 
 
-def fuse_epilogues(backend: GpuBackend, schedule: Schedule, tilings_for: Callable[[Value], list[Tiling]]) -> None:
+def fuse_epilogues(
+    backend: GpuBackend, schedule: Schedule, tilings_for: Callable[[Value], list[Tiling]], room: int
+) -> None:
     """`tilings_for` gives a convolution's tilings, the chosen one first, or none where another kernel won."""
     launches = schedule.launches
     for position, launch in enumerate(launches):
@@ -93,11 +95,14 @@ def fuse_epilogues(backend: GpuBackend, schedule: Schedule, tilings_for: Callabl
         tilings = tilings_for(work.value) if work.value.op.direction != "backward_weights" else []
         later, found = _find_loop(schedule, position, work.value) if tilings else (0, None)
         if found and (tiling := _suitable(tilings, work.value.shape[1], sums=bool(found.reduced))):
-            launches[later] = _without(schedule, launches[later], found)
-            others = (other for other in launches[position + 1 :] if schedule.buffer(work.value) in other.reads)
+            rest = _without(schedule, launches[later], found)
+            following = [*launches[position + 1 : later], rest, *launches[later + 1 :]]
+            others = (other for other in following if schedule.buffer(work.value) in other.reads)
             stored = schedule.buffer(work.value) is not work.value or any(others)
             code = _code(schedule, work.value, found, tiling, stored=stored)
-            extra = schedule.launch(found)
+            if code.dynamic_shared_bytes > room:
+                continue
+            launches[later], extra = rest, schedule.launch(found)
             launch.work = BoundCall(work.value, LoopKernel(backend, code, backend.load([code])[0]), code.buffers)
             launch.reads |= extra.reads - launch.writes
             launch.writes |= extra.writes

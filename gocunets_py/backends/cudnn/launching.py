@@ -12,6 +12,7 @@ from ..gpu.compiling import Compiler
 from ..gpu.kernel_code import KernelCode
 from ..gpu.tiling import THREADS
 from . import libraries, nvrtc
+from .card import Card
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _EARLY_LAUNCH = (c_uint64 * 9)(6, 1)  # one CUlaunchAttribute: programmatic stream serialization, on
@@ -30,19 +31,20 @@ def _check(name: str, status: int) -> None:
 
 
 class Loader:
-    """With `early`, a kernel's blocks are started while the one before ends, and wait at their first instruction."""
-
-    def __init__(self, architecture: str, streams: Sequence[Any], *, early: bool) -> None:
-        self._streams, self.early = streams, early
-        build = functools.partial(nvrtc.compile_kernel, architecture=architecture)
-        self._compiler = Compiler(build, architecture, nvrtc.version())
+    def __init__(self, card: Card, streams: Sequence[Any]) -> None:
+        self._streams, self._early = streams, card.starts_kernels_early
+        build = functools.partial(nvrtc.compile_kernel, architecture=card.architecture)
+        self._compiler = Compiler(build, card.architecture, nvrtc.version())
 
     def load(self, code: KernelCode) -> "Function":
-        return Function(code, self._compiler.submit(code.source), self._streams, self.early)
+        return Function(code, self._compiler.submit(code.source), self._streams, self._early)
 
 
 class Function:
-    """It waits for the compiler only at its first launch, so that many kernels compile at once."""
+    """It waits for the compiler only at its first launch, so that many kernels compile at once.
+
+    With `early`, its blocks are started while the kernel before it ends, and wait at their first instruction.
+    """
 
     def __init__(self, code: KernelCode, cubin: Future[bytes], streams: Sequence[Any], early: bool) -> None:
         self._name, self._shared_bytes, self._cubin, self._streams = (

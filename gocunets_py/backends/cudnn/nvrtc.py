@@ -4,12 +4,12 @@ import ctypes
 from typing import Any
 
 from ...errors import BackendError
-from .libraries import library
+from .libraries import cure, library
 
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library("nvrtc"), name)(*arguments):
-        raise BackendError(f"{name} failed with status {status}.")
+        raise BackendError(f"{name} failed with status {status}. {cure()}")
 
 
 def version() -> tuple[int, int]:
@@ -26,15 +26,24 @@ def _fetch(what: str, program: ctypes.c_void_p) -> bytes:
     return buffer.raw
 
 
+def architecture_for(capability: int) -> str:
+    """Machine code where NVRTC knows the GPU. For a newer one, the latest PTX that it runs."""
+    count = ctypes.c_int()
+    _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    _call("nvrtcGetSupportedArchs", known)
+    return f"sm_{capability}" if capability in known else f"compute_{max(n for n in known if n < capability)}"
+
+
 def compile_kernel(source: str, architecture: str) -> bytes:
-    """A cubin for a compute capability such as "90"."""
-    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"-default-device", b"-w"]
+    """A cubin for an architecture such as "sm_90", or PTX for one such as "compute_90"."""
+    options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"-default-device", b"-w"]
     program = ctypes.c_void_p()
     _call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:
         if library("nvrtc").nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options)):
             log = _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
-            raise BackendError(f"NVRTC {version()} could not compile a kernel for sm_{architecture}:\n{log}")
-        return _fetch("CUBIN", program)
+            raise BackendError(f"NVRTC {version()} could not compile a kernel for {architecture}:\n{log}")
+        return _fetch("CUBIN" if architecture.startswith("sm") else "PTX", program)
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))

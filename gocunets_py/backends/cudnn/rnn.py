@@ -2,24 +2,25 @@
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...errors import BackendError, ShapeError
 from ...ops.recurrent import Stack
 from ...tensor.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, wide
-from .libraries import library
-
-if TYPE_CHECKING:
-    from .backend import CudnnBackend
+from ..gpu.backend import GpuBackend
+from ..tuning import Unsupported
+from .libraries import cure, library
+from .plans import DnnHandle
 
 MAX_STEPS = 65_535
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 9}
 _CELLS = {"relu": 0, "tanh": 1, "lstm": 2, "gru": 3}
-_NOT_SUPPORTED = range(3000, 4000)
+_NOT_SUPPORTED = set(range(3000, 4000)) - {3008, 3009}  # those two mean that a part of cuDNN is missing
 _STANDARD, _PERSISTENT_SMALL = 0, 3
 _DEFAULT_MATH, _TENSOR_OP_MATH, _FMA_MATH = 0, 1, 3
 _DOUBLE_BIAS, _LINEAR_INPUT, _UNPADDED, _STEP_MAJOR_PACKED, _ADD_GRADIENTS = 2, 0, 0, 1, 0
@@ -27,16 +28,12 @@ _DOUBLE_BIAS, _LINEAR_INPUT, _UNPADDED, _STEP_MAJOR_PACKED, _ADD_GRADIENTS = 2, 
 _PERSISTENT_WIDTHS = {"relu": 256, "tanh": 256, "lstm": 128, "gru": 128}
 
 
-class _Unsupported(BackendError):
-    pass
-
-
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library("cudnn"), name)(*arguments):
         reason = ctypes.create_string_buffer(512)
         library("cudnn").cudnnGetLastErrorString(reason, c_size_t(len(reason)))
-        error = _Unsupported if status in _NOT_SUPPORTED else BackendError
-        raise error(f"{name} failed with status {status}. {reason.value.decode(errors='replace')}".strip())
+        text = f"{name} failed with status {status}. {reason.value.decode(errors='replace')}".strip()
+        raise Unsupported(text) if status in _NOT_SUPPORTED else BackendError(f"{text} {cure()}")
 
 
 def _ints(*numbers: int) -> Any:
@@ -57,10 +54,10 @@ class _Descriptor:
 class CudnnRoutines:
     gate_order: tuple[int, ...] = ()
 
-    def __init__(self, backend: "CudnnBackend", stack: Stack, dtype: DType) -> None:
+    def __init__(self, backend: GpuBackend, handles: Sequence[DnnHandle], stack: Stack, dtype: DType) -> None:
         if stack.steps > MAX_STEPS:
             raise ShapeError(f"cuDNN takes at most {MAX_STEPS:,} time steps, not {stack.steps:,}. Cut the sequences.")
-        self._backend, self.stack = backend, stack
+        self._backend, self._handles, self.stack = backend, handles, stack
         persistent = dtype != FLOAT64 and stack.hidden <= _PERSISTENT_WIDTHS[stack.cell]
         # The persistent algorithm, and older GPUs, lack bfloat16. tf32 has its range, and three more bits.
         self.dtype = FLOAT32 if dtype == BFLOAT16 and (persistent or not backend.prefers_bfloat16) else dtype
@@ -68,7 +65,7 @@ class CudnnRoutines:
         self._describe_operands()
         try:
             self._describe_recurrence(_PERSISTENT_SMALL if persistent else _STANDARD)
-        except _Unsupported:  # not every GPU can run the persistent algorithm
+        except Unsupported:  # not every GPU can run the persistent algorithm
             self._describe_recurrence(_STANDARD)
 
         self._weight_bytes = c_size_t()
@@ -81,7 +78,7 @@ class CudnnRoutines:
         backend.upload(self._lengths.pointer, lengths.view(np.uint8))
 
     def _handle(self, side: bool) -> c_void_p:
-        return c_void_p(self._backend.dnn_handles[side].pointer)
+        return c_void_p(self._handles[side].address)
 
     def _describe_recurrence(self, algorithm: int) -> None:
         stack, data = self.stack, _DATA_TYPES[self.dtype.name]

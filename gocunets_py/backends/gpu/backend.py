@@ -1,25 +1,28 @@
 """The planner's steps, put together for any GPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ...errors import BackendError
+from ...lru import LruCache
 from ...ops.collective import AllSum
 from ...ops.convolution import Conv
 from ...ops.graph import Value, ancestors
 from ...ops.matrix import Matmul
 from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
-from ...planner.backend import Program
+from ...planner.backend import Options, Program
 from ...planner.bind import Kernel, Task, bind
 from ...planner.fuse import Call
 from ...planner.launches import Bundle, delayed
 from ...planner.lower import as_loops, is_product, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
 from ...planner.schedule import Schedule
-from ...planner.trace import Plans
 from ...tensor.device import Memory
 from ...tensor.dtypes import DType
 from ...tensor.layout import Layout
@@ -31,6 +34,7 @@ SMALL_PRODUCT = 2**19
 MATRIX_UNIT_CHANNELS = 8
 LOOPS = Algorithm("loops", "direct", 0.0, 0, deterministic=True)  # a convolution as generated loops
 RUNS_BEFORE_CAPTURE = 2
+KEPT_FUNCTIONS = 4096  # besides those that a plan still uses
 MAX_GRAPHS = 8  # fresh results go round a few addresses
 
 Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
@@ -48,13 +52,24 @@ class GpuBackend(ABC):
     """A vendor adds memory, a compiler, two streams, graph capture and its libraries' products."""
 
     layout: Layout = "channels_last"
+    options: Options
     processors: int
+    prefers_bfloat16: bool
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
-    def fill(self, pointer: int, nbytes: int, byte: int) -> None: ...
+    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None: ...
+
+    @abstractmethod
+    def upload(self, pointer: int, data: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def download(self, pointer: int, nbytes: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
 
     @abstractmethod
     def load(self, codes: Sequence[KernelCode]) -> list[Function]: ...
@@ -87,6 +102,17 @@ class GpuBackend(ABC):
 
     def all_sum(self, node: Value) -> Kernel:
         raise NotImplementedError
+
+    def release_unused(self) -> None:  # noqa: B027
+        """Gives the driver back the memory that nothing uses."""
+
+    @contextmanager
+    def temporary_memory(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.synchronize()
+            self.release_unused()
 
     def prepare(self, schedule: Schedule) -> None:  # noqa: B027
         """Sees all of a program's launches before `product` is asked for each, and may turn some into BoundCalls."""
@@ -138,6 +164,11 @@ class GpuBackend(ABC):
         ]
 
 
+def convolutions(schedule: Schedule) -> list[Value]:
+    calls = (launch.work for launch in schedule.launches if isinstance(launch.work, Call))
+    return [call.value for call in calls if isinstance(call.value.op, Conv)]
+
+
 class LoopKernel:
     def __init__(self, backend: GpuBackend, code: KernelCode, function: Function) -> None:
         self.name, self.scratch_bytes = code.name, code.scratch_bytes
@@ -163,7 +194,7 @@ class GpuExecutable:
 
     def __init__(self, backend: GpuBackend, tasks: list[Task], workspace_bytes: int) -> None:
         self.tasks, self.workspace_bytes = tasks, workspace_bytes
-        self._backend, self._graphs = backend, Plans[_Graph](MAX_GRAPHS)
+        self._backend, self._graphs = backend, LruCache[_Graph](MAX_GRAPHS)
         self._is_one_launch = len(tasks) < 2 and all(isinstance(task.kernel, LoopKernel) for task in tasks)
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:

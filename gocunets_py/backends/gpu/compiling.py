@@ -1,16 +1,16 @@
 """Compiling kernels in the background, and keeping them on disk."""
 
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from ...quota import usable_cores
 from ..cache import DiskCache
 
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gocunets-compiler")
+    return ThreadPoolExecutor(usable_cores(), "gocunets-compiler")
 
 
 class Compiler:

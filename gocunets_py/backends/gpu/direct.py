@@ -6,6 +6,7 @@ from ...ops.graph import Input, Value
 from ...planner.backend import Program
 from ...planner.lower import as_loops
 from ...tensor.volume import Form
+from ..tuning import Candidate
 from .backend import LOOPS, GpuBackend
 
 
@@ -20,3 +21,6 @@ class DirectKernel:
     def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
         for task in self._tasks:
             task.launch([*pointers, scratch], side)
+
+    def candidate(self) -> Candidate:
+        return Candidate(self, self.scratch_bytes, LOOPS.family, trusted=True, last_resort=True)

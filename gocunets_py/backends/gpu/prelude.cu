@@ -178,7 +178,7 @@ DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsign
   constexpr unsigned ROWS = THREADS / COLUMNS;
   struct alignas(sizeof(State) * N % 16 ? alignof(State) : 16) Totals { State at[N]; };
   Totals* totals = reinterpret_cast<Totals*>(scratch) + group * SPLITS * COLUMNS + threadIdx.x % COLUMNS;
-  __shared__ bool is_last;
+  bool& is_last = *reinterpret_cast<bool*>(memory);  // not memory of its own, since a tiling may take all there is
   across_block<COLUMNS, ROWS>(state, memory);
   if (threadIdx.x < COLUMNS) {
     Totals mine;

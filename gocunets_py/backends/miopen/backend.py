@@ -1,20 +1,19 @@
 """One AMD GPU."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...errors import BackendError
+from ...lru import LruCache
 from ...ops.convolution import Conv
 from ...ops.graph import Value
 from ...ops.matrix import Matmul
 from ...ops.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
-from ...planner.backend import Options
+from ...planner.backend import Library, Options
 from ...planner.bind import Kernel
-from ...planner.fuse import Call
 from ...planner.lower import as_loops, even_padding, widen_rank
 from ...planner.rewrite import rewrite
 from ...planner.schedule import Schedule
@@ -22,15 +21,16 @@ from ...tensor.device import Memory
 from ...tensor.dlpack import ROCM
 from ...tensor.dtypes import DType
 from ...tensor.layout import Layout
-from ..gpu.backend import LOOPS, Function, GpuBackend
+from ..gpu.backend import KEPT_FUNCTIONS, LOOPS, Function, GpuBackend, convolutions
 from ..gpu.compiling import Compiler
 from ..gpu.kernel_code import KernelCode, prelude
+from ..tuning import Tuner
 from . import api, hiprtc, launching, memory
 from .convolution import is_supported
 from .descriptors import Handle, Stream
-from .libraries import bindings, device_count, hip
+from .libraries import bindings, device_count, hip, miopen
+from .offers import MiopenOffers
 from .rnn import MiopenRoutines
-from .tuning import Tuner
 
 WITH_BFLOAT16 = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 
@@ -64,8 +64,12 @@ class MiopenBackend(GpuBackend):
         self.dlpack_device = (ROCM, options.device)
         self.stream: int | None = self._stream.pointer
         self.handle = Handle(self._stream)
-        self._functions: dict[str, Function] = {}
-        self._tuner = Tuner(self)
+        self._functions = LruCache[Function](KEPT_FUNCTIONS)
+        offers = functools.partial(MiopenOffers, backend=self, handle=self.handle, searches={})
+        self._tuner = Tuner(offers, None, deterministic=options.deterministic, temporary_memory=self.temporary_memory)
+
+    def libraries(self) -> list[Library]:
+        return [Library("MIOpen", api.version(), miopen()._name)]
 
     # ---- Memory
 
@@ -81,16 +85,10 @@ class MiopenBackend(GpuBackend):
     def pinned(self, nbytes: int) -> np.ndarray:
         return memory.pinned(nbytes)
 
-    @contextmanager
-    def temporary_memory(self) -> Iterator[None]:
-        """Afterwards, gives the driver back whatever is unused."""
-        try:
-            yield
-        finally:
-            self.synchronize()
-            self.pool.trim()
+    def release_unused(self) -> None:
+        self.pool.trim()
 
-    def fill(self, pointer: int, nbytes: int, byte: int) -> None:
+    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None:
         if nbytes:
             hip("hipMemsetAsync", pointer, byte, nbytes, self._stream.pointer)
 
@@ -109,8 +107,7 @@ class MiopenBackend(GpuBackend):
 
     def close(self) -> None:
         with self.temporary_memory():
-            self._functions.clear()
-            del self._tuner, self.handle
+            del self._functions, self._tuner, self.handle
 
     # ---- The stream, which serves as the side stream too
 
@@ -149,15 +146,13 @@ class MiopenBackend(GpuBackend):
         return even_padding(node)
 
     def load(self, codes: Sequence[KernelCode]) -> list[Function]:
-        for code in codes:
-            if code.source not in self._functions:
-                binary = self._compiler.submit(code.source)
-                self._functions[code.source] = launching.Function(code, binary, self._stream)
-        return [self._functions[code.source] for code in codes]
+        return [self._functions.get(code.source, self._load, code) for code in codes]
+
+    def _load(self, code: KernelCode) -> Function:
+        return launching.Function(code, self._compiler.submit(code.source), self._stream)
 
     def prepare(self, schedule: Schedule) -> None:
-        calls = (launch.work for launch in schedule.launches if isinstance(launch.work, Call))
-        self._tuner.prepare(call.value for call in calls if isinstance(call.value.op, Conv))
+        self._tuner.prepare(convolutions(schedule))
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return self._tuner.algorithms(self.as_tuned(node))
