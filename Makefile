@@ -67,7 +67,7 @@ $(VENV)/.has-package: pyproject.toml
 
 # The NVIDIA driver decides between cuda12 and cuda13. Without one there is nothing to add.
 $(VENV)/.has-gpu: $(VENV)/.has-package
-	extra=$$($(BIN)/python -c "from gocunets_py.backends.cudnn.libraries import extra; print(extra() or '')") && \
+	extra=$$($(BIN)/python -c "from gocunets_py.backends.nvidia.libraries import extra; print(extra() or '')") && \
 	if [ -n "$$extra" ]; then $(BIN)/pip install --disable-pip-version-check --editable ".[$$extra]" && touch $@; fi
 
 $(VENV)/.has-%: $(VENV)/.has-package

@@ -16,7 +16,7 @@ ONE_CORE = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 
 
 def ours(name, x, labels, *, training, threads=None):
     import gocunets_py as gn
-    from gocunets_py.ops.graph import ancestors
+    from gocunets_py.ir.graph import ancestors
 
     from .networks import CPU_WORKLOADS
 

@@ -4,10 +4,10 @@ python -m benchmarks.floors
 """
 
 import gocunets_py as gn
-from gocunets_py.layers.context import Sketch
-from gocunets_py.ops.graph import ancestors, placeholder
+from gocunets_py.ir.graph import ancestors, placeholder
 from gocunets_py.planner.lower import is_product
 from gocunets_py.tensor.dtypes import BFLOAT16
+from gocunets_py.tracing.context import Sketch
 
 from .networks import WORKLOADS
 

@@ -21,12 +21,12 @@ from . import augment, data, layers, losses, models, onnx, ops, optimizers, sche
 from .backends.handler import Handler
 from .data.preprocess import Preprocess
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
-from .layers.config import register_layer
-from .layers.node import Input
-from .layers.parameter import Parameter
 from .network.network import Network
+from .nn.config import register_layer
+from .nn.node import Input
 from .tensor.blend import Blend
 from .tensor.volume import Volume
+from .tracing.parameter import Parameter
 from .trainers.callbacks import Callback
 from .trainers.trainer import Trainer
 

@@ -7,7 +7,7 @@ The libraries still run their kernels for the real card.
 import ctypes
 import functools
 
-from gocunets_py.backends.cudnn import card, cublas, launching, libraries, plans
+from gocunets_py.backends.nvidia import card, cublas, launching, libraries, plans
 from gocunets_py.backends.tuning import Unsupported
 from gocunets_py.errors import BackendError
 from gocunets_py.tensor.dtypes import BFLOAT16

@@ -7,9 +7,10 @@ import signal
 
 import pytest
 
+from gocunets_py.backends.amd.libraries import has_gpu as has_amd_gpu
 from gocunets_py.backends.cpu import machine
-from gocunets_py.backends.cudnn import libraries
-from gocunets_py.backends.handler import BACKENDS, Handler, has_amd_gpu
+from gocunets_py.backends.handler import BACKENDS, Handler
+from gocunets_py.backends.nvidia import libraries
 from gocunets_py.errors import BackendError
 from tests.cards import CARDS, stand_in_for
 from tests.cpu_support import shaped_like

@@ -7,16 +7,16 @@ import numpy as np
 from gocunets_py import ops
 from gocunets_py.backends.handler import Handler
 from gocunets_py.errors import ShapeError
-from gocunets_py.ops import movement
-from gocunets_py.ops.elementwise import positions
-from gocunets_py.ops.markers import keep
+from gocunets_py.ir import movement
+from gocunets_py.ir.differentiate import gradients
+from gocunets_py.ir.elementwise import positions
+from gocunets_py.ir.markers import keep
+from gocunets_py.ir.reduction import winner
 from gocunets_py.ops.pooling import Pooling, max_pool
-from gocunets_py.ops.reduction import winner
-from gocunets_py.planner.differentiate import gradients
-from gocunets_py.planner.trace import Trace
 from gocunets_py.tensor.blend import OVERWRITE, Blend
 from gocunets_py.tensor.dtypes import is_float
 from gocunets_py.tensor.volume import Volume
+from gocunets_py.tracing.trace import Trace
 
 LAYOUTS = ("channels_first", "channels_last")
 FLOATS = ("float32", "bfloat16", "float16", "float64")

@@ -10,7 +10,7 @@ from gocunets_py import layers as L
 from gocunets_py import ops
 from gocunets_py.backends.handler import BACKENDS
 from gocunets_py.backends.reference import Interpreter, ReferenceBackend
-from gocunets_py.ops.elementwise import Map
+from gocunets_py.ir.elementwise import Map
 from gocunets_py.testing import check_layer
 
 SHAPE = (2, 3, 4)

@@ -16,8 +16,8 @@ from PIL import Image
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from gocunets_py.backends.amd.libraries import has_gpu
 from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.backends.miopen.libraries import has_gpu
 from gocunets_py.backends.reference import ReferenceBackend
 from gocunets_py.cli import main
 from gocunets_py.cli.output import cell, report
@@ -399,7 +399,7 @@ def test_doctor_says_why_a_backend_fails(gocunets, monkeypatch):
     monkeypatch.setitem(BACKENDS, "miopen", Forgetful)
     monkeypatch.setitem(BACKENDS, "cpu", broken)
     monkeypatch.delitem(BACKENDS, "emulated")
-    monkeypatch.setattr("gocunets_py.backends.cudnn.libraries.driver_version", lambda: None)
+    monkeypatch.setattr("gocunets_py.backends.nvidia.libraries.driver_version", lambda: None)
     found = gocunets("doctor", "--json").json["backends"]
     assert [name for name in found if found[name]["works"]] == ["reference"]
     assert "not [8, 12, 20, 24]" in found["miopen"]["detail"]

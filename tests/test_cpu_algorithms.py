@@ -9,11 +9,11 @@ from gocunets_py.backends.cpu import algorithms
 from gocunets_py.backends.handler import Handler
 from gocunets_py.backends.trial import Trial
 from gocunets_py.errors import ConfigError
-from gocunets_py.ops.convolution import DIRECTIONS, Conv, Geometry
-from gocunets_py.ops.graph import placeholder
-from gocunets_py.ops.matrix import Matmul
-from gocunets_py.planner.trace import Trace
+from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
+from gocunets_py.ir.graph import placeholder
+from gocunets_py.ir.matrix import Matmul
 from gocunets_py.tensor.volume import Form, Volume
+from gocunets_py.tracing.trace import Trace
 from tests import test_recurrent as recurrent
 from tests.cpu_support import SHAPES, strict_handler
 

@@ -26,8 +26,8 @@ from gocunets_py.backends.handler import Handler
 from gocunets_py.errors import BackendError, ConfigError
 from gocunets_py.ops.normalization import normalize
 from gocunets_py.ops.pooling import Pooling, max_pool
-from gocunets_py.planner.trace import Trace
 from gocunets_py.tensor.volume import Volume
+from gocunets_py.tracing.trace import Trace
 from tests.programs import Case
 
 

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from gocunets_py.files import cache_folder, write_atomically
+from gocunets_py.support.files import cache_folder, write_atomically
 
 
 def mode(path):

@@ -14,15 +14,15 @@ from gocunets_py import ops
 from gocunets_py.backends.gpu.direct import DirectKernel
 from gocunets_py.backends.handler import BACKENDS, Handler
 from gocunets_py.errors import ShapeError
-from gocunets_py.ops import movement
-from gocunets_py.ops.convolution import DIRECTIONS, Conv, Geometry
-from gocunets_py.ops.elementwise import Iota
-from gocunets_py.ops.graph import placeholder
+from gocunets_py.ir import movement
+from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
+from gocunets_py.ir.differentiate import gradients
+from gocunets_py.ir.elementwise import Iota
+from gocunets_py.ir.graph import placeholder
+from gocunets_py.ir.randomness import derive_key, uniform
+from gocunets_py.ir.reduction import winner
 from gocunets_py.ops.normalization import normalize, softmax
 from gocunets_py.ops.pooling import avg_pool, max_pool
-from gocunets_py.ops.randomness import derive_key, uniform
-from gocunets_py.ops.reduction import winner
-from gocunets_py.planner.differentiate import gradients
 from gocunets_py.planner.lower import as_loops, is_product
 from gocunets_py.planner.rewrite import rewrite
 from gocunets_py.tensor.volume import Volume

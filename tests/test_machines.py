@@ -10,8 +10,8 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py import quota
 from gocunets_py.backends.cpu import backend, machine
+from gocunets_py.support import quota
 from tests.processes import child_environment
 
 MIB = 1 << 20

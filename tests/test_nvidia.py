@@ -13,14 +13,14 @@ from gocunets_py import layers as L
 from gocunets_py.backends import handler as handlers
 from gocunets_py.backends import tuning
 from gocunets_py.backends.cache import DiskCache
-from gocunets_py.backends.cudnn import card, libraries, nvrtc, plans
-from gocunets_py.backends.cudnn.epilogues import fuse_epilogues
-from gocunets_py.backends.cudnn.offers import NvidiaOffers
-from gocunets_py.backends.cudnn.tiled import applicable_tilings
 from gocunets_py.backends.host import bytes_at
+from gocunets_py.backends.nvidia import card, libraries, nvrtc, plans
+from gocunets_py.backends.nvidia.epilogues import fuse_epilogues
+from gocunets_py.backends.nvidia.offers import NvidiaOffers
+from gocunets_py.backends.nvidia.tiled import applicable_tilings
 from gocunets_py.backends.trial import Trial
-from gocunets_py.ops.convolution import Conv, Geometry
-from gocunets_py.ops.graph import placeholder
+from gocunets_py.ir.convolution import Conv, Geometry
+from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
 from gocunets_py.tensor.dtypes import FLOAT32
 from tests.cards import CARDS

@@ -7,17 +7,17 @@ import pytest
 
 from gocunets_py import ops
 from gocunets_py.backends.handler import Handler
-from gocunets_py.ops import movement
-from gocunets_py.ops.graph import Input
+from gocunets_py.ir import movement
+from gocunets_py.ir.differentiate import gradients
+from gocunets_py.ir.graph import Input
 from gocunets_py.ops.normalization import normalize, softmax
 from gocunets_py.ops.pooling import Pooling, avg_pool, max_pool
-from gocunets_py.planner.differentiate import gradients
-from gocunets_py.planner.fuse import Call
-from gocunets_py.planner.index import ZERO, combine, counter, divide, flatten, reindex
-from gocunets_py.planner.place import ARENA_ALIGNMENT, Lifetime, place
-from gocunets_py.planner.schedule import Schedule
-from gocunets_py.planner.trace import Trace
+from gocunets_py.planner.fusion.fuse import Call
+from gocunets_py.planner.fusion.index import ZERO, combine, counter, divide, flatten, reindex
+from gocunets_py.planner.scheduling.place import ARENA_ALIGNMENT, Lifetime, place
+from gocunets_py.planner.scheduling.schedule import Schedule
 from gocunets_py.tensor.volume import Volume
+from gocunets_py.tracing.trace import Trace
 from tests.programs import Case
 
 # ---- Gradients

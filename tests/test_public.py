@@ -10,22 +10,21 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py.backends import handler as handlers
-from gocunets_py.ops.graph import placeholder
+from gocunets_py.ir.graph import placeholder
 from tests import public
 
 ROOT = Path(__file__).parent.parent
 NAMES = dict(public.names())
 ORDER = [
     "errors",
-    "checks",
-    "extras",
-    "files",
-    "lru",
-    "quota",
+    "support",
     "tensor",
+    "ir",
     "ops",
     "planner",
     "backends",
+    "tracing",
+    "nn",
     "layers",
     "data",
     "network",

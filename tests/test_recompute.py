@@ -5,7 +5,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.planner import recompute
+from gocunets_py.planner.fusion import recompute
 
 
 def one_step(backend):

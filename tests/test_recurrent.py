@@ -8,8 +8,8 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.gpu.recurrent import RecurrentCall
-from gocunets_py.layers.context import Sketch
-from gocunets_py.ops.graph import ancestors, placeholder
+from gocunets_py.ir.graph import ancestors, placeholder
+from gocunets_py.tracing.context import Sketch
 from tests.emulator import EmulatedBackend
 from tests.emulator.recurrent import NumpyRoutines
 

@@ -11,7 +11,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.backends.cudnn.libraries import library
+from gocunets_py.backends.nvidia.libraries import library
 from gocunets_py.ops.pooling import MAX_TABLE
 from tests import oracles
 from tests.layer_support import (

@@ -19,7 +19,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.ops.convolution import Conv
+from gocunets_py.ir.convolution import Conv
 
 STEPS, BATCH, SHAPE, CLASSES = 5, 32, (3, 8, 8), 5
 BOUNDS = {  # for the median step, and for the worst

@@ -8,12 +8,12 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import Volume
 from gocunets_py import layers as L
-from gocunets_py.backends.cudnn.epilogues import fuse_epilogues
-from gocunets_py.backends.cudnn.tiled import TiledKernel, applicable_tilings
 from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.ops.convolution import DIRECTIONS, Conv, Geometry
-from gocunets_py.ops.graph import placeholder
-from gocunets_py.planner.bind import Task
+from gocunets_py.backends.nvidia.epilogues import fuse_epilogues
+from gocunets_py.backends.nvidia.tiled import TiledKernel, applicable_tilings
+from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
+from gocunets_py.ir.graph import placeholder
+from gocunets_py.planner.scheduling.bind import Task
 from gocunets_py.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.emulator import EmulatedBackend
 

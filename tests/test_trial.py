@@ -6,8 +6,8 @@ import pytest
 from gocunets_py.backends.gpu.direct import DirectKernel
 from gocunets_py.backends.host import bytes_at
 from gocunets_py.backends.trial import Trial
-from gocunets_py.ops.convolution import DIRECTIONS, Conv, Geometry
-from gocunets_py.ops.graph import placeholder
+from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
+from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
 from tests.emulator import EmulatedBackend
 

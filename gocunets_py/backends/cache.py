@@ -4,7 +4,7 @@ import hashlib
 import sqlite3
 from contextlib import closing, suppress
 
-from ..files import cache_folder
+from ..support.files import cache_folder
 
 
 class DiskCache:

@@ -10,19 +10,19 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ..checks import whole_number
 from ..errors import BackendError, ConfigError, OutOfMemoryError
 from ..planner.backend import Backend, Options
+from ..support.checks import whole_number
 from ..tensor import device as default_hook
 from ..tensor.device import Memory
 from ..tensor.dlpack import settle_loans
 from ..tensor.dtypes import UINT32
 from ..tensor.volume import Form, Volume
+from .amd.backend import MiopenBackend
+from .amd.libraries import has_gpu as has_amd_gpu
 from .cpu.backend import CpuBackend
-from .cudnn import libraries
-from .cudnn.backend import CudnnBackend
-from .miopen.backend import MiopenBackend
-from .miopen.libraries import has_gpu as has_amd_gpu
+from .nvidia import libraries
+from .nvidia.backend import CudnnBackend
 from .reference import ReferenceBackend
 
 BACKENDS: dict[str, Callable[[Options], Backend]] = {

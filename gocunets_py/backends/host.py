@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import OutOfMemoryError
 from ..planner.backend import Library
-from ..quota import available_memory
+from ..support.quota import available_memory
 from ..tensor.device import Memory
 from ..tensor.dlpack import CPU
 

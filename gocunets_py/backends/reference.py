@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..ops.convolution import Conv
-from ..ops.graph import Input, Value, ancestors
-from ..ops.movement import View
+from ..ir.convolution import Conv
+from ..ir.graph import Input, Value, ancestors
+from ..ir.movement import View
 from ..planner.algorithms import Algorithm, pinned
 from ..planner.backend import Options, Program
 from ..planner.rewrite import apply_rule

@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ..ops.graph import Value
-from ..planner.bind import Kernel
+from ..ir.graph import Value
+from ..planner.scheduling.bind import Kernel
 from ..tensor.device import Memory
 from ..tensor.dtypes import wide
 

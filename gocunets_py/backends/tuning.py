@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
 from ..errors import BackendError
-from ..lru import LruCache
-from ..ops.convolution import Conv
-from ..ops.graph import Value
+from ..ir.convolution import Conv
+from ..ir.graph import Value
 from ..planner.algorithms import Algorithm, Family, no_algorithm
-from ..planner.bind import Kernel
+from ..planner.scheduling.bind import Kernel
+from ..support.lru import LruCache
 from .cache import DiskCache
 from .progress import counted
 from .trial import Trial

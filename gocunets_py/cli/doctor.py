@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends.handler import BACKENDS, Handler
 from ..errors import Error
-from ..files import cache_folder
+from ..support.files import cache_folder
 from . import checkup, options
 
 

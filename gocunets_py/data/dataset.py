@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..checks import whole_number
 from ..errors import ConfigError, DataError
+from ..support.checks import whole_number
 from .preprocess import Preprocess, as_preprocess
 from .storage import pieces, select
 

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from ..errors import DataError
-from ..files import write_atomically
+from ..support.files import write_atomically
 
 _TIMEOUT_SECONDS = 30.0
 _CHUNK_BYTES = 1 << 16

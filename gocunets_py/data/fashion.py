@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DataError
-from ..files import cache_folder
+from ..support.files import cache_folder
 from ..tensor.layout import Shape
 from .array_files import read_array
 from .download import fetch_unzipped

@@ -1,5 +1,8 @@
 """Every layer. Import it as `from gocunets_py import layers as L`."""
 
+from ..nn.config import Config, from_config
+from ..nn.layer import Layer
+from ..tracing.context import Context
 from .activations import (
     ELU,
     GELU,
@@ -15,13 +18,10 @@ from .activations import (
     Threshold,
 )
 from .blocks import DilatedBlock, Residual
-from .config import Config, from_config
-from .context import Context
 from .convolution import Conv, ConvTranspose
 from .dense import Bias, Dense
 from .dropout import Dropout
 from .joining import Add, Concat, Multiply, Split
-from .layer import Layer
 from .normalization import BatchNorm, GroupNorm
 from .pooling import AvgPool, MaxPool, MaxUnpool
 from .recurrent import GRU, LSTM, RNN

@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..ops.elementwise import clip, erf, expm1, relu, require_float, sigmoid, tanh, where, widen
-from ..ops.graph import Value
+from ..ir.elementwise import clip, erf, expm1, relu, require_float, sigmoid, tanh, where, widen
+from ..ir.graph import Value
+from ..ir.reshaping import as_axis, per_channel, reshape
+from ..nn import config as configs
+from ..nn.config import register_layer
+from ..nn.layer import Layer
 from ..ops.normalization import softmax
-from ..ops.reshaping import as_axis, per_channel, reshape
-from . import config as configs
-from .config import register_layer
-from .context import Context
+from ..tracing.context import Context
 from .dense import channels
-from .layer import Layer
 
 
 def _floats(x: Value) -> Value:

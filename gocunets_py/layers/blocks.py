@@ -4,15 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..ops.graph import Value
-from ..ops.windows import per_axis
-from . import config as configs
+from ..ir.graph import Value
+from ..ir.windows import per_axis
+from ..nn import config as configs
+from ..nn.config import Positive, Sizes, register_layer
+from ..nn.layer import Layer
+from ..tracing.context import Context
 from .activations import ReLU
-from .config import Positive, Sizes, register_layer
-from .context import Context
 from .convolution import Conv, ConvTranspose
 from .joining import Concat
-from .layer import Layer
 from .normalization import BatchNorm
 
 

@@ -7,23 +7,23 @@ from pydantic import Field, NonNegativeInt
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError, ShapeError
-from ..ops import convolution
-from ..ops.convolution import DIRECTIONS, check_groups, conv, conv_transpose
-from ..ops.graph import Value, ancestors, placeholder
-from ..ops.reduction import fold
-from ..ops.reshaping import per_channel, reshape
-from ..ops.windows import per_axis
+from ..ir import convolution
+from ..ir.convolution import DIRECTIONS, check_groups, conv, conv_transpose
+from ..ir.differentiate import gradients
+from ..ir.graph import Value, ancestors, placeholder
+from ..ir.reduction import fold
+from ..ir.reshaping import per_channel, reshape
+from ..ir.windows import per_axis
+from ..nn import config as configs
+from ..nn.config import Padding, Positive, Sizes, register_layer
+from ..nn.layer import Layer, Shapes, as_shapes, placeholders
+from ..nn.passes import as_volumes, destinations, direct_tracer, require_shapes
 from ..planner.algorithms import Algorithm
-from ..planner.differentiate import gradients
-from ..planner.trace import Plan, Trace
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.volume import Form, Volume
-from . import config as configs
-from .config import Padding, Positive, Sizes, register_layer
-from .context import Context, Sketch
-from .layer import Layer, Shapes, as_shapes, placeholders
-from .parameter import InitOption, Variable, uniform_for
-from .passes import as_volumes, destinations, direct_tracer, require_shapes
+from ..tracing.context import Context, Sketch
+from ..tracing.parameter import InitOption, Variable, uniform_for
+from ..tracing.trace import Plan, Trace
 
 
 def _direction(direction: str) -> int:

@@ -3,16 +3,16 @@
 import math
 
 from ..errors import ShapeError
-from ..ops.elementwise import cast, require_float
-from ..ops.graph import Value
-from ..ops.matrix import Matmul
-from ..ops.reshaping import per_channel, reshape
+from ..ir.elementwise import cast, require_float
+from ..ir.graph import Value
+from ..ir.matrix import Matmul
+from ..ir.reshaping import per_channel, reshape
+from ..nn import config as configs
+from ..nn.config import Positive, register_layer
+from ..nn.layer import Layer
 from ..tensor.dtypes import wide
-from . import config as configs
-from .config import Positive, register_layer
-from .context import Context
-from .layer import Layer
-from .parameter import InitOption, uniform_for
+from ..tracing.context import Context
+from ..tracing.parameter import InitOption, uniform_for
 
 
 def channels(x: Value) -> int:

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..ops.elementwise import full, require_float, where
-from ..ops.graph import Value
+from ..ir.elementwise import full, require_float, where
+from ..ir.graph import Value
+from ..nn import config as configs
+from ..nn.config import register_layer
+from ..nn.layer import Layer
 from ..tensor.dtypes import wide
-from . import config as configs
-from .config import register_layer
-from .context import Context
-from .layer import Layer
+from ..tracing.context import Context
 
 
 @register_layer

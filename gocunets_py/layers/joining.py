@@ -8,13 +8,13 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from ..errors import ShapeError
-from ..ops.elementwise import widen
-from ..ops.graph import Value
-from ..ops.movement import concat, split
-from . import config as configs
-from .config import register_layer
-from .context import Context
-from .layer import Layer
+from ..ir.elementwise import widen
+from ..ir.graph import Value
+from ..ir.movement import concat, split
+from ..nn import config as configs
+from ..nn.config import register_layer
+from ..nn.layer import Layer
+from ..tracing.context import Context
 
 
 @register_layer

@@ -5,17 +5,17 @@ from typing import Annotated
 from pydantic import Field
 
 from ..errors import ShapeError
-from ..ops.elementwise import cast, full, require_float, sqrt, widen
-from ..ops.graph import Value
+from ..ir.elementwise import cast, full, require_float, sqrt, widen
+from ..ir.graph import Value
+from ..ir.reduction import count
+from ..ir.reshaping import per_channel, reshape
+from ..nn import config as configs
+from ..nn.config import Positive, register_layer
+from ..nn.layer import Layer
 from ..ops.normalization import normalize
-from ..ops.reduction import count
-from ..ops.reshaping import per_channel, reshape
 from ..tensor.dtypes import wide
-from . import config as configs
-from .config import Positive, register_layer
-from .context import Context
+from ..tracing.context import Context
 from .dense import channels
-from .layer import Layer
 
 
 @register_layer

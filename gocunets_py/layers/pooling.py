@@ -1,13 +1,13 @@
 """Pooling of any spatial rank."""
 
 from ..errors import ShapeError
-from ..ops.elementwise import require_float
-from ..ops.graph import Value
+from ..ir.elementwise import require_float
+from ..ir.graph import Value
+from ..nn import config as configs
+from ..nn.config import Padding, Sizes, register_layer
+from ..nn.layer import Layer
 from ..ops.pooling import Pooling, avg_pool, max_pool, max_unpool
-from . import config as configs
-from .config import Padding, Sizes, register_layer
-from .context import Context
-from .layer import Layer
+from ..tracing.context import Context
 
 
 @register_layer

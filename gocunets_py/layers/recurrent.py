@@ -5,17 +5,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ..errors import ShapeError
-from ..ops.elementwise import cast, require_float
-from ..ops.graph import Value
-from ..ops.movement import concat, transpose
-from ..ops.recurrent import Recurrence, Stack
-from ..ops.reshaping import reshape
+from ..ir.elementwise import cast, require_float
+from ..ir.graph import Value
+from ..ir.movement import concat, transpose
+from ..ir.recurrent import Recurrence, Stack
+from ..ir.reshaping import reshape
+from ..nn import config as configs
+from ..nn.config import Positive, register_layer
+from ..nn.layer import Layer
 from ..tensor.layout import check_limits
-from . import config as configs
-from .config import Positive, register_layer
-from .context import Context
-from .layer import Layer
-from .parameter import uniform_for
+from ..tracing.context import Context
+from ..tracing.parameter import uniform_for
 
 MAX_LAYERS = 100  # the number may come from a file, and each layer declares parameters before any can be checked
 

@@ -6,16 +6,16 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..errors import ConfigError
-from ..ops import reduction
-from ..ops.elementwise import cast
-from ..ops.graph import Value
-from ..ops.reduction import Operation, as_axes, count, drop_axes, magnitude, reduce
+from ..ir import reduction
+from ..ir.elementwise import cast
+from ..ir.graph import Value
+from ..ir.reduction import Operation, as_axes, count, drop_axes, magnitude, reduce
+from ..nn import config as configs
+from ..nn.config import DTypeName, register_layer
+from ..nn.layer import Layer
 from ..tensor.dtypes import BOOL, FLOAT32, as_dtype, is_float, promote, wide
 from ..tensor.volume import Volume
-from . import config as configs
-from .config import DTypeName, register_layer
-from .context import Context
-from .layer import Layer
+from ..tracing.context import Context
 
 
 @register_layer

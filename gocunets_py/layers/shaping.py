@@ -7,17 +7,17 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..errors import ConfigError, ShapeError
-from ..ops.elementwise import require_float
-from ..ops.graph import Value
-from ..ops.movement import pad
+from ..ir.elementwise import require_float
+from ..ir.graph import Value
+from ..ir.movement import pad
+from ..ir.reshaping import reshape
+from ..ir.windows import explicit_pairs, per_axis
+from ..nn import config as configs
+from ..nn.config import Positive, Sizes, register_layer
+from ..nn.layer import Layer
 from ..ops.resampling import Border, bordered, cut_blocks, interpolate, join_blocks, repeat_cells, swap_axes
-from ..ops.reshaping import reshape
-from ..ops.windows import explicit_pairs, per_axis
 from ..tensor.dtypes import convert, is_float
-from . import config as configs
-from .config import Positive, Sizes, register_layer
-from .context import Context
-from .layer import Layer
+from ..tracing.context import Context
 
 
 def _features(x: Value) -> int:

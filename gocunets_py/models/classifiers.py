@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from .. import layers as L
 from ..backends.handler import Handler
-from ..layers.node import Input, Node
 from ..network.network import Network
+from ..nn.node import Input, Node
 from .parts import Classes, conv_norm, conv_norm_relu, count, finish, over_space
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from .. import layers as L
 from ..backends.handler import Handler
-from ..checks import whole_number
 from ..errors import ConfigError
-from ..layers.node import Node
 from ..network.network import Network
+from ..nn.node import Node
+from ..support.checks import whole_number
 
 Classes = int | Sequence[str]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, DataError
-from ..extras import require
+from ..support.extras import require
 
 WEIGHTS, SETTINGS = "model.safetensors", "config.json"  # timm's names
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "crop": 0.875, "interpolation": "bilinear"}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from .. import layers as L
 from ..backends.handler import Handler
 from ..errors import ShapeError
-from ..layers.node import Input, Node
 from ..network.network import Network
+from ..nn.node import Input, Node
 from .parts import Classes, conv_norm_relu, count, finish
 
 

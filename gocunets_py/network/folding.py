@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..ops.convolution import Conv
-from ..ops.elementwise import Map, full
-from ..ops.graph import Input, Value, ancestors
-from ..ops.markers import Marker
-from ..ops.reshaping import Reshape, reshape
+from ..ir.convolution import Conv
+from ..ir.elementwise import Map, full
+from ..ir.graph import Input, Value, ancestors
+from ..ir.markers import Marker
+from ..ir.reshaping import Reshape, reshape
 from ..planner.rewrite import rewrite
-from ..planner.trace import Trace, Workspace
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
+from ..tracing.trace import Trace, Workspace
 
 
 def steady_values(outputs: Iterable[Value], weights: Collection[Value]) -> set[Value]:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError
-from ..layers.context import Sketch
-from ..layers.layer import Layer
-from ..layers.node import Call, Node, as_nodes
-from ..ops.graph import Value
+from ..ir.graph import Value
+from ..nn.layer import Layer
+from ..nn.node import Call, Node, as_nodes
+from ..tracing.context import Sketch
 
 MAX_CALLS = 10_000
 T = TypeVar("T")

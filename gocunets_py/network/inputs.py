@@ -7,10 +7,10 @@ import numpy as np
 
 from ..data.preprocess import Preprocess
 from ..errors import DataError, ShapeError
-from ..layers.node import Node
-from ..ops.elementwise import as_value, cast, widen
-from ..ops.graph import Value
-from ..ops.reshaping import per_channel
+from ..ir.elementwise import as_value, cast, widen
+from ..ir.graph import Value
+from ..ir.reshaping import per_channel
+from ..nn.node import Node
 from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, as_numbers, convert, is_float
 from ..tensor.layout import Shape
 from .graph import Graph

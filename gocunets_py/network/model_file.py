@@ -12,13 +12,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ..backends.handler import Handler
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, Error, OutOfMemoryError
-from ..layers.config import DTypeName, from_config
-from ..layers.context import Sketch
-from ..layers.layer import Layer
-from ..layers.node import Call, DeclaredInput, Input, Node
-from ..layers.parameter import Variable
-from ..ops.graph import Value
+from ..ir.graph import Value
+from ..nn.config import DTypeName, from_config
+from ..nn.layer import Layer
+from ..nn.node import Call, DeclaredInput, Input, Node
 from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
+from ..tracing.context import Sketch
+from ..tracing.parameter import Variable
 from . import state, tensor_file
 from .graph import MAX_CALLS, Graph, as_list
 

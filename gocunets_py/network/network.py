@@ -12,16 +12,16 @@ from ..backends.handler import Handler, as_handler
 from ..data.dataset import as_classes
 from ..data.preprocess import Preprocess, as_preprocess
 from ..errors import ConfigError
-from ..layers.context import Sketch, Tracer, float_type, labelled
-from ..layers.layer import Layer
-from ..layers.node import Call, Input, Node, as_nodes
-from ..layers.parameter import Parameter
-from ..layers.passes import Pass, Recording, Volumes, as_volumes, latest
-from ..lru import LruCache
-from ..ops.graph import Value
-from ..planner.trace import Workspace
+from ..ir.graph import Value
+from ..nn.layer import Layer
+from ..nn.node import Call, Input, Node, as_nodes
+from ..nn.passes import Pass, Recording, Volumes, as_volumes, latest
+from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
+from ..tracing.context import Sketch, Tracer, float_type, labelled
+from ..tracing.parameter import Parameter
+from ..tracing.trace import Workspace
 from . import model_file, predicting
 from .folding import Prepared
 from .graph import Graph

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..backends.host import bytes_at
-from ..checks import whole_number
 from ..data.dataset import Dataset
 from ..data.inputs import read_inputs
 from ..data.preprocess import Preprocess
 from ..data.storage import release
 from ..errors import ConfigError, DataError, ShapeError
-from ..layers.context import Sketch
-from ..layers.node import Node
-from ..layers.passes import direct_tracer
-from ..ops.graph import Value, ancestors, placeholder
+from ..ir.graph import Value, ancestors, placeholder
+from ..nn.node import Node
+from ..nn.passes import direct_tracer
+from ..support.checks import whole_number
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
+from ..tracing.context import Sketch
 from .folding import InferencePlan
 from .inputs import as_samples, check_batches, each_input
 

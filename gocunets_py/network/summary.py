@@ -2,9 +2,9 @@
 
 import math
 
-from ..layers.context import Sketch
-from ..layers.node import NOMINAL_BATCH, Call
-from ..ops.graph import Value, ancestors
+from ..ir.graph import Value, ancestors
+from ..nn.node import NOMINAL_BATCH, Call
+from ..tracing.context import Sketch
 from .graph import Graph, as_list
 
 

@@ -4,18 +4,18 @@ import math
 from typing import NamedTuple
 
 from ..errors import Error
-from ..layers.context import Sketch
+from ..ir.convolution import Conv
+from ..ir.elementwise import Constant, Map
+from ..ir.graph import Input, Value, ancestors, placeholder
+from ..ir.markers import Marker
+from ..ir.matrix import Matmul
+from ..ir.movement import Concat, Gather, Pad, View
+from ..ir.recurrent import Recurrence
+from ..ir.reduction import Reduce
+from ..ir.reshaping import Reshape
 from ..network.graph import Graph
-from ..ops.convolution import Conv
-from ..ops.elementwise import Constant, Map
-from ..ops.graph import Input, Value, ancestors, placeholder
-from ..ops.markers import Marker
-from ..ops.matrix import Matmul
-from ..ops.movement import Concat, Gather, Pad, View
-from ..ops.recurrent import Recurrence
-from ..ops.reduction import Reduce
-from ..ops.reshaping import Reshape
 from ..planner.rewrite import rewrite
+from ..tracing.context import Sketch
 
 SAMPLES = 3
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import layers as L
 from ..errors import DataError, Error
-from ..layers.context import Sketch
-from ..layers.node import Call, Node
 from ..network.graph import as_list
+from ..nn.node import Call, Node
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Shape
+from ..tracing.context import Sketch
 from . import recurrence
 from .layer import MAX_STEPS, Constant, OnnxOperator
 from .matching import RULES, Match, by_channel

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
-from ..ops.convolution import Conv
-from ..ops.elementwise import Constant, Iota, Map
-from ..ops.graph import Value
-from ..ops.markers import Marker
-from ..ops.matrix import Matmul
-from ..ops.movement import Concat, Gather, Pad, View
-from ..ops.recurrent import Recurrence, Stack
-from ..ops.reduction import Reduce
-from ..ops.reshaping import Reshape
+from ..ir.convolution import Conv
+from ..ir.elementwise import Constant, Iota, Map
+from ..ir.graph import Value
+from ..ir.markers import Marker
+from ..ir.matrix import Matmul
+from ..ir.movement import Concat, Gather, Pad, View
+from ..ir.recurrent import Recurrence, Stack
+from ..ir.reduction import Reduce
+from ..ir.reshaping import Reshape
 from ..tensor.dtypes import BOOL, FLOAT32, is_float
 from .operators.arithmetic import INT64
 from .plain import Plain, convolution

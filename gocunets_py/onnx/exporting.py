@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, ShapeError
-from ..files import write_atomically
-from ..layers.context import Context, Sketch
-from ..layers.layer import Layer
-from ..layers.parameter import Variable
+from ..ir.graph import Input, Value, ancestors, placeholder
+from ..ir.markers import Marker
 from ..network.network import Network
-from ..ops.graph import Input, Value, ancestors, placeholder
-from ..ops.markers import Marker
+from ..nn.layer import Layer
+from ..support.files import write_atomically
 from ..tensor.dtypes import FLOAT32, DType
+from ..tracing.context import Context, Sketch
+from ..tracing.parameter import Variable
 from .emitting import emit
 from .importing import CLASSES, PREPROCESS
 from .plain import PLAIN, Plain, Use

@@ -10,9 +10,9 @@ from typing import Any
 from ..backends.handler import Handler, as_handler
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, Error, ShapeError
-from ..layers.node import NOMINAL_BATCH, DeclaredInput, Node
 from ..network.graph import Graph
 from ..network.network import Network
+from ..nn.node import NOMINAL_BATCH, DeclaredInput, Node
 from ..tensor.dtypes import FLOAT32
 from ..tensor.layout import Shape, as_shape
 from .batching import keeps_samples_apart

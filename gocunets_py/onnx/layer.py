@@ -8,11 +8,11 @@ import pydantic
 from pydantic import Field, NonNegativeInt, model_validator
 
 from ..errors import ShapeError
-from ..layers import config as configs
-from ..layers.config import DTypeName, register_layer
-from ..layers.context import Context
-from ..layers.layer import Layer
-from ..ops.graph import Value
+from ..ir.graph import Value
+from ..nn import config as configs
+from ..nn.config import DTypeName, register_layer
+from ..nn.layer import Layer
+from ..tracing.context import Context
 from .operators.table import symbolic
 from .steps import Budget, Step, run
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import layers as L
-from ..layers.node import Node
-from ..ops.reshaping import as_axis
+from ..ir.reshaping import as_axis
+from ..nn.node import Node
 from ..tensor.layout import Shape
 from .operators.arithmetic import PLAIN_REDUCTIONS
 from .operators.networks import padding_option

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .. import layers as L
-from ..ops.convolution import Conv
-from ..ops.graph import Op, Value
+from ..ir.convolution import Conv
+from ..ir.graph import Op, Value
+from ..ir.reduction import as_axes
+from ..ir.reshaping import reshape
+from ..ir.windows import Pairs, explicit_pairs, per_axis, reach
 from ..ops.pooling import Pooling
-from ..ops.reduction import as_axes
-from ..ops.reshaping import reshape
-from ..ops.windows import Pairs, explicit_pairs, per_axis, reach
 from ..tensor.dtypes import FLOAT32
 from .operators.arithmetic import PLAIN_REDUCTIONS
 

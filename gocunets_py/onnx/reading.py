@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, DataError
-from ..extras import require
 from ..network.graph import MAX_CALLS
+from ..support.extras import require
 from ..tensor.dtypes import FLOAT32, DType
 from .operators.arithmetic import DTYPES
 from .steps import Step

@@ -7,10 +7,10 @@ import numpy as np
 import pydantic
 
 from ..errors import DataError, Error
-from ..ops.graph import Input, Value, ancestors
-from ..ops.markers import Marker
-from ..ops.movement import View
-from ..ops.reshaping import Reshape
+from ..ir.graph import Input, Value, ancestors
+from ..ir.markers import Marker
+from ..ir.movement import View
+from ..ir.reshaping import Reshape
 from ..planner.rewrite import rewrite
 from ..tensor.layout import check_limits
 from .operators import OPERATORS

@@ -3,9 +3,9 @@
 In the examples, `ctx` and `x` are the arguments of `apply`, and `x` has the shape (2, 3, 8, 8).
 """
 
-from .convolution import conv
-from .elementwise import absolute as abs
-from .elementwise import (
+from ..ir.convolution import conv
+from ..ir.elementwise import absolute as abs
+from ..ir.elementwise import (
     cast,
     clip,
     cos,
@@ -25,12 +25,12 @@ from .elementwise import (
     tanh,
     where,
 )
-from .graph import Value
-from .markers import custom_gradient, stop_gradient
-from .matrix import matmul
-from .movement import concat, transpose
-from .reduction import reduce
-from .reshaping import reshape
+from ..ir.graph import Value
+from ..ir.markers import custom_gradient, stop_gradient
+from ..ir.matrix import matmul
+from ..ir.movement import concat, transpose
+from ..ir.reduction import reduce
+from ..ir.reshaping import reshape
 
 __all__ = [
     "Value",

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from ..ir.elementwise import exp, log, maximum, minimum, sqrt, widen
+from ..ir.graph import Value
+from ..ir.markers import custom_gradient, keep, stop_gradient
+from ..ir.movement import select
+from ..ir.reduction import count, fold
 from ..tensor.dtypes import BFLOAT16
-from .elementwise import exp, log, maximum, minimum, sqrt, widen
-from .graph import Value
-from .markers import custom_gradient, keep, stop_gradient
-from .movement import select
-from .reduction import count, fold
 
 
 def _median_of_three(x: Value, axes: Sequence[int]) -> Value:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
+from ..ir.elementwise import as_value, cast, full, maximum, minimum, positions, widen
+from ..ir.graph import Value
+from ..ir.markers import custom_gradient
+from ..ir.movement import pad
+from ..ir.reduction import drop_axes, fold, to_winner, winner
+from ..ir.reshaping import reshape
+from ..ir.windows import Padding, Pairs, PerAxis, overlap_add, padding_pairs, per_axis, reach, window_counts, windows
 from ..tensor.dtypes import DType
 from ..tensor.layout import Shape, check_limits
-from .elementwise import as_value, cast, full, maximum, minimum, positions, widen
-from .graph import Value
-from .markers import custom_gradient
-from .movement import pad
-from .reduction import drop_axes, fold, to_winner, winner
-from .reshaping import reshape
-from .windows import Padding, Pairs, PerAxis, overlap_add, padding_pairs, per_axis, reach, window_counts, windows
 
 MAX_TABLE = 1 << 12
 PerWindow = np.ndarray | Value

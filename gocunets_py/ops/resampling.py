@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ..errors import ShapeError
+from ..ir.elementwise import absolute, cast, positions, where, widen
+from ..ir.graph import Value
+from ..ir.movement import broadcast, concat, flip, pad, transpose
+from ..ir.reshaping import reshape
+from ..ir.windows import Pairs
 from ..tensor.layout import Shape
-from .elementwise import absolute, cast, positions, where, widen
-from .graph import Value
-from .movement import broadcast, concat, flip, pad, transpose
-from .reshaping import reshape
-from .windows import Pairs
 
 Border = Literal["reflect", "replicate", "circular"]
 

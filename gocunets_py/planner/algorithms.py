@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
 from ..errors import ConfigError
-from ..ops.convolution import Conv
+from ..ir.convolution import Conv
 
 Family = Literal["gemm", "direct", "fft", "winograd", "other"]
 

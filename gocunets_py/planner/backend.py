@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..ops.graph import Value
+from ..ir.graph import Value
 from ..tensor.device import Device, Memory
 from ..tensor.layout import Layout
 from .algorithms import Algorithm

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from ..ops.collective import AllSum
-from ..ops.convolution import Conv
-from ..ops.elementwise import cast, full, widen
-from ..ops.graph import Op, Value
-from ..ops.markers import keep
-from ..ops.matrix import Matmul
-from ..ops.movement import flip, pad, transpose
-from ..ops.recurrent import Recurrence, RecurrenceGradient
-from ..ops.reduction import fold
-from ..ops.reshaping import reshape
-from ..ops.windows import reach, windows
+from ..ir.collective import AllSum
+from ..ir.convolution import Conv
+from ..ir.elementwise import cast, full, widen
+from ..ir.graph import Op, Value
+from ..ir.markers import keep
+from ..ir.matrix import Matmul
+from ..ir.movement import flip, pad, transpose
+from ..ir.recurrent import Recurrence, RecurrenceGradient
+from ..ir.reduction import fold
+from ..ir.reshaping import reshape
+from ..ir.windows import reach, windows
 from ..tensor.dtypes import FLOAT32
 from .rewrite import Rule
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ..ops.graph import Input, Op, Value, ancestors
-from ..ops.markers import CustomGradient
+from ..ir.graph import Input, Op, Value, ancestors
+from ..ir.markers import CustomGradient
 from .backend import Program
 
 Rule = Callable[[Value], Value | None]

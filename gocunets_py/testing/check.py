@@ -9,8 +9,8 @@ import numpy as np
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError
-from ..layers import config as configs
-from ..layers.layer import Layer, Shapes, as_shapes
+from ..nn import config as configs
+from ..nn.layer import Layer, Shapes, as_shapes
 from ..tensor.blend import Blend
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from ..checks import check_number, whole_number
 from ..errors import ConfigError, ShapeError
-from ..layers.context import Sketch
+from ..ir.elementwise import cast, clip, cos, floor, full, log1p, positions, sqrt, where
+from ..ir.graph import Value
+from ..ir.markers import keep
+from ..ir.movement import flip, gather, transpose
+from ..ir.reshaping import reshape
 from ..network.inputs import activations
-from ..ops.elementwise import cast, clip, cos, floor, full, log1p, positions, sqrt, where
-from ..ops.graph import Value
-from ..ops.markers import keep
-from ..ops.movement import flip, gather, transpose
-from ..ops.reshaping import reshape
+from ..support.checks import check_number, whole_number
 from ..tensor.dtypes import FLOAT32, INT32
+from ..tracing.context import Sketch
 
 
 class Augmentation:

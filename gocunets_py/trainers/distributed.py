@@ -11,13 +11,13 @@ from ..backends.cpu.backend import CpuBackend
 from ..backends.gpu.backend import GpuBackend
 from ..backends.handler import Handler
 from ..errors import BackendError, ConfigError, DataError
-from ..layers.node import Call
 from ..network.graph import as_list
 from ..network.network import Network
 from ..network.state import named_volumes
-from ..planner.trace import Workspace
-from ..quota import usable_cores
+from ..nn.node import Call
+from ..support.quota import usable_cores
 from ..tensor.volume import Volume
+from ..tracing.trace import Workspace
 from .checkpoint import difference
 from .ranks import LEAST_SHARE, Ranks
 from .recipe import Recipe

@@ -7,15 +7,15 @@ import numpy as np
 
 from ..backends.handler import Handler
 from ..data.storage import pieces
-from ..lru import LruCache
-from ..ops.elementwise import cast, positions
-from ..ops.graph import Value
-from ..ops.movement import gather
-from ..planner.trace import Plan, Trace
+from ..ir.elementwise import cast, positions
+from ..ir.graph import Value
+from ..ir.movement import gather
+from ..support.lru import LruCache
 from ..tensor.device import Memory
 from ..tensor.dtypes import INT32, as_dtype
 from ..tensor.layout import check_limits
 from ..tensor.volume import Form, Volume
+from ..tracing.trace import Plan, Trace
 from .samples import Column
 
 

@@ -7,19 +7,19 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError, ShapeError
-from ..layers import config as configs
-from ..layers.config import register_layer
-from ..layers.context import Context
-from ..layers.layer import Layer
-from ..ops.elementwise import absolute, as_value, cast, exp, log1p, positions, relu, sigmoid, where, widen
-from ..ops.graph import Value
-from ..ops.markers import custom_gradient
+from ..ir.elementwise import absolute, as_value, cast, exp, log1p, positions, relu, sigmoid, where, widen
+from ..ir.graph import Value
+from ..ir.markers import custom_gradient
+from ..ir.reduction import fold
+from ..ir.reshaping import per_channel
+from ..nn import config as configs
+from ..nn.config import register_layer
+from ..nn.layer import Layer
 from ..ops.normalization import softmax_parts
-from ..ops.reduction import fold
-from ..ops.reshaping import per_channel
 from ..tensor.dtypes import FLOAT32, INT32, DType
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
+from ..tracing.context import Context
 from .scoring import LossValue, value_and_grad
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, ShapeError
-from ..ops.elementwise import absolute, cast, full, positions, where, widen
-from ..ops.graph import Value
-from ..ops.reduction import fold, winner
-from ..ops.reshaping import reshape
+from ..ir.elementwise import absolute, cast, full, positions, where, widen
+from ..ir.graph import Value
+from ..ir.reduction import fold, winner
+from ..ir.reshaping import reshape
 from ..tensor.dtypes import FLOAT32, FLOAT64, INT32
 from ..tensor.layout import Shape
 from .losses import BinaryCrossEntropy, Loss

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.handler import Handler
-from ..ops.elementwise import where
-from ..ops.graph import Value
-from ..ops.reduction import reduce
-from ..planner.trace import Trace
+from ..ir.elementwise import where
+from ..ir.graph import Value
+from ..ir.reduction import reduce
 from ..tensor.volume import Volume
+from ..tracing.trace import Trace
 from .feed import Table
 from .metrics import Answers
 from .ranks import Ranks

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import errors
 from ..errors import ConfigError, Error
-from ..extras import require
+from ..support.extras import require
 from .ranks import Ranks, T
 
 SECONDS_TO_HEAR_A_FAILURE = 5  # ranks that have not come by then are taken to be waiting inside a step

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ..checks import check_number
 from ..errors import ConfigError
-from ..layers.parameter import Parameter
-from ..ops.elementwise import sqrt
-from ..ops.graph import Value
-from ..ops.markers import keep
+from ..ir.elementwise import sqrt
+from ..ir.graph import Value
+from ..ir.markers import keep
+from ..support.checks import check_number
+from ..tracing.parameter import Parameter
 from .own_loop import OwnLoop
 from .schedules import Schedule
 from .update import Step

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError
-from ..layers.parameter import Parameter
-from ..lru import LruCache
-from ..planner.trace import Plan, Trace
+from ..support.lru import LruCache
+from ..tracing.parameter import Parameter
+from ..tracing.trace import Plan, Trace
 from .counters import Counters, Watch
 from .update import COUNTERS, Memory, check_steps_known, write_update
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import whole_number
 from ..errors import ConfigError, DataError
-from ..planner.trace import Plan
+from ..support.checks import whole_number
+from ..tracing.trace import Plan
 from . import checkpoint
 from .callbacks import Listener
 from .checkpoint import Identity, Position

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, DataError
-from ..files import write_atomically
 from ..network.network import Network
+from ..support.files import write_atomically
 from . import checkpoint
 from .checkpoint import Checkpoint
 

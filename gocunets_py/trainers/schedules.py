@@ -3,9 +3,9 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from ..checks import check_number, whole_number
-from ..ops.elementwise import clip, cos, floor, maximum, where
-from ..ops.graph import Value
+from ..ir.elementwise import clip, cos, floor, maximum, where
+from ..ir.graph import Value
+from ..support.checks import check_number, whole_number
 
 
 class Schedule:

@@ -8,17 +8,17 @@ import numpy as np
 
 from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError
-from ..layers.context import Sketch
-from ..layers.passes import as_volumes, direct_tracer
-from ..ops.elementwise import cast, full, where, widen
-from ..ops.graph import Value
-from ..ops.movement import broadcast
-from ..ops.reduction import reduce
-from ..planner.differentiate import gradients
-from ..planner.trace import Plan
+from ..ir.differentiate import gradients
+from ..ir.elementwise import cast, full, where, widen
+from ..ir.graph import Value
+from ..ir.movement import broadcast
+from ..ir.reduction import reduce
+from ..nn.passes import as_volumes, direct_tracer
 from ..tensor.dtypes import FLOAT64, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
+from ..tracing.context import Sketch
+from ..tracing.trace import Plan
 from .samples import checked_targets
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
-from ..layers.context import Tracer
-from ..layers.parameter import Parameter
-from ..lru import LruCache
-from ..ops.elementwise import cast, copy, maximum, minimum, positions, where, widen
-from ..ops.graph import Value
-from ..ops.markers import keep
-from ..planner.differentiate import gradients
-from ..planner.trace import Plan, Trace
+from ..ir.differentiate import gradients
+from ..ir.elementwise import cast, copy, maximum, minimum, positions, where, widen
+from ..ir.graph import Value
+from ..ir.markers import keep
+from ..support.lru import LruCache
 from ..tensor.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from ..tensor.volume import Volume
+from ..tracing.context import Tracer
+from ..tracing.parameter import Parameter
+from ..tracing.trace import Plan, Trace
 from . import update
 from .augment import augmented
 from .combining import Outcome, combined

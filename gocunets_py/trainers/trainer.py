@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import whole_number
 from ..data.dataset import Dataset
 from ..errors import ConfigError, ShapeError
-from ..layers.passes import as_volumes
-from ..lru import LruCache
 from ..network.inputs import as_samples, check_batches, each_input
 from ..network.network import Network
+from ..nn.passes import as_volumes
+from ..support.checks import whole_number
+from ..support.lru import LruCache
 from ..tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..tensor.volume import Volume
 from .augment import Augmentation, as_augmentations

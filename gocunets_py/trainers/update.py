@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from ..backends.handler import Handler
 from ..errors import ConfigError
-from ..layers.parameter import Parameter
-from ..ops.elementwise import cast, expm1, full, minimum, sign, sqrt, where, widen
-from ..ops.graph import Value
-from ..ops.markers import keep
-from ..ops.reduction import reduce
-from ..planner.trace import Trace
+from ..ir.elementwise import cast, expm1, full, minimum, sign, sqrt, where, widen
+from ..ir.graph import Value
+from ..ir.markers import keep
+from ..ir.reduction import reduce
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
+from ..tracing.parameter import Parameter
+from ..tracing.trace import Trace
 from .counters import MAX_SKIPPED, Counters
 from .schedules import Schedule
 

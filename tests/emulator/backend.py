@@ -8,13 +8,12 @@ import numpy as np
 
 from gocunets_py.backends.gpu.backend import GpuBackend, GpuExecutable
 from gocunets_py.backends.host import HostMemory, bytes_at
-from gocunets_py.ops.convolution import Conv
-from gocunets_py.ops.graph import Input
+from gocunets_py.ir.convolution import Conv
+from gocunets_py.ir.graph import Input
 from gocunets_py.planner.algorithms import Algorithm, pinned
 from gocunets_py.tensor.volume import ALIGNMENT, Form
-
-from .compiler import KernelFault, compile_kernels
-from .recurrent import NumpyRoutines
+from tests.emulator.compiler import KernelFault, compile_kernels
+from tests.emulator.recurrent import NumpyRoutines
 
 POISON = 0xFF  # NaN in every float type
 ALGORITHM = Algorithm("numpy", "direct", 0.0, 0, True)

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from gocunets_py.backends.cudnn import nvrtc
 from gocunets_py.backends.gpu.expressions import stored_type
 from gocunets_py.backends.gpu.kernel_code import prelude
 from gocunets_py.backends.gpu.tiling import THREADS
+from gocunets_py.backends.nvidia import nvrtc
 
 HERE = Path(__file__).parent
 CACHE = platformdirs.user_cache_path("gocunets_py-emulator")

@@ -6,10 +6,9 @@ import math
 import numpy as np
 
 from gocunets_py.backends.host import bytes_at
-from gocunets_py.ops.recurrent import Recurrence, RecurrenceGradient
+from gocunets_py.ir.recurrent import Recurrence, RecurrenceGradient
 from gocunets_py.tensor.volume import ALIGNMENT
-
-from .compiler import KernelFault
+from tests.emulator.compiler import KernelFault
 
 GAP = 3
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gocunets_py.backends.gpu.kernel_code import KernelCode, prelude
-from gocunets_py.ops.graph import placeholder
+from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
 from tests.emulator import EmulatedBackend, KernelFault
 

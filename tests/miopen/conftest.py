@@ -5,7 +5,7 @@ import hashlib
 
 import pytest
 
-from gocunets_py.backends.miopen.backend import MiopenBackend
+from gocunets_py.backends.amd.backend import MiopenBackend
 from tests.miopen import FOLDER, KERNELS
 
 

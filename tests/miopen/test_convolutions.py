@@ -5,7 +5,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.backends.miopen import api
+from gocunets_py.backends.amd import api
 from tests.layer_support import assert_close, normal, randomise, volume
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")

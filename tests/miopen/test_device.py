@@ -9,7 +9,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends import handler as handlers
-from gocunets_py.backends.miopen import libraries
+from gocunets_py.backends.amd import libraries
 from tests.layer_support import assert_close, normal, volume
 
 MIB = 2**20

@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from gocunets_py.backends.miopen import api
+from gocunets_py.backends.amd import api
 from tests.miopen import FOLDER
 
 SCALARS = {

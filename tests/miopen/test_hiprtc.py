@@ -6,8 +6,8 @@ import re
 import pytest
 
 import gocunets_py as gn
+from gocunets_py.backends.amd.hiprtc import compile_kernel
 from gocunets_py.backends.gpu.kernel_code import prelude
-from gocunets_py.backends.miopen.hiprtc import compile_kernel
 from tests.miopen import FOLDER, KERNELS
 
 # Each with its number in an ELF header, and its wavefront's size.

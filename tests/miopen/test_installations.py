@@ -10,8 +10,8 @@ STANDIN, REAL = FOLDER / "standin", FOLDER / "conda"
 PROGRAM = """
 import pathlib, warnings
 import gocunets_py as gn
-from gocunets_py.backends.cudnn import libraries as nvidia
-from gocunets_py.backends.miopen import libraries as amd
+from gocunets_py.backends.nvidia import libraries as nvidia
+from gocunets_py.backends.amd import libraries as amd
 
 nvidia.driver_version, amd.DRIVER = lambda: None, pathlib.Path(".")
 warnings.simplefilter("always")

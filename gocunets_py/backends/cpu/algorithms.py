@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from ...ops.convolution import Conv
-from ...ops.elementwise import widen
-from ...ops.graph import Op, Value, placeholder
-from ...ops.matrix import Matmul
+from ...ir.convolution import Conv
+from ...ir.elementwise import widen
+from ...ir.graph import Op, Value, placeholder
+from ...ir.matrix import Matmul
 from ...planner.algorithms import Family
 from ...planner.backend import Backend, Options
-from ...planner.bind import Kernel as AnyKernel
 from ...planner.lower import as_loops
+from ...planner.scheduling.bind import Kernel as AnyKernel
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
 from ..trial import Trial

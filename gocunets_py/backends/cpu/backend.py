@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import ConfigError
-from ...ops.convolution import Conv
-from ...ops.graph import Value, ancestors
-from ...ops.matrix import Matmul
+from ...ir.convolution import Conv
+from ...ir.graph import Value, ancestors
+from ...ir.matrix import Matmul
 from ...planner.algorithms import Algorithm
 from ...planner.backend import Library, Options, Program
 from ...planner.lower import as_loops, skip_empty
 from ...planner.rewrite import apply_rule
-from ...quota import usable_cores
+from ...support.quota import usable_cores
 from ..host import HostMemory
 from . import jit
 from . import machine as machines

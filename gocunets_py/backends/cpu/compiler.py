@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ops.elementwise import cast
-from ...ops.graph import Input, Value
+from ...ir.elementwise import cast
+from ...ir.graph import Input, Value
 from ...planner.backend import Program
-from ...planner.bind import Kernel as AnyKernel
-from ...planner.bind import Task, bind
-from ...planner.fuse import Call
-from ...planner.schedule import Schedule
+from ...planner.fusion.fuse import Call
+from ...planner.scheduling.bind import Kernel as AnyKernel
+from ...planner.scheduling.bind import Task, bind
+from ...planner.scheduling.schedule import Schedule
 from ...tensor.layout import Layout
 from ...tensor.volume import Form
 from ..host import bytes_at

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...ops.graph import Value
-from ...ops.movement import transpose
-from ...ops.reduction import fold
-from ...ops.reshaping import reshape
+from ...ir.graph import Value
+from ...ir.movement import transpose
+from ...ir.reduction import fold
+from ...ir.reshaping import reshape
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape, memory_order
 from .chunks import Chunks, ceil_div, dot, unflatten

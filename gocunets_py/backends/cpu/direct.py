@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...ops.convolution import Conv, Geometry
-from ...ops.graph import Input, Value
-from ...ops.matrix import Matmul
-from ...ops.movement import pad
-from ...ops.reduction import fold
-from ...ops.reshaping import reshape
-from ...ops.windows import overlap_add, windows
+from ...ir.convolution import Conv, Geometry
+from ...ir.graph import Input, Value
+from ...ir.matrix import Matmul
+from ...ir.movement import pad
+from ...ir.reduction import fold
+from ...ir.reshaping import reshape
+from ...ir.windows import overlap_add, windows
 from ...tensor.layout import Shape, dense_strides, is_dense, memory_order
 from .contraction import Axis, Contract, Part, contract
 from .machine import Machine

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...ops.convolution import Conv
-from ...ops.graph import Value
-from ...ops.movement import flip, pad, select, transpose
-from ...ops.windows import reach
+from ...ir.convolution import Conv
+from ...ir.graph import Value
+from ...ir.movement import flip, pad, select, transpose
+from ...ir.windows import reach
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
 from ..host import bytes_at

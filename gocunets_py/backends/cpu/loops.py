@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...ops.graph import Value
-from ...planner.launches import Bundle
-from ...planner.nest import Access, Dimension, Nest
-from ...planner.reductions import running_reductions
-from ...planner.schedule import Schedule
+from ...ir.graph import Value
+from ...planner.fusion.nest import Access, Dimension, Nest
+from ...planner.fusion.reductions import running_reductions
+from ...planner.scheduling.launches import Bundle
+from ...planner.scheduling.schedule import Schedule
 from ...tensor.dtypes import FLOAT32, FLOAT64
 from .chunks import Chunks, ceil_div, dot, unflatten
 from .ir import Code, Int, Pointer, Register, Span

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...planner.nest import Nest
-from ...planner.reductions import Running, sweeps_in_order
+from ...planner.fusion.nest import Nest
+from ...planner.fusion.reductions import Running, sweeps_in_order
 from ...tensor.dtypes import FLOAT64, DType, is_float, wide
 from .ir import Code, Register
 from .scalars import convert, extreme, less, register_kind

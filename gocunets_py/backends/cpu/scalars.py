@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 
-from ...ops.elementwise import FUNCTIONS
+from ...ir.elementwise import FUNCTIONS
 from ...tensor.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, is_float, wide
 from . import machine, special
 from .ir import Register

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ops.graph import Value
-from ...planner.bind import Task
+from ...ir.graph import Value
 from ...planner.lower import Opaque
-from ...planner.place import ARENA_ALIGNMENT
+from ...planner.scheduling.bind import Task
+from ...planner.scheduling.place import ARENA_ALIGNMENT
 from . import jit
 from .chunks import ceil_div
 from .machine import Machine

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ...ops.graph import Value
-from ...planner.index import Atom, Index
-from ...planner.nest import Access, Nest
+from ...ir.graph import Value
+from ...planner.fusion.index import Atom, Index
+from ...planner.fusion.nest import Access, Nest
 from ...tensor.dtypes import INT32
 from .ir import Code, Int, Pointer, Register
 from .scalars import apply, convert, decode, encode, register_kind, stored_kind

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from ...errors import BackendError
-from ...lru import LruCache
-from ...ops.collective import AllSum
-from ...ops.convolution import Conv
-from ...ops.graph import Value, ancestors
-from ...ops.matrix import Matmul
-from ...ops.recurrent import Stack
+from ...ir.collective import AllSum
+from ...ir.convolution import Conv
+from ...ir.graph import Value, ancestors
+from ...ir.matrix import Matmul
+from ...ir.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Options, Program
-from ...planner.bind import Kernel, Task, bind
-from ...planner.fuse import Call
-from ...planner.launches import Bundle, delayed
+from ...planner.fusion.fuse import Call
 from ...planner.lower import as_loops, is_product, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
-from ...planner.schedule import Schedule
+from ...planner.scheduling.bind import Kernel, Task, bind
+from ...planner.scheduling.launches import Bundle, delayed
+from ...planner.scheduling.schedule import Schedule
+from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dtypes import DType
 from ...tensor.layout import Layout

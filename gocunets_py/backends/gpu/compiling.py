@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ...quota import usable_cores
+from ...support.quota import usable_cores
 from ..cache import DiskCache
 
 

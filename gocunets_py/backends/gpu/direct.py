@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...ops.graph import Input, Value
+from ...ir.graph import Input, Value
 from ...planner.backend import Program
 from ...planner.lower import as_loops
 from ...tensor.volume import Form

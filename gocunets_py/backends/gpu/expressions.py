@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...ops.elementwise import FUNCTIONS
-from ...planner.body import Term
+from ...ir.elementwise import FUNCTIONS
+from ...planner.fusion.body import Term
 from ...tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, is_float, wide
 
 _TYPES = {

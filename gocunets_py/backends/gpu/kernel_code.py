@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from importlib import resources
 
-from ...ops.graph import Value
-from ...planner.launches import Bundle
-from ...planner.nest import Nest
-from ...planner.schedule import Schedule
+from ...ir.graph import Value
+from ...planner.fusion.nest import Nest
+from ...planner.scheduling.launches import Bundle
+from ...planner.scheduling.schedule import Schedule
 from .expressions import stored_type
 from .loop_code import LoopCode
 from .tiling import BLOCKS_PER_PROCESSOR

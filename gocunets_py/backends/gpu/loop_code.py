@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from ...ops.graph import Value
-from ...planner.index import Atom, Index
-from ...planner.nest import Access, Dimension, Nest
-from ...planner.reductions import Running, running_reductions, sweeps_in_order
+from ...ir.graph import Value
+from ...planner.fusion.index import Atom, Index
+from ...planner.fusion.nest import Access, Dimension, Nest
+from ...planner.fusion.reductions import Running, running_reductions, sweeps_in_order
 from ...tensor.dtypes import wide
 from .expressions import function, literal, register_type, stored_type
 from .tiling import PITCH, SERIAL_ROW, THREADS, Tiling, extent, tile

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ...ops.elementwise import cast, full, positions
-from ...ops.graph import Value, ancestors
-from ...ops.movement import concat
-from ...ops.recurrent import Recurrence, RecurrenceGradient, Stack
-from ...ops.reshaping import reshape
+from ...ir.elementwise import cast, full, positions
+from ...ir.graph import Value, ancestors
+from ...ir.movement import concat
+from ...ir.recurrent import Recurrence, RecurrenceGradient, Stack
+from ...ir.reshaping import reshape
 from ...planner.backend import Program
 from ...planner.lower import Opaque
-from ...planner.place import ARENA_ALIGNMENT
 from ...planner.rewrite import apply_rule
+from ...planner.scheduling.place import ARENA_ALIGNMENT
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ...planner.nest import Dimension, Nest
+from ...planner.fusion.nest import Dimension, Nest
 
 THREADS = 256
 PITCH = THREADS + 4

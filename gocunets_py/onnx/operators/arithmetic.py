@@ -8,15 +8,15 @@ from typing import Literal
 import numpy as np
 
 from ...errors import DataError
-from ...ops import elementwise as E
-from ...ops.elementwise import cast, full, where, widen
-from ...ops.graph import Value
-from ...ops.markers import custom_gradient, stop_gradient
-from ...ops.matrix import matmul
-from ...ops.movement import flip, transpose
+from ...ir import elementwise as E
+from ...ir.elementwise import cast, full, where, widen
+from ...ir.graph import Value
+from ...ir.markers import custom_gradient, stop_gradient
+from ...ir.matrix import matmul
+from ...ir.movement import flip, transpose
+from ...ir.reduction import as_axes, drop_axes, fold, reduce, winner
+from ...ir.reshaping import as_axis, reshape
 from ...ops.normalization import softmax
-from ...ops.reduction import as_axes, drop_axes, fold, reduce, winner
-from ...ops.reshaping import as_axis, reshape
 from ...tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float
 from .table import Static, ints, operator, symbolic
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ...errors import DataError
-from ...ops.convolution import conv, conv_transpose
-from ...ops.elementwise import cast, full, positions, sqrt, widen
-from ...ops.graph import Value
-from ...ops.movement import pad
+from ...ir.convolution import conv, conv_transpose
+from ...ir.elementwise import cast, full, positions, sqrt, widen
+from ...ir.graph import Value
+from ...ir.movement import pad
+from ...ir.reduction import as_axes, drop_axes, fold, reduce, to_winner
+from ...ir.reshaping import as_axis, per_channel, reshape
+from ...ir.windows import reach, spatial_shape
 from ...ops.normalization import normalize
 from ...ops.pooling import Pooling, avg_pool, max_pool, window_winners
-from ...ops.reduction import as_axes, drop_axes, fold, reduce, to_winner
-from ...ops.reshaping import as_axis, per_channel, reshape
-from ...ops.windows import reach, spatial_shape
 from ...tensor.dtypes import FLOAT32, is_float
 from .arithmetic import INT64, Flag
 from .shapes import along

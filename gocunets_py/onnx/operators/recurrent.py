@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from ...errors import DataError
-from ...ops.elementwise import clip as clipped
-from ...ops.elementwise import full, where
-from ...ops.graph import Value
-from ...ops.markers import keep
-from ...ops.matrix import matmul
-from ...ops.movement import concat, split, transpose
-from ...ops.reshaping import reshape
+from ...ir.elementwise import clip as clipped
+from ...ir.elementwise import full, where
+from ...ir.graph import Value
+from ...ir.markers import keep
+from ...ir.matrix import matmul
+from ...ir.movement import concat, split, transpose
+from ...ir.reshaping import reshape
 from .arithmetic import Flag
 from .table import OPERATORS, operator
 

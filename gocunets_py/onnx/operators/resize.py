@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 
 from ...errors import DataError
-from ...ops.elementwise import as_value, cast, where, widen
-from ...ops.graph import Value
-from ...ops.reduction import fold
-from ...ops.reshaping import as_axis, reshape
+from ...ir.elementwise import as_value, cast, where, widen
+from ...ir.graph import Value
+from ...ir.reduction import fold
+from ...ir.reshaping import as_axis, reshape
 from ...tensor.dtypes import FLOAT32, is_float
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag

@@ -6,14 +6,14 @@ from typing import Literal
 import numpy as np
 
 from ...errors import DataError, ShapeError
-from ...ops import movement
-from ...ops.elementwise import as_value, cast, full, positions
-from ...ops.graph import Value
-from ...ops.markers import custom_gradient
-from ...ops.matrix import matmul
-from ...ops.movement import broadcast, gather, select, transpose
-from ...ops.reduction import as_axes, drop_axes
-from ...ops.reshaping import as_axis, reshape
+from ...ir import movement
+from ...ir.elementwise import as_value, cast, full, positions
+from ...ir.graph import Value
+from ...ir.markers import custom_gradient
+from ...ir.matrix import matmul
+from ...ir.movement import broadcast, gather, select, transpose
+from ...ir.reduction import as_axes, drop_axes
+from ...ir.reshaping import as_axis, reshape
 from ...tensor.dtypes import FLOAT32, INT32
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag

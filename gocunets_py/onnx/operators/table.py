@@ -15,8 +15,8 @@ import numpy as np
 import pydantic
 
 from ...errors import DataError
-from ...ops.elementwise import as_value, full
-from ...ops.graph import Value
+from ...ir.elementwise import as_value, full
+from ...ir.graph import Value
 
 Static = np.ndarray
 Ints = tuple[int, ...]

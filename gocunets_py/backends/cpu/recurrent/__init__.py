@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ....ops.elementwise import cast, full, widen
-from ....ops.graph import Value, ancestors
-from ....ops.matrix import Matmul
-from ....ops.movement import concat, pad, split, transpose
-from ....ops.recurrent import Recurrence, RecurrenceGradient, Stack
-from ....ops.reduction import fold
-from ....ops.reshaping import reshape
+from ....ir.elementwise import cast, full, widen
+from ....ir.graph import Value, ancestors
+from ....ir.matrix import Matmul
+from ....ir.movement import concat, pad, split, transpose
+from ....ir.recurrent import Recurrence, RecurrenceGradient, Stack
+from ....ir.reduction import fold
+from ....ir.reshaping import reshape
 from ....planner.backend import Program
 from ....planner.rewrite import apply_rule
 from ..machine import Machine

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ....ops.graph import Value
-from ....ops.movement import pad, transpose
-from ....ops.recurrent import Stack
-from ....ops.reshaping import reshape
+from ....ir.graph import Value
+from ....ir.movement import pad, transpose
+from ....ir.recurrent import Stack
+from ....ir.reshaping import reshape
 from ....tensor.dtypes import DType
 from ....tensor.layout import Shape
 from ..chunks import ceil_div

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ....ops.convolution import Conv
-from ....ops.graph import Value
+from ....ir.convolution import Conv
+from ....ir.graph import Value
 from ....tensor.dtypes import DType
 from ....tensor.layout import Shape, memory_order
 from ..contraction import sum_of_splits

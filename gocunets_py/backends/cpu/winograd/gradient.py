@@ -2,7 +2,7 @@
 
 import math
 
-from ....ops.convolution import Conv
+from ....ir.convolution import Conv
 from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ....ops.convolution import Conv
+from ....ir.convolution import Conv
 from ....tensor.dtypes import DType
 from ....tensor.layout import Shape
 from ..chunks import ceil_div, unflatten

@@ -1,0 +1,85 @@
+"""MIOpen's recurrent calls."""
+
+from ctypes import c_size_t
+from math import prod
+from typing import TYPE_CHECKING
+
+from ...errors import BackendError, ConfigError
+from ...ir.recurrent import Stack
+from ...tensor.dtypes import FLOAT32, FLOAT64, DType
+from . import api
+from .descriptors import DATA_TYPES, Recurrence, Steps, Tensor
+
+if TYPE_CHECKING:
+    from .backend import MiopenBackend
+
+# MIOpen has i, f, o, g and z, r, n, where PyTorch has i, f, g, o and r, z, n.
+GATE_ORDERS = {"lstm": (0, 1, 3, 2), "gru": (1, 0, 2)}
+
+
+class MiopenRoutines:
+    dtype: DType = FLOAT32  # MIOpen has no bfloat16 here, and in float16 it would keep its sums in float16
+
+    def __init__(self, backend: "MiopenBackend", stack: Stack, dtype: DType) -> None:
+        if dtype == FLOAT64:
+            raise ConfigError("MIOpen has no float64 recurrences. Use float32, or the 'cpu' backend.")
+        self._backend, self.stack, self.gate_order = backend, stack, GATE_ORDERS.get(stack.cell, ())
+        self._rnn = Recurrence(stack, self.dtype)
+        self._start = (backend.handle, self._rnn, stack.steps)  # how most calls begin
+        self._x, self._y = (Steps(stack.steps, (stack.batch, width), self.dtype) for _, width in (stack.x, stack.y))
+        self._scratch_bytes = api.size("miopenGetRNNWorkspaceSize", *self._start, self._x)
+        self.reserve_bytes = api.size("miopenGetRNNTrainingReserveSize", *self._start, self._x)
+
+        nbytes = c_size_t()
+        api.call("miopenGetRNNParamsSize", backend.handle, self._rnn, self._x.step, nbytes, DATA_TYPES[self.dtype])
+        self.weight_size = nbytes.value // self.dtype.itemsize
+        self._weights = Tensor((self.weight_size,), self.dtype)
+        self.offsets = self._find_parameters()
+
+        # Given no first state, MIOpen also leaves the state's bias out of the first step. So it gets zeros.
+        shape = (stack.layers * stack.directions, stack.batch, stack.hidden)
+        self._zeros = backend.allocate(prod(shape) * self.dtype.itemsize)
+        backend.fill(self._zeros.pointer, prod(shape) * self.dtype.itemsize, 0)
+        state = Tensor(shape, self.dtype)
+        self._first_state, self._no_state = (state, self._zeros.pointer), (state, None)
+
+    def _find_parameters(self) -> dict[str, int]:
+        """MIOpen numbers each gate's matrix and bias: the input's first, then the state's."""
+        stack, answer = self.stack, Tensor((1,), self.dtype)
+        shapes, offsets = stack.parameters(), dict[str, int]()
+        for part, suffix in enumerate(suffix for layer in range(stack.layers) for suffix in stack.suffixes(layer)):
+            for number in range(2 * stack.gates):
+                of_state, gate = divmod(number, stack.gates)
+                for kind, query in (
+                    ("weight", "miopenGetRNNLayerParamOffset"),
+                    ("bias", "miopenGetRNNLayerBiasOffset"),
+                ):
+                    name = f"{kind}_{'hh' if of_state else 'ih'}{suffix}"
+                    offset = api.size(query, self._rnn, part, self._x.step, number, answer)
+                    start = offset - gate * prod(shapes[name]) // stack.gates
+                    if start < 0 or offsets.setdefault(name, start) != start:
+                        raise BackendError(f"This MIOpen does not keep the gates of {name} one after another.")
+        return offsets
+
+    def scratch_bytes(self, training: bool) -> int:
+        return self._scratch_bytes
+
+    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, side: bool) -> None:
+        operands = (*self._start, self._x, x, *self._first_state * 2, self._weights, w, self._y, y, *self._no_state * 2)
+        if reserve is None:
+            api.call("miopenRNNForwardInference", *operands, scratch, self._scratch_bytes)
+        else:
+            api.call("miopenRNNForwardTraining", *operands, scratch, self._scratch_bytes, reserve, self.reserve_bytes)
+
+    def backward(
+        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, side: bool
+    ) -> None:
+        spaces = (scratch, self._scratch_bytes, reserve, self.reserve_bytes)
+        api.call(
+            "miopenRNNBackwardData",
+            *(*self._start, self._y, y, self._y, dy, *self._no_state * 2, self._weights, w),
+            *(*self._first_state * 2, self._x, dx, *self._no_state * 2, *spaces),
+        )
+        # This reads what the call before left in the scratch memory, and clears `dw` itself.
+        operands = (self._x, x, *self._first_state, self._y, y, self._weights, dw)
+        api.call("miopenRNNBackwardWeights", *self._start, *operands, *spaces)

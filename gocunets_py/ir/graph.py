@@ -1,0 +1,171 @@
+"""Symbolic values, and the operations that join them into a graph."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..errors import ConfigError
+from ..tensor.dtypes import DType
+from ..tensor.layout import Shape
+from ..tensor.volume import Form
+
+Gradients = Sequence["Value | None"]
+
+_serials = itertools.count()
+
+
+class Op:
+    """One operation's whole meaning: its shape rule, its NumPy definition and its gradient.
+
+    A result is always rounded to its dtype, fused or not, so every backend rounds at the same places.
+    Errors are worded to follow the name of the layer that was being traced.
+    """
+
+    def infer(self, *inputs: "Value") -> tuple[Shape, DType]:
+        raise NotImplementedError
+
+    def evaluate(self, node: "Value", *arrays: np.ndarray) -> np.ndarray:
+        """The result, in any precision at least as good as the node's."""
+        raise NotImplementedError
+
+    def gradient(self, node: "Value", dy: "Value") -> Gradients:
+        """A gradient or None for each input. The caller undoes broadcasting and promotion."""
+        return [None] * len(node.inputs)
+
+    def multiply_adds(self, node: "Value") -> int:
+        """The work of a convolution or a matrix product. All else counts as free."""
+        return 0
+
+    def __call__(self, *inputs: "Value") -> "Value":
+        return Value(self, inputs, *self.infer(*inputs))
+
+
+def _operator(name: str, *, swapped: bool = False) -> Callable[..., "Value"]:
+    def method(*operands: Any) -> "Value":
+        from .elementwise import call
+
+        return call(name, *(reversed(operands) if swapped else operands))
+
+    return method
+
+
+class Value:
+    """What `Layer.apply` works on: a `shape` and a `dtype`, with no numbers yet. Python's operators build new ones.
+
+    >>> x[:, :1] * 2 > 0
+    Value((2, 1, 8, 8), bool)
+    """
+
+    __slots__ = ("dtype", "inputs", "op", "serial", "shape")
+    __array_ufunc__ = None  # makes `array * value` ask the value
+
+    def __init__(self, op: Op, inputs: tuple["Value", ...], shape: Shape, dtype: DType) -> None:
+        self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
+        self.serial = next(_serials)  # inputs come first, so this is also a running order
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __rpow__ = _operator("pow", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __eq__: Any = _operator("equal")
+    __ne__: Any = _operator("not_equal")
+    __and__, __or__, __invert__ = _operator("and"), _operator("or"), _operator("not")
+    __rand__, __ror__ = __and__, __or__
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
+    __hash__ = object.__hash__
+
+    def __pow__(self, exponent: Any) -> "Value":
+        from .elementwise import power
+
+        return power(self, exponent)
+
+    def __matmul__(self, other: "Value") -> "Value":
+        from .matrix import matmul
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Value":
+        from .elementwise import as_value
+
+        return as_value(other, self.dtype) @ self
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __floordiv__(self, other: Any) -> "Value":
+        from .elementwise import divided
+
+        return divided(self, other)[0]
+
+    def __mod__(self, other: Any) -> "Value":
+        from .elementwise import divided
+
+        return divided(self, other)[1]
+
+    def __iter__(self) -> Iterator["Value"]:
+        return (self[position] for position in range(self.shape[0]))
+
+    def __getitem__(self, key: Any) -> "Value":
+        from .movement import subscript
+
+        return subscript(self, key)
+
+    def __bool__(self) -> NoReturn:
+        raise ConfigError("cannot branch on a symbolic value, whose numbers come later. Use gn.ops.where.")
+
+    def __float__(self) -> NoReturn:
+        raise ConfigError("cannot take the number of a symbolic value, which comes later. Use gn.ops, not math.")
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ConfigError("cannot pass a symbolic value to NumPy. Use Python's operators and gn.ops.")
+
+    def __repr__(self) -> str:
+        return f"Value({self.shape}, {self.dtype})"
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """Memory from outside the program. With `data`, the planner supplies it."""
+
+    form: Form
+    data: np.ndarray | None = None
+
+    def infer(self, *inputs: Value) -> tuple[Shape, DType]:
+        return self.form.shape, self.form.dtype
+
+
+def placeholder(shape: Shape, dtype: DType) -> Value:
+    return Input(Form.dense(shape, dtype))()
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """`values` and all that they are computed from, in running order. It does not look behind a `stop`."""
+    seen, waiting = set(), list(values)
+    while waiting:
+        value = waiting.pop()
+        if value not in seen:
+            seen.add(value)
+            if not stop(value):
+                waiting.extend(value.inputs)
+    return sorted(seen, key=lambda value: value.serial)

@@ -1,0 +1,1 @@
+"""What layers are made of: `Layer`, its `Config`, nodes, and direct calls."""

@@ -1,0 +1,261 @@
+"""The base of every layer."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Self
+
+from ..backends.handler import Handler, as_handler
+from ..errors import ConfigError, ShapeError
+from ..ir.graph import Value, placeholder
+from ..support.lru import LruCache
+from ..tensor.blend import OVERWRITE, Blend
+from ..tensor.dtypes import DType, as_dtype
+from ..tensor.layout import Shape, as_shape, check_limits
+from ..tensor.volume import Form, Volume
+from ..tracing.context import Sketch, Tracer, float_type, labelled
+from ..tracing.parameter import Parameter, Variable
+from ..tracing.trace import Workspace
+from . import config as configs
+from .node import Call, Node, as_nodes
+from .passes import Pass, Recording, Volumes, as_volumes, latest
+
+Shapes = Sequence[int] | Sequence[Sequence[int]]
+_BLENDS = ("forward_blend", "backward_blend", "weights_blend")
+_SETTINGS = (*_BLENDS, "trainable", "_pins", "_edits")
+
+
+class Layer:
+    """Subclass it and write `apply(self, ctx, *inputs)`. Options go in a nested `Config`, which arguments fill.
+
+    Several inputs or outputs are lists. Parameters and states are also attributes, once the layer is built.
+
+    >>> class Scale(L.Layer):
+    ...     def apply(self, ctx, x):
+    ...         return x * ctx.parameter("factor", (1,), init=1.0)
+    >>> scale = Scale()
+    >>> y = scale.forward(h, x)
+    >>> scale.backward(h, y).shape, scale.factor.grad.shape
+    ((2, 3, 8, 8), (1,))
+    """
+
+    Config: ClassVar[type[Any]] = configs.Config
+    config: Any
+    apply: Any
+
+    forward_blend = backward_blend = weights_blend = OVERWRITE
+    trainable = True
+    _pins: tuple[str | None, ...] = (None, None, None)
+    _edits = 0  # how often an attribute of the user's own, which `apply` may read, has been set again
+    _settings: tuple[Any, ...] = ()  # all that plans depend on besides the config, in a form that hashes quickly
+    _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
+    _keeps_precision: ClassVar[bool] = False  # else results take the inputs' type
+    _gives_probabilities: ClassVar[bool] = False  # so that `predict` does not take a softmax of them again
+    _registered_as: ClassVar[type["Layer"] | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if not (isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config)):
+            raise ConfigError(f"{cls.__name__}.Config must be a subclass of L.Config.")
+        if reserved := {"name", "layer"} & set(cls.Config.model_fields):
+            raise ConfigError(f"{cls.__name__} cannot have an option called {reserved.pop()!r}: every layer has one.")
+        if "_owner" in vars(cls.Config) or cls.Config is configs.Config:
+            names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Config"}
+            cls.Config = type("Config", (cls.Config,), names)
+        cls.Config._owner = cls
+        cls.__signature__ = _signature(cls) if cls.__init__ is Layer.__init__ else None  # type: ignore[attr-defined]
+
+    def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
+        kind = type(self)
+        if not hasattr(kind, "apply"):
+            raise ConfigError(f"{kind.__name__} needs a method apply(self, ctx, x).")
+        fields = list(kind.Config.model_fields)[: kind._positional]
+        if len(arguments) > len(fields) or not options.keys().isdisjoint(fields[: len(arguments)]):
+            raise ConfigError(f"{kind.__name__} got too many arguments. It takes {_signature(kind)}.")
+        self._start(configs.validated(kind, dict(zip(fields, arguments)) | options), name)
+
+    @classmethod
+    def _with_config(cls, config: configs.Config) -> Self:
+        if cls.__init__ is not Layer.__init__:
+            # Its own constructor may set up more, so it runs wherever the options lead it to the same config.
+            takes = inspect.signature(cls).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+            named = {key: value for key, value in config if key in takes}
+            for options in ([dict(config)] if takes_any else []) + [named]:
+                with suppress(TypeError, ValueError, AssertionError):
+                    if (layer := cls(**options)).config == config:
+                        return layer
+        layer = cls.__new__(cls)
+        layer._start(config, None)
+        return layer
+
+    def _start(self, config: configs.Config, name: str | None) -> None:
+        self._variables: dict[str, Volume] = {}
+        self._parameters: dict[str, Parameter] = {}
+        self.config, self.name = config, name
+        self._handler: Handler | None = None
+        self._passes, self._space = LruCache[Any](), Workspace()
+        self._recording: Recording | None = None
+
+    # ---- Attributes
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BLENDS and not isinstance(value, Blend):
+            raise ConfigError(f"{name} must be a gn.Blend(alpha, beta), not {value!r}.")
+        if name == "name" and not (value is None or (isinstance(value, str) and value)):
+            raise ConfigError(f"A layer's name is a string that is not empty, or None, not {value!r}.")
+        if name in vars(self).get("_variables", ()) or (name == "config" and name in vars(self)):
+            raise ConfigError(f"{self._label()} keeps its {name}. Make a new layer, or fill a Volume with copy_from.")
+        kind = type(self)
+        if name in kind.Config.model_fields and kind.__init__ is Layer.__init__ and not hasattr(kind, name):
+            raise ConfigError(f"{self._label()} keeps its options. For another {name}, make a new layer.")
+        own = name[0] != "_" and name not in (*_SETTINGS, "name", "indices")
+        if own and "config" in vars(self) and hasattr(self, name):
+            self._edits += 1
+        super().__setattr__(name, value)
+        if name in _SETTINGS:
+            blends = [(blend.alpha, blend.beta) for blend in (getattr(self, each) for each in _BLENDS)]
+            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins) and not self._edits
+            self._settings = () if plain else (bool(self.trainable), self._pins, self._edits, *blends)
+            for parameter in self._parameters.values():
+                parameter._trainable = bool(self.trainable)
+
+    def __getattr__(self, name: str) -> Any:
+        known = vars(self)
+        if "config" not in known and not name.startswith("__"):
+            raise AttributeError(f"{type(self).__name__}.__init__ must first call super().__init__().")
+        if name in known.get("_variables", ()):
+            return self._parameters.get(name, self._variables[name])
+        if name == "bias" and getattr(self.config, "bias", None) is False:
+            return None
+        hint = "" if known.get("_variables") else " Parameters exist only after build or the first forward."
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
+
+    def __repr__(self) -> str:
+        fields = self.Config.model_fields
+        parts = [f"{key}={value!r}" for key, value in self.config if value != fields[key].default]
+        return f"{type(self).__name__}({', '.join(parts + [f'name={self.name!r}'] * bool(self.name))})"
+
+    def _label(self, name: str | None = None) -> str:
+        name = name or self.name
+        return f"{type(self).__name__} {name!r}" if name else repr(self)
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The layer's parameters by name. It is empty until the layer is built."""
+        return dict(self._parameters)
+
+    # ---- Shapes and building
+
+    def __call__(self, x: Node | Sequence[Node]) -> Any:
+        """Adds the layer to a network under construction, and gives its output node or nodes."""
+        return Call(self, as_nodes(x, self._label())).outputs()
+
+    def output_shape(self, input_shape: Shapes) -> Any:
+        """The result's shape, batch included. It needs no device."""
+        result = Sketch().apply(self, placeholders(input_shape, "float32"))
+        return [y.shape for y in result] if isinstance(result, list) else result.shape
+
+    def build(self, h: Handler | None, input_shape: Shapes, dtype: Any = "float32") -> Self:
+        """Makes the parameters, of `dtype`, that inputs of this shape need. The first `forward` does it otherwise."""
+        self._build(as_handler(h), placeholders(input_shape, dtype))
+        return self
+
+    def _build(self, h: Handler, inputs: list[Value]) -> None:
+        sketch = Sketch()
+        sketch.apply(self, inputs)
+        with labelled(self._label()):
+            self._create(h, sketch.declared.get(self, {}), float_type(inputs))
+
+    def _create(
+        self, h: Any, declared: Mapping[str, Variable], dtype: DType, values: Mapping[str, Any] | None = None
+    ) -> None:
+        """Makes whichever variables are missing: all of them, or on an error none."""
+        if self._handler not in (None, h):
+            raise ConfigError(f"was built on another handler, {self._handler!r}. Make a twin with L.from_config.")
+        with h._turn():
+            new = {name: x.allocate(h, dtype) for name, x in declared.items() if name not in self._variables}
+            for name, volume in new.items():
+                volume.copy_from(values[name] if values else declared[name].first_value(h._initialiser))
+        for name, volume in new.items():
+            self._variables[name], self._handler = volume, h
+            if declared[name].is_parameter:
+                self._parameters[name] = Parameter(volume)
+                self._parameters[name]._trainable = bool(self.trainable)
+
+    # ---- Direct calls
+
+    def _traced(self, tracer: Tracer, inputs: list[Value]) -> Value | list[Value]:
+        result = tracer.apply(self, inputs)
+        if self.trainable:  # a parameter that this pass leaves out has a gradient of zero, not a stale one
+            tracer.parameters |= {each: tracer.trace.read(each.value) for each in self._parameters.values()}
+        return result
+
+    def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
+        key = [h, training, self.trainable, self._pins, self._edits]
+        for x in inputs:
+            key += x._form, x._layout
+        return self._passes.get(tuple(key), self._new_pass, h, inputs, training)
+
+    def _new_pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
+        if not inputs:
+            raise ShapeError(f"{self._label()} needs at least one input.")
+        self._build(h, [placeholder(x.shape, x.dtype) for x in inputs])
+        return Pass(h, self._traced, inputs, inputs[0].layout, training, self._label())
+
+    def forward(self, h: Handler | None, x: Volumes, *, out: Volumes | None = None, training: bool = True) -> Any:
+        """`forward_blend` of the result into `out`, or into a fresh Volume in the input's type and layout."""
+        h = as_handler(h)
+        inputs = as_volumes(h, x, self, "its input")
+        with h._turn():
+            done = self._pass(h, inputs, bool(training))
+            outputs = done.forward(inputs, out, self.forward_blend, self._space)
+            self.__dict__["_recording"] = Recording(done, inputs, type(x) is not Volume)  # `__setattr__` is slow
+        return outputs if done.several_outputs else outputs[0]
+
+    def backward(self, h: Handler | None, dy: Volumes, *, out: Volumes | None = None) -> Any:
+        """The gradient of the latest `forward`'s input, through `backward_blend`.
+
+        Unless the layer is frozen, it also fills each parameter's `grad`, through `weights_blend`.
+        """
+        h = as_handler(h)
+        with h._turn():
+            recording = self._recording or latest(None, self._label())
+            if recording._pass.h is not h:
+                raise ConfigError(f"{self._label()} ran forward on another handler, {recording._pass.h!r}.")
+            return recording.backward(dy, out, self.backward_blend, self.weights_blend, self._space)
+
+    def workspace_bytes(self, h: Handler | None, input_shape: Shapes, direction: str = "forward") -> int:
+        """The scratch memory that a "forward" or "backward" call takes on dense, channels-first inputs."""
+        if direction not in ("forward", "backward"):
+            raise ConfigError(f"direction must be 'forward' or 'backward' for {self._label()}, not {direction!r}.")
+        h = as_handler(h)
+        values = placeholders(input_shape, next((p.value.dtype for p in self._parameters.values()), "float32"))
+        with h._turn():
+            nowhere = h._allocate(0)
+            inputs = [Volume._wrap(h, nowhere, Form.dense(x.shape, x.dtype), "channels_first") for x in values]
+            done = self._pass(h, inputs, True)
+            if direction == "forward":
+                plan = done.forward_plan(done.result_forms, self.forward_blend, self._space)
+            else:
+                blends = self.backward_blend, self.weights_blend
+                plan = done.backward_plan(done.output_forms, done.input_forms, *blends, self._space)
+        return plan.executable.workspace_bytes
+
+
+def as_shapes(input_shape: Any) -> list[Shape]:
+    several = isinstance(input_shape, list | tuple) and any(isinstance(part, list | tuple) for part in input_shape)
+    return [check_limits(as_shape(shape)) for shape in (input_shape if several else [input_shape])]
+
+
+def placeholders(input_shape: Shapes, dtype: Any) -> list[Value]:
+    return [placeholder(shape, as_dtype(dtype)) for shape in as_shapes(input_shape)]
+
+
+def _signature(kind: type[Layer]) -> inspect.Signature:
+    """What `help` shows."""
+    make, parameters = inspect.Parameter, []
+    for position, (name, field) in enumerate(kind.Config.model_fields.items()):
+        default = make.empty if field.is_required() else field.default
+        by_name = kind._positional is not None and position >= kind._positional
+        parameters.append(make(name, make.KEYWORD_ONLY if by_name else make.POSITIONAL_OR_KEYWORD, default=default))
+    parameters.append(make("name", make.KEYWORD_ONLY, default=None))
+    return inspect.Signature(parameters, __validate_parameters__=False)

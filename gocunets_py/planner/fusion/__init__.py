@@ -1,0 +1,1 @@
+"""Which values are stored, and the loops that make them."""

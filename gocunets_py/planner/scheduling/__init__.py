@@ -1,0 +1,1 @@
+"""Launches, their streams, and their places in the arena."""

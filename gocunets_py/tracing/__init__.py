@@ -1,0 +1,1 @@
+"""From Python code on symbolic values to plans that run."""

@@ -1,0 +1,197 @@
+"""Running `Layer.apply` on symbolic values: for shapes alone, or as part of a program."""
+
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import ConfigError, Error, ShapeError
+from ..ir.elementwise import as_value, cast
+from ..ir.graph import Value, placeholder
+from ..ir.markers import keep, stop_gradient
+from ..ir.randomness import derive_key, uniform
+from ..tensor.dtypes import FLOAT32, UINT32, DType, is_float, promote, wide
+from ..tensor.layout import Shape, as_shape, check_limits
+from ..tensor.volume import Volume
+from .parameter import Init, Parameter, Variable
+from .trace import Trace
+
+Layer = Any
+
+_signature = functools.lru_cache(256)(inspect.signature)
+
+
+class Context:
+    """What `Layer.apply` gets besides its inputs.
+
+    Attributes:
+        training: Whether this is a training pass.
+        trainable: False for a frozen layer.
+
+    >>> class Jitter(L.Layer):
+    ...     def apply(self, ctx, x):
+    ...         spread = ctx.parameter("spread", (1,), init=0.1)
+    ...         return x + spread * (ctx.random(x.shape) - 0.5) if ctx.training else x
+    >>> Jitter().forward(h, x).shape
+    (2, 3, 8, 8)
+    """
+
+    def __init__(self, tracer: "Sketch", owner: "Layer", dtype: DType, prefix: str = "") -> None:
+        self.training, self.trainable = tracer.training, owner.trainable
+        self._tracer, self._owner, self._dtype, self._prefix = tracer, owner, dtype, prefix
+        self._states: dict[str, Value] = {}
+
+    def parameter(self, name: str, shape: Sequence[int], init: Init = None) -> Value:
+        """A trainable value, made on first use.
+
+        `init` is a number, an array, a scheme such as "kaiming_normal", a function `(generator, shape)`, or None
+        for PyTorch's default. Under mixed precision the value is float32, though the inputs are not.
+        """
+        return self._declare(name, Variable(as_shape(shape), init, is_parameter=True))
+
+    def state(self, name: str, shape: Sequence[int], init: Init = 0.0) -> Value:
+        """A value that is saved but not trained, such as a running mean."""
+        self._states[name] = self._declare(name, Variable(as_shape(shape), init, is_parameter=False))
+        return self._states[name]
+
+    def update(self, state: str | Value, value: Value) -> None:
+        """Sets a state, given by its name or as `ctx.state` gave it, when the pass ends."""
+        name = next((name for name, old in self._states.items() if old is state), state)
+        if not isinstance(name, str) or name not in self._states:
+            raise ConfigError(f"can update only what ctx.state gave it, but got {state!r}.")
+        old, value = self._states[name], as_value(value)
+        if value.shape != old.shape:
+            raise ShapeError(f"cannot update the state {name!r}, of shape {old.shape}, with a value of {value.shape}.")
+        self._tracer.update(self._owner, self._prefix + name, stop_gradient(cast(value, old.dtype)))
+
+    def random(self, shape: Sequence[int]) -> Value:
+        """Fresh float32 numbers in [0, 1) for each pass. The backward pass sees the same ones."""
+        return self._tracer.random(check_limits(as_shape(shape)))
+
+    def apply(self, name: str, layer: "Layer", *inputs: Value) -> Any:
+        """Another layer's result, as a part of this one. Its parameters become this one's `<name>.<parameter>`."""
+        if isinstance(layer, type) or not hasattr(layer, "config") or not all(isinstance(x, Value) for x in inputs):
+            raise ConfigError(f"must give ctx.apply a name, a layer and its symbolic values, not {(layer, *inputs)}.")
+        with labelled(f"has a part {name!r} that"):
+            return Context(self._tracer, self._owner, self._dtype, f"{self._prefix}{name}.")._run(layer, inputs)
+
+    def _declare(self, name: str, variable: Variable) -> Value:
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"must name each parameter and state with a string, not {name!r}.")
+        variable.check(name)
+        return self._tracer.variable(self._owner, self._prefix + name, variable, self._dtype)
+
+    def _run(self, layer: "Layer", inputs: Sequence[Value]) -> Value | list[Value]:
+        try:
+            _signature(type(layer).apply).bind(layer, self, *inputs)
+        except TypeError:
+            wanted = len(_signature(type(layer).apply).parameters) - 2
+            raise ShapeError(f"takes {wanted} input(s), but got {len(inputs)}. Several go in one list.") from None
+        edits = layer._edits
+        result = layer.apply(self, *inputs)
+        if layer._edits != edits:  # what a stray `apply` notes on its layer must not outdate the plan being made
+            layer._edits = edits
+        result = self._tracer.applied(self, layer, inputs, result)
+        outputs = list(result) if isinstance(result, list | tuple) else [result]
+        if not outputs or not all(isinstance(y, Value) for y in outputs):
+            raise ConfigError(f"must return a symbolic value, or a list of them, from apply, but gave {result!r}.")
+        for y in outputs:
+            check_limits(y.shape)
+        if any(is_float(x.dtype) for x in inputs) and not layer._keeps_precision:
+            outputs = [cast(y, self._dtype) if is_float(y.dtype) else y for y in outputs]
+        return outputs if isinstance(result, list | tuple) else outputs[0]
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Puts a subject before the predicate that an operation raised."""
+    try:
+        yield
+    except Error as error:
+        text = str(error)
+        error.args = (f"{label} {text}" if text[:1].islower() else f"{label.removesuffix(' that')}: {text}",)
+        raise
+
+
+def float_type(inputs: Sequence[Value]) -> DType:
+    floats = [x.dtype for x in inputs if is_float(x.dtype)]
+    return functools.reduce(promote, floats) if floats else FLOAT32
+
+
+class Sketch:
+    """Finds shapes and declarations. It needs no device, and changes no layer."""
+
+    runs = False
+    rows = range(0)  # of a batch that several ranks share, those that this one has
+
+    def __init__(self, *, training: bool = True) -> None:
+        self.training = training
+        self.declared: dict[Layer, dict[str, Variable]] = {}
+        self.exposed: list[tuple[Layer, str, Value]] = []  # by-products that a direct call leaves on the layer
+
+    def apply(self, layer: "Layer", inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
+        with labelled(layer._label(name)):
+            return Context(self, layer, float_type(inputs))._run(layer, inputs)
+
+    def applied(self, ctx: Context, layer: "Layer", inputs: Sequence[Value], result: Any) -> Any:
+        """Sees each layer's result, a part's too, and may put another in its place."""
+        return result
+
+    def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
+        first = self.declared.setdefault(layer, {}).setdefault(name, variable)
+        if first.is_parameter != variable.is_parameter:
+            raise ConfigError(f"declares {name!r} as both a parameter and a state.")
+        shape = layer._variables[name].shape if name in layer._variables else first.shape
+        if shape != variable.shape:
+            raise ShapeError(
+                f"has a {name} of shape {shape} from its first input, but this input needs {variable.shape}. "
+                "Use another layer for inputs with other channels."
+            )
+        return placeholder(shape, dtype if variable.is_parameter else wide(dtype))
+
+    def update(self, layer: "Layer", name: str, value: Value) -> None:
+        pass
+
+    def next_key(self) -> Value:
+        return placeholder((), UINT32)
+
+    def random(self, shape: Shape) -> Value:
+        """A sample's draws follow from its place in the whole batch, so they are the same on any number of ranks."""
+        before = self.rows.start * math.prod(shape[1:]) if shape[:1] == (len(self.rows),) else 0
+        return uniform(self.next_key(), shape, before)
+
+
+class Tracer(Sketch):
+    """Ties layers' variables to a trace. Random numbers follow from `seed` and `counter`, a volume that it advances."""
+
+    runs = True
+
+    def __init__(self, trace: Trace, *, training: bool, seed: int, counter: Volume) -> None:
+        super().__init__(training=training)
+        self.trace = trace
+        self.parameters: dict[Parameter, Value] = {}  # the trainable ones
+        self.updates: dict[Volume, Value] = {}
+        self._seed, self._counter, self._sites = seed, counter, 0
+
+    def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
+        super().variable(layer, name, variable, dtype)
+        layer._create(self.trace.h, {name: variable}, wide(dtype))  # one that only this kind of pass declares
+        volume = layer._variables[name]
+        if variable.is_parameter and layer.trainable:
+            self.parameters[layer._parameters[name]] = self.trace.read(volume)
+        return self.updates[volume] if volume in self.updates else self.trace.read(volume)
+
+    def update(self, layer: "Layer", name: str, value: Value) -> None:
+        self.updates[layer._variables[name]] = value
+
+    def next_key(self) -> Value:
+        counter = self.trace.read(self._counter)
+        self.trace.write(counter, counter + 1)
+        self._sites += 1
+        return keep(derive_key(derive_key(derive_key(counter, self._seed % 2**32), self._seed >> 32), self._sites))
+
+    def write_updates(self) -> None:
+        for volume, value in self.updates.items():
+            self.trace.write(volume, value)
