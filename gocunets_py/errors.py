@@ -1,5 +1,8 @@
 """Every error that the package raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base of all of this package's errors.
@@ -67,3 +70,15 @@ class DivergedError(Error):
     Traceback (most recent call last):
     gocunets_py.errors.DivergedError: ...
     """
+
+
+@contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Puts a subject before the predicate that an operation raised."""
+    try:
+        yield
+    except Error as error:
+        if label:
+            text = str(error)
+            error.args = (f"{label} {text}" if text[:1].islower() else f"{label.removesuffix(' that')}: {text}",)
+        raise

@@ -10,9 +10,10 @@ from gocunets_py.errors import ShapeError
 from gocunets_py.ir import movement
 from gocunets_py.ir.differentiate import gradients
 from gocunets_py.ir.elementwise import positions
+from gocunets_py.ir.indexing import take_rows
 from gocunets_py.ir.markers import keep
 from gocunets_py.ir.reduction import winner
-from gocunets_py.ops.pooling import Pooling, max_pool
+from gocunets_py.ops.pooling import Pooling, window_maxima
 from gocunets_py.tensor.blend import OVERWRITE, Blend
 from gocunets_py.tensor.dtypes import is_float
 from gocunets_py.tensor.volume import Volume
@@ -166,7 +167,7 @@ def _gather(case, x, values):
     if not x.ndim or not x.size:
         return x
     rows = case.random.integers(0, min(100, x.shape[0]), case.pick([1, 3, 8]))
-    return movement.gather(x, case.given(rows, case.pick(INTEGERS)))
+    return take_rows(x, case.given(rows, case.pick(INTEGERS)))
 
 
 def _reduce(case, x, values):
@@ -183,7 +184,7 @@ def _position(case, x, values):
 
 
 def _pool(case, x, values):
-    return max_pool(x, random_pooling(case, x.shape)) if x.ndim in (3, 4) else x
+    return window_maxima(x, random_pooling(case, x.shape)) if x.ndim in (3, 4) else x
 
 
 def _product(case, x, values):

@@ -17,7 +17,9 @@ NEVER_MADE = (gn.Volume, gn.Parameter, gn.ops.Value, gn.layers.Context, *RETURNE
 PROTOCOLS = {"__call__", "__contains__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__", "__enter__"}
 PROTOCOLS |= {"__float__", "__getitem__", "__len__"}
 NO_DEFAULT = (None, [], argparse.SUPPRESS)
-NOT_FOR_USERS = {gn.ops.Value: ("inputs", "nbytes", "op", "serial", "__float__")}  # the planner's, and a refusal
+NOT_FOR_USERS = {
+    gn.ops.Value: ("inputs", "nbytes", "op", "origin", "serial", "__float__")
+}  # the planner's, and a refusal
 
 
 def names(module=gn, prefix="gn"):

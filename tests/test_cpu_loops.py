@@ -12,7 +12,7 @@ from gocunets_py import ops
 from gocunets_py.backends.cpu import backend, jit
 from gocunets_py.backends.handler import Handler
 from gocunets_py.ir.graph import Value
-from gocunets_py.ir.movement import gather
+from gocunets_py.ops.selection import gather
 from gocunets_py.planner.lower import Opaque
 from tests import test_kernels as common
 from tests.cpu_support import SHAPES, strict_handler

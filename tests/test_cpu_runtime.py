@@ -25,7 +25,7 @@ from gocunets_py.backends.cpu.stages import Runner, Stage, stages_of, workspace_
 from gocunets_py.backends.handler import Handler
 from gocunets_py.errors import BackendError, ConfigError
 from gocunets_py.ops.normalization import normalize
-from gocunets_py.ops.pooling import Pooling, max_pool
+from gocunets_py.ops.pooling import Pooling, window_maxima
 from gocunets_py.tensor.volume import Volume
 from gocunets_py.tracing.trace import Trace
 from tests.programs import Case
@@ -275,9 +275,9 @@ def test_a_training_step_compiles_for(monkeypatch, processor, instruction):
     case = Case(h, 0, "channels_last")
     x, first, second = (case.normal(shape, "float32") for shape in [(8, 3, 24, 24), (20, 3, 3, 3), (32, 20, 3, 3)])
     scale, shift = (case.normal((1, 20, 1, 1), "float32") for _ in range(2))
-    y = ops.tanh(normalize(ops.conv(x, first, padding=1), (0, 2, 3), scale, shift, 1e-5)[0])
+    y = ops.tanh(normalize(ops.conv(x, first, padding=1), (0, 2, 3), scale, shift, 1e-5))
     y = ops.conv(y, second, padding=1, _pins=("winograd_4",) * 3)
-    y = max_pool(ops.cast(y, "float16"), Pooling.over(y.shape, 2, None, 0, 1, False))
+    y = window_maxima(ops.cast(y, "float16"), Pooling.over(y.shape, 2, None, 0, 1, False))
     case.output_with_gradients(y, first, second, scale)
     tasks = case.trace.compile().executable.tasks
 

@@ -21,8 +21,8 @@ from gocunets_py.ir.elementwise import Iota
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.ir.randomness import derive_key, uniform
 from gocunets_py.ir.reduction import winner
-from gocunets_py.ops.normalization import normalize, softmax
-from gocunets_py.ops.pooling import avg_pool, max_pool
+from gocunets_py.ops.normalization import moments, normalize, softmax
+from gocunets_py.ops.pooling import window_maxima, window_means
 from gocunets_py.planner.lower import as_loops, is_product
 from gocunets_py.planner.rewrite import rewrite
 from gocunets_py.tensor.volume import Volume
@@ -168,10 +168,10 @@ def test_pooling(handler, seed):
         shape = (2, case.pick([1, 3, 8]), *(case.between(1, 9) for _ in range(case.between(1, 3))))
         pooling, array = random_pooling(case, shape), case.random.integers(-3, 4, shape).astype(float)
         x = case.given(array, dtype)
-        case.output_with_gradients(avg_pool(x, pooling, count_padding=case.chance(0.5)), x)
+        case.output_with_gradients(window_means(x, pooling, count_padding=case.chance(0.5)), x)
         array[array == 3], array[array < 0] = case.pick([3, math.nan]), -math.inf
         x = case.given(array, dtype)
-        case.output_with_gradients(max_pool(x, pooling), x)
+        case.output_with_gradients(window_maxima(x, pooling), x)
 
     assert_agrees(handler, build, seed, tolerance=TOLERANCES[dtype])
 
@@ -185,7 +185,7 @@ def test_softmax_and_normalize(handler, seed):
         x, axes = case.normal(shape, dtype), case.some_axes(np.empty(shape))
         case.output_with_gradients(ops.cast(softmax(x, case.between(0, x.ndim - 1)), dtype), x)
         scale, shift = (case.normal([1 if i in axes else n for i, n in enumerate(shape)], dtype) for _ in range(2))
-        y, mean, variance = normalize(x, axes, scale, shift, 0.1)
+        y, (mean, variance) = normalize(x, axes, scale, shift, 0.1), moments(x, axes)
         y = ops.cast(y, dtype)
         # The scale's gradient is a long sum that may cancel, so it is compared as an average.
         dx, *sums = gradients([(y, case.normal(shape, dtype))], [x, scale, shift])

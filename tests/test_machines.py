@@ -80,8 +80,8 @@ def test_memory_follows_the_cgroup(system, membership, files, mebibytes):
 
 def test_a_job_past_its_limit_is_refused_and_not_killed(system):
     h = gn.Handler("cpu")
-    system(SLURM, version_2("slurm/job_7", 200 * MIB, 190))
-    with pytest.raises(gn.OutOfMemoryError, match="leaves 10 MiB"):
+    system(SLURM, version_2("slurm/job_7", 200 * MIB, 166))
+    with pytest.raises(gn.OutOfMemoryError, match="leaves 2 MiB"):
         [gn.Volume.zeros(h, (MIB,)) for _ in range(20)]  # each would fit alone
 
 

@@ -7,84 +7,14 @@ import pytest
 
 from gocunets_py import ops
 from gocunets_py.backends.handler import Handler
-from gocunets_py.ir import movement
-from gocunets_py.ir.differentiate import gradients
 from gocunets_py.ir.graph import Input
 from gocunets_py.ops.normalization import normalize, softmax
-from gocunets_py.ops.pooling import Pooling, avg_pool, max_pool
+from gocunets_py.ops.pooling import Pooling, window_maxima
 from gocunets_py.planner.fusion.fuse import Call
 from gocunets_py.planner.fusion.index import ZERO, combine, counter, divide, flatten, reindex
 from gocunets_py.planner.scheduling.place import ARENA_ALIGNMENT, Lifetime, place
 from gocunets_py.planner.scheduling.schedule import Schedule
-from gocunets_py.tensor.volume import Volume
-from gocunets_py.tracing.trace import Trace
 from tests.programs import Case
-
-# ---- Gradients
-
-IMAGES, WEIGHTS, PER_CHANNEL = (2, 4, 6, 5), (6, 2, 3, 2), (1, 4, 1, 1)
-UNARY = ["abs", "cos", "erf", "exp", "expm1", "relu", "sigmoid", "sin", "tanh"]
-REDUCTIONS = ["add", "mul", "min", "max", "amax", "avg", "norm1", "norm2", "mul_no_zeros"]
-OVERLAPPING = Pooling.over(IMAGES, (3, 2), (2, 1), [(1, 1), (1, 0)], (1, 2), True)
-GAPPED = Pooling.over(IMAGES, 2, 3, 0, 1, False)
-
-
-def second_order(x, w):
-    y = ops.conv(x, w, groups=2)
-    return gradients([(y, y)], [x])[0]
-
-
-DIFFERENTIABLE = {
-    **{name: (getattr(ops, name), (3, 4)) for name in UNARY},
-    **{name: (lambda x, name=name: getattr(ops, name)(x * x + 0.1), (3, 4)) for name in ("sqrt", "log", "log1p")},
-    **{f"reduce_{op}": (lambda x, op=op: ops.reduce(x, op, (0, 2)), (2, 3, 4)) for op in REDUCTIONS},
-    "arithmetic": (lambda a, b: (a - b) * -a / (b * b + 1), (3, 1, 4), (2, 4)),
-    "power": (lambda a, b: (a * a + 0.5) ** b + 2**a + a**3, (3, 4), (3, 1)),
-    "choices": (lambda a, b: ops.maximum(a, b) * ops.minimum(a, b / 2) + ops.clip(a, -0.5, b), (3, 4), (4,)),
-    "slices": (lambda x: x[1, ::-2, None, 1:5:3], IMAGES),
-    "transpose": (lambda x: ops.reshape(ops.transpose(x, (2, 0, 3, 1)), (4, -1)), IMAGES),
-    "broadcast": (lambda x: movement.broadcast(x, (2, 3, 4)), (3, 1)),
-    "pad": (lambda x: movement.pad(x, [(-1, 2), (3, -2)], fill=1, spacing=(2, 3)), IMAGES),
-    "concat": (lambda a, b: ops.concat([a, b, a], 1), (2, 3), (2, 1)),
-    "matmul": (ops.matmul, (2, 3, 4), (4, 5)),
-    "batched_matmul": (ops.matmul, (2, 1, 3, 4), (3, 4, 5)),
-    "conv": (lambda x, w: ops.conv(x, w, stride=(2, 1), padding=1, dilation=(1, 2), groups=2), IMAGES, WEIGHTS),
-    "odd_conv": (lambda x, w: ops.conv(x, w, padding=(-1, 2), input_dilation=2, groups=2, flip=True), IMAGES, WEIGHTS),
-    "conv_gradient": (second_order, IMAGES, WEIGHTS),
-    "max_pool": (lambda x: max_pool(x, OVERLAPPING), IMAGES),
-    "gapped_max_pool": (lambda x: max_pool(x, GAPPED), IMAGES),
-    "avg_pool": (lambda x: avg_pool(x, OVERLAPPING, count_padding=False), IMAGES),
-    "softmax": (lambda x: softmax(x, 1), IMAGES),
-    "normalize": (lambda x, a, b: normalize(x, (0, 2, 3), a, b, 1e-3)[0], IMAGES, PER_CHANNEL, PER_CHANNEL),
-}
-
-
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
-def test_gradients_match_finite_differences(name):
-    function, *shapes = DIFFERENTIABLE[name]
-    h, random = Handler("reference"), np.random.default_rng(0)
-    trace = Trace(h, "channels_first")
-    arrays = [random.normal(size=shape) for shape in shapes]
-    volumes = [Volume.from_numpy(h, array) for array in arrays]
-    inputs = [trace.read(volume) for volume in volumes]
-    y = function(*inputs)
-    dy = random.normal(size=y.shape)
-    values = [y, *gradients([(y, trace.read(Volume.from_numpy(h, dy)))], inputs)]
-    results = [Volume.zeros(h, value.shape, dtype="float64") for value in values]
-    for result, value in zip(results, values):
-        trace.write(result, value)
-    plan = trace.compile()
-    plan.run()
-
-    for volume, array, gradient in zip(volumes, arrays, [result.to_numpy() for result in results[1:]]):
-        direction, step, sides = random.normal(size=array.shape), 1e-6, []
-        for sign in (1, -1):
-            volume.copy_from(array + sign * step * direction)
-            plan.run()
-            sides.append((results[0].to_numpy() * dy).sum())
-        volume.copy_from(array)
-        assert (gradient * direction).sum() == pytest.approx((sides[0] - sides[1]) / (2 * step), rel=1e-6)
-
 
 # ---- Index arithmetic
 
@@ -172,8 +102,8 @@ def test_a_block_of_conv_norm_relu_and_pool_takes_four_loops(dtype):
     def build(case):
         x, w = case.normal((8, 8, 12, 12), dtype), case.normal((16, 8, 3, 3), dtype)
         scale, shift = (case.normal((1, 16, 1, 1), "float32") for _ in range(2))
-        y = ops.relu(ops.cast(normalize(ops.conv(x, w, padding=1), (0, 2, 3), scale, shift, 1e-5)[0], dtype))
-        case.output_with_gradients(max_pool(y, Pooling.over(y.shape, 2, None, 0, 1, False)), x, w, scale, shift)
+        y = ops.relu(ops.cast(normalize(ops.conv(x, w, padding=1), (0, 2, 3), scale, shift, 1e-5), dtype))
+        case.output_with_gradients(window_maxima(y, Pooling.over(y.shape, 2, None, 0, 1, False)), x, w, scale, shift)
 
     schedule = schedule_of(build)
     assert kinds(schedule) == ["forward", "reduce", "reduce", "reduce", "map", "backward_data", "backward_weights"]

@@ -27,7 +27,7 @@ class _Exposed:
 
 def require_room(nbytes: int) -> None:
     """The system would promise the memory, then kill the process for using it."""
-    if nbytes > (room := available_memory()):
+    if nbytes > (room := max(0, available_memory() - UNCHECKED_BYTES)):
         raise OutOfMemoryError(
             f"This needs {nbytes / 2**20:,.1f} MiB, but the machine, or the limit set for this process, leaves "
             f"{room / 2**20:,.0f} MiB of memory. Use a smaller batch, network or data set."
@@ -52,7 +52,7 @@ class HostMemory:
         self._unchecked += nbytes
         if self._unchecked > UNCHECKED_BYTES:
             self._unchecked = 0
-            require_room(nbytes + UNCHECKED_BYTES)
+            require_room(nbytes)
         block = np.empty(nbytes + CACHE_LINE, np.uint8)
         address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # quicker than `block.ctypes.data`
         return Memory(-(-address // CACHE_LINE) * CACHE_LINE, block)

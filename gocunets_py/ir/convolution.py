@@ -105,11 +105,13 @@ class Conv(Op):
 
     def gradient(self, node: Value, dy: Value) -> Gradients:
         forward, data, weights = (replace(self, direction=direction) for direction in DIRECTIONS)
-        a, w = node.inputs
+        a, b = node.inputs
         # The weights' gradient is made second: on a side stream it then fills the gaps in the loops that follow.
         if self.direction == "forward":
-            return [data(dy, w), weights(a, dy)]
-        return [forward(dy, w), weights(dy, a)]
+            return [data(dy, b), weights(a, dy)]
+        if self.direction == "backward_data":
+            return [forward(dy, b), weights(dy, a)]
+        return [data(b, dy), forward(a, dy)]
 
 
 def check_groups(in_channels: int, out_channels: int, groups: int) -> None:
@@ -162,15 +164,23 @@ def conv_transpose(
     x: Value,
     weight: Value,
     *,
-    stride: PerAxis,
-    padding: Padding,
-    dilation: PerAxis,
-    output_padding: PerAxis,
-    groups: int,
-    pins: tuple[str | None, ...],
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    _pins: tuple[str | None, ...] = (None, None, None),
 ) -> Value:
-    """The adjoint of `conv`, with weights `(C, O / groups, *kernel)`."""
+    """The adjoint of `conv`, with weights `(C, O / groups, *kernel)`.
+
+    >>> gn.ops.conv_transpose(x, ctx.parameter("weight", (3, 16, 2, 2)), stride=2)
+    Value((2, 16, 16, 16), float32)
+    """
     require_float(x)
+    weight = as_value(weight)
+    if weight.ndim != x.ndim or weight.shape[:1] != x.shape[1:2] or 0 in weight.shape[2:]:
+        raise ShapeError(f"cannot convolve the input {x.shape} with transposed weights {weight.shape}.")
+    check_groups(x.shape[1], weight.shape[1] * groups, groups)
     strides, dilations = per_axis("stride", stride, x.shape), per_axis("dilation", dilation, x.shape)
     extras, spans = per_axis("output_padding", output_padding, x.shape, least=0), reach(weight.shape[2:], dilations)
     front = (x.shape[0], weight.shape[1] * groups)
@@ -188,7 +198,7 @@ def conv_transpose(
 
     def adjoint(cells: Shape, pairs: Pairs) -> Value:
         geometry = Geometry(front + cells, weight.shape, strides, pairs, dilations, groups)
-        return Conv("backward_data", geometry, (pins[1], pins[0], pins[2]))(x, cast(weight, x.dtype))
+        return Conv("backward_data", geometry, (_pins[1], _pins[0], _pins[2]))(x, cast(weight, x.dtype))
 
     if min(map(min, pairs)) >= 0 and all(extra < s for extra, s in zip(extras, strides)):
         return adjoint(cells, pairs)

@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, as_dtype, as_n
 from ..tensor.layout import Shape
 from ..tensor.volume import Form
 from .graph import Gradients, Input, Op, Value
-from .reshaping import reshape
+from .reshaping import as_axis, reshape
 
 Operand = Value | float | np.ndarray
 Unary = Callable[[Value], Value]
@@ -54,7 +54,7 @@ FUNCTIONS = {
     "pow": Function(np.power, _power_slopes, "float"),
     "neg": Function(np.negative, lambda dy, y, x: [-dy], exact=True),
     "abs": Function(np.abs, lambda dy, y, x: [dy * sign(x)], exact=True),
-    "floor": Function(np.floor, None, "float", exact=True),
+    "floor": Function(np.floor, lambda dy, y, x: [full(x.shape, 0, dy.dtype)], "float", exact=True),
     "sqrt": Function(np.sqrt, lambda dy, y, x: [dy * 0.5 / y], "float"),
     "exp": Function(np.exp, lambda dy, y, x: [dy * y], "float"),
     "expm1": Function(np.expm1, lambda dy, y, x: [dy * exp(x)], "float"),
@@ -146,14 +146,23 @@ class Iota(Op):
         return np.arange(node.size, dtype=self.dtype).reshape(self.shape)
 
 
-def full(shape: Shape, number: float, dtype: Any = FLOAT32) -> Value:
-    """`number` in every cell of `shape`."""
+def full(shape: Sequence[int], number: float, dtype: Any = "float32") -> Value:
+    """`number` in every cell of `shape`. It takes no memory.
+
+    >>> gn.ops.full((2, 3), 0.5)
+    Value((2, 3), float32)
+    """
     return Constant.of(number, tuple(shape), as_dtype(dtype))()
 
 
-def positions(like: Shape, axes: tuple[int, ...], dtype: DType = INT32) -> Value:
-    """Row-major positions within `axes` of the shape `like`, ready to broadcast against it."""
-    return Iota(tuple(extent if axis in axes else 1 for axis, extent in enumerate(like)), dtype)()
+def positions(like: Sequence[int], axes: int | Sequence[int], dtype: Any = "int32") -> Value:
+    """Each cell's row-major position within `axes` of the shape `like`, ready to broadcast against that shape.
+
+    >>> gn.ops.positions(x.shape, 2)
+    Value((1, 1, 8, 1), int32)
+    """
+    counted = {as_axis(axis, tuple(like)) for axis in (axes if isinstance(axes, Sequence) else [axes])}
+    return Iota(tuple(extent if axis in counted else 1 for axis, extent in enumerate(like)), as_dtype(dtype))()
 
 
 def as_value(operand: Any, dtype: DType | None = None) -> Value:
@@ -167,6 +176,10 @@ def as_value(operand: Any, dtype: DType | None = None) -> Value:
 
 
 def require_float(x: Value) -> None:
+    """Raises unless `x` is of a floating-point type.
+
+    >>> gn.ops.require_float(x)
+    """
     if not is_float(x.dtype):
         raise ConfigError(f"needs floating-point input, but got {x.dtype}. Make the Volume with dtype='float32'.")
 
@@ -185,7 +198,11 @@ def cast(x: Value, dtype: Any) -> Value:
 
 
 def widen(x: Value) -> Value:
-    """`x` in float32 if it is a 16-bit float, so that a chain of arithmetic rounds only at its end."""
+    """`x` in float32 if it is a 16-bit float, so that a chain of arithmetic rounds only at its end.
+
+    >>> gn.ops.widen(gn.ops.cast(x, "bfloat16"))
+    Value((2, 3, 8, 8), float32)
+    """
     return cast(x, wide(x.dtype))
 
 
@@ -243,7 +260,7 @@ def _unary(name: str, summary: str) -> Unary:
 
 
 absolute = _unary("abs", "The absolute value of each element.")
-floor = _unary("floor", "Each element rounded down. It passes no gradient.")
+floor = _unary("floor", "Each element rounded down. Its gradient is zero.")
 sqrt = _unary("sqrt", "The square root of each element.")
 exp: Unary = _unary("exp", "e to the power of each element.")
 expm1 = _unary("expm1", "`exp(x) - 1`, accurate near zero.")

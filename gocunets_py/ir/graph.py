@@ -3,8 +3,10 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,6 +18,26 @@ from ..tensor.volume import Form
 Gradients = Sequence["Value | None"]
 
 _serials = itertools.count()
+OPERATORS: dict[str, Callable[..., "Value"]] = {}  # `operators` fills it, since they are all built from Values
+
+
+class Origin(NamedTuple):
+    """The layer whose forward or backward pass made a value. It is only for profiles and errors."""
+
+    layer: str = ""
+    backward: bool = False
+
+
+origin = ContextVar("origin", default=Origin())  # noqa: B039
+
+
+@contextmanager
+def made_by(maker: Origin) -> Iterator[None]:
+    token = origin.set(maker)
+    try:
+        yield
+    finally:
+        origin.reset(token)
 
 
 class Op:
@@ -34,7 +56,14 @@ class Op:
 
     def gradient(self, node: "Value", dy: "Value") -> Gradients:
         """A gradient or None for each input. The caller undoes broadcasting and promotion."""
-        return [None] * len(node.inputs)
+        raise ConfigError(
+            f"needs the gradient of {type(self).__name__}, which has no rule for one. Put gn.ops.stop_gradient around "
+            "its result, or give it one with gn.ops.custom_gradient."
+        )
+
+    def differentiable(self, node: "Value") -> Sequence["Value"]:
+        """The inputs to which a gradient may flow."""
+        return node.inputs
 
     def multiply_adds(self, node: "Value") -> int:
         """The work of a convolution or a matrix product. All else counts as free."""
@@ -46,9 +75,7 @@ class Op:
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[..., "Value"]:
     def method(*operands: Any) -> "Value":
-        from .elementwise import call
-
-        return call(name, *(reversed(operands) if swapped else operands))
+        return OPERATORS[name](*(reversed(operands) if swapped else operands))
 
     return method
 
@@ -60,12 +87,13 @@ class Value:
     Value((2, 1, 8, 8), bool)
     """
 
-    __slots__ = ("dtype", "inputs", "op", "serial", "shape")
+    __slots__ = ("dtype", "inputs", "op", "origin", "serial", "shape")
     __array_ufunc__ = None  # makes `array * value` ask the value
 
     def __init__(self, op: Op, inputs: tuple["Value", ...], shape: Shape, dtype: DType) -> None:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
         self.serial = next(_serials)  # inputs come first, so this is also a running order
+        self.origin = origin.get()
 
     @property
     def ndim(self) -> int:
@@ -85,7 +113,10 @@ class Value:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __rpow__ = _operator("pow", swapped=True)
+    __pow__, __rpow__ = _operator("power"), _operator("pow", swapped=True)
+    __floordiv__, __mod__ = _operator("quotient"), _operator("remainder")
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("rmatmul")
+    __getitem__ = _operator("subscript")
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
     __eq__: Any = _operator("equal")
@@ -95,44 +126,16 @@ class Value:
     __neg__, __abs__ = _operator("neg"), _operator("abs")
     __hash__ = object.__hash__
 
-    def __pow__(self, exponent: Any) -> "Value":
-        from .elementwise import power
-
-        return power(self, exponent)
-
-    def __matmul__(self, other: "Value") -> "Value":
-        from .matrix import matmul
-
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: Any) -> "Value":
-        from .elementwise import as_value
-
-        return as_value(other, self.dtype) @ self
-
     def __pos__(self) -> "Value":
         return self
-
-    def __floordiv__(self, other: Any) -> "Value":
-        from .elementwise import divided
-
-        return divided(self, other)[0]
-
-    def __mod__(self, other: Any) -> "Value":
-        from .elementwise import divided
-
-        return divided(self, other)[1]
 
     def __iter__(self) -> Iterator["Value"]:
         return (self[position] for position in range(self.shape[0]))
 
-    def __getitem__(self, key: Any) -> "Value":
-        from .movement import subscript
-
-        return subscript(self, key)
-
     def __bool__(self) -> NoReturn:
-        raise ConfigError("cannot branch on a symbolic value, whose numbers come later. Use gn.ops.where.")
+        raise ConfigError(
+            "cannot branch on a symbolic value, whose numbers come later. Write gn.ops.where(condition, a, b)."
+        )
 
     def __float__(self) -> NoReturn:
         raise ConfigError("cannot take the number of a symbolic value, which comes later. Use gn.ops, not math.")

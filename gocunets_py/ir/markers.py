@@ -1,6 +1,6 @@
 """Operations that change no number: they steer differentiation or fusion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,9 @@ class CustomGradient(Marker):
     """The gradient skips the first input, and goes through `rule` to the others."""
 
     rule: Callable[[Value], Any]
+
+    def differentiable(self, node: Value) -> Sequence[Value]:
+        return node.inputs[1:]
 
     def gradient(self, node: Value, dy: Value) -> Gradients:
         result = self.rule(dy)

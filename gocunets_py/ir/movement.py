@@ -22,7 +22,8 @@ from .reshaping import as_axis, reshape
 class View(Op):
     """Any strided reading: `out[i] = x[start + sum(i[axis] * steps[axis])]`, where a step is a vector.
 
-    Slices, transposes, flips, broadcasts and sliding windows are all this. Each brings its own gradient.
+    Slices, transposes, flips, broadcasts and sliding windows are all this. Each brings its own gradient, since one
+    for any view would have to scatter.
     """
 
     shape: Shape
@@ -92,21 +93,6 @@ class Concat(Op):
         return split(dy, [x.shape[self.axis] for x in node.inputs], self.axis)
 
 
-@dataclass(frozen=True)
-class Gather(Op):
-    """The rows of the first input that the second, a vector, names. It picks data, so it passes no gradient."""
-
-    def infer(self, *inputs: Value) -> tuple[Shape, DType]:
-        table, rows = inputs
-        return rows.shape + table.shape[1:], table.dtype
-
-    def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
-        return arrays[0][arrays[1]]
-
-
-gather = Gather()
-
-
 def _as_slice(cells: range) -> slice:
     return slice(cells.start, cells.stop, cells.step)
 
@@ -162,7 +148,13 @@ def subscript(x: Value, key: Any) -> Value:
     return reshape(select(x, cells), shape)
 
 
-def flip(x: Value, axes: Sequence[int]) -> Value:
+def flip(x: Value, axes: int | Sequence[int]) -> Value:
+    """`x` mirrored along `axes`.
+
+    >>> gn.ops.flip(x, -1)
+    Value((2, 3, 8, 8), float32)
+    """
+    axes = [as_axis(axis, x.shape) for axis in (axes if isinstance(axes, Sequence) else [axes])]
     return select(x, [range(n)[:: -1 if axis in axes else 1] for axis, n in enumerate(x.shape)])
 
 
@@ -180,7 +172,11 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
-    """`x` repeated along its axes of extent 1."""
+    """`x` repeated along new leading axes and its axes of extent 1, until it has `shape`.
+
+    >>> gn.ops.broadcast(x[:, :1], x.shape)
+    Value((2, 3, 8, 8), float32)
+    """
     shape = tuple(shape)
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
     if x.ndim != len(shape) or any(old not in (1, new) for old, new in zip(x.shape, shape)):
@@ -230,7 +226,11 @@ def concat(values: Sequence[Value], axis: int = 1) -> Value:
 
 
 def split(x: Value, sizes: Sequence[int], axis: int = 1) -> list[Value]:
-    """Consecutive parts of `x`, of `sizes` cells along `axis`."""
+    """Consecutive parts of `x`, of `sizes` cells along `axis`.
+
+    >>> gn.ops.split(x, (1, 2))
+    [Value((2, 1, 8, 8), float32), Value((2, 2, 8, 8), float32)]
+    """
     axis = as_axis(axis, x.shape)
     if sum(sizes) != x.shape[axis]:
         raise ShapeError(f"cannot split axis {axis} of {x.shape} into {tuple(sizes)}, which add up to {sum(sizes)}.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import ConfigError
 from ..tensor.dtypes import DType, wide
 from ..tensor.layout import Shape
 from .cells import CELLS, Cell
@@ -100,6 +101,12 @@ class RecurrenceGradient(Op):
 
     def multiply_adds(self, node: Value) -> int:
         return 2 * self.stack.multiply_adds()
+
+    def gradient(self, node: Value, dy: Value) -> Gradients:
+        raise ConfigError(
+            "has no second derivative: a recurrent layer can be differentiated only once. Take it out of what the "
+            "inner gradient passes through, or use convolutions in its place."
+        )
 
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
         dy, x, *parameters = _widened(arrays)

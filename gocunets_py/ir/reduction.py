@@ -62,8 +62,13 @@ class Reduce(Op):
             return [broadcast(dy, x.shape)]
         if self.kind == "mul":
             # Each cell's gradient is the product of the others. Dividing by a zero cell would give NaN.
-            zeros, nonzero = fold("add", cast(x == 0, FLOAT32), self.axes), where(x == 0, 1, x)
-            return [where(zeros == cast(x == 0, FLOAT32), dy * fold("mul", nonzero, self.axes) / nonzero, 0)]
+            is_zero = x == 0
+            nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
+            other_zeros = fold("add", cast(is_zero, FLOAT32), self.axes) - cast(is_zero, FLOAT32)
+            rest = dy * fold("mul", nonzero, self.axes) / nonzero
+            # Beside one zero the gradient is zero too, but it changes with that cell.
+            beside = where((other_zeros == 1) & (absolute(rest) < math.inf), rest, 0)
+            return [where(other_zeros == 0, rest, beside * (fold("add", zero, self.axes) - zero))]
         return [to_winner(dy, winner(self.kind, x, self.axes, skip_nan=self.skip_nan), x.shape, self.axes)]
 
 
@@ -123,6 +128,16 @@ def _largest_magnitude(x: Value, axes: tuple[int, ...], *, skip_nan: bool) -> Va
     return custom_gradient(y, x, lambda dy: to_winner(dy * sign(x), index, x.shape, axes))
 
 
+def _euclidean(x: Value, axes: tuple[int, ...]) -> Value:
+    """Its gradient at zero is zero, where the derived one would be NaN."""
+
+    def gradient(dy: Value) -> Value:
+        return x * where(norm == 0, 0, dy / where(norm == 0, 1, norm))
+
+    norm = custom_gradient(sqrt(fold("add", x * x, axes)), x, gradient)
+    return norm
+
+
 def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propagate_nan: bool = True) -> Value:
     """Reduces `axes` (None is all) by add, mul, min, max, amax, avg, norm1, norm2 or mul_no_zeros.
 
@@ -150,9 +165,7 @@ def reduce(x: Value, op: str, axes: Axes = None, *, keepdims: bool = True, propa
         case "norm1":
             y = fold("add", absolute(x), axes)
         case "norm2":
-            cells = widen(x)
-            norm = sqrt(fold("add", cells * cells, axes))
-            y = custom_gradient(norm, cells, lambda dy: cells * where(norm == 0, 0, dy / norm))
+            y = _euclidean(widen(x), axes)
         case _:
             y = fold("mul", where(x == 0, 1, x), axes)
     y = cast(y, x.dtype)

@@ -48,5 +48,9 @@ def as_axis(axis: int, shape: Shape) -> int:
 
 
 def per_channel(vector: Value, like: Value) -> Value:
-    """A vector, shaped to broadcast along axis 1 of `like`."""
+    """A vector, shaped to broadcast along axis 1 of `like`.
+
+    >>> gn.ops.per_channel(ctx.parameter("bias", (3,)), x)
+    Value((1, 3, 1, 1), float32)
+    """
     return reshape(vector, (1, vector.size) + (1,) * (like.ndim - 2))

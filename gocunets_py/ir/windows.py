@@ -38,6 +38,11 @@ def _for_each_axis(name: str, option: Any, x: Shape) -> tuple[Any, ...]:
 
 
 def per_axis(name: str, option: PerAxis, x: Shape, *, least: int = 1) -> Shape:
+    """An option as one number for each spatial axis of the shape `x`. An error calls it `name`.
+
+    >>> gn.ops.per_axis("kernel", 3, x.shape)
+    (3, 3)
+    """
     items = _for_each_axis(name, option, x)
     if min(items) < least:
         raise ConfigError(f"needs {name} of at least {least}, but got {option}.")
@@ -114,4 +119,5 @@ def overlap_add(taps: Value, shape: Shape, stride: Shape, dilation: Shape) -> Va
     cells = cast(fold("add", terms, range(2 + 2 * rank, terms.ndim)), taps.dtype)
 
     covered = tuple((n + depth - 1) * s for n, depth, s in zip(counts, depths, stride))
-    return pad(reshape(cells, shape[:2] + covered), [(0, n - m) for n, m in zip(shape[2:], covered)])
+    total = pad(reshape(cells, shape[:2] + covered), [(0, n - m) for n, m in zip(shape[2:], covered)])
+    return custom_gradient(total, taps, lambda dy: windows(dy, taps.shape[2 + rank :], stride, dilation))

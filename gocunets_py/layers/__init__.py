@@ -1,8 +1,6 @@
 """Every layer. Import it as `from gocunets_py import layers as L`."""
 
-from ..nn.config import Config, from_config
-from ..nn.layer import Layer
-from ..tracing.context import Context
+from ..nn import Config, Context, Layer, from_config
 from .activations import (
     ELU,
     GELU,

@@ -5,14 +5,27 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..ir.elementwise import clip, erf, expm1, relu, require_float, sigmoid, tanh, where, widen
-from ..ir.graph import Value
-from ..ir.reshaping import as_axis, per_channel, reshape
-from ..nn import config as configs
-from ..nn.config import register_layer
-from ..nn.layer import Layer
-from ..ops.normalization import softmax
-from ..tracing.context import Context
+from .. import nn
+from ..nn import (
+    Context,
+    Layer,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    clip,
+    erf,
+    expm1,
+    per_channel,
+    relu,
+    require_float,
+    reshape,
+    sigmoid,
+    softmax,
+    tanh,
+    where,
+    widen,
+)
 from .dense import channels
 
 
@@ -42,7 +55,7 @@ class LeakyReLU(Layer):
     array([-0.1,  2. ])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         negative_slope: float = 0.01
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -58,7 +71,7 @@ class ClippedReLU(Layer):
     array([0., 2., 6.])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         ceiling: Annotated[float, Field(gt=0)] = 6.0
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -76,7 +89,7 @@ class PReLU(Layer):
 
     _positional = 0
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         per_channel: bool = False
         init: float = 0.25
 
@@ -95,7 +108,7 @@ class Threshold(Layer):
     array([-5.,  2.])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         threshold: float = 1.0
         value: float = 0.0
 
@@ -112,7 +125,7 @@ class ELU(Layer):
     array([-0.632...,  2. ...])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         alpha: float = 1.0
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -129,7 +142,7 @@ class GELU(Layer):
     array([0.841...])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         approximate: Literal["none", "tanh"] = "none"
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -202,8 +215,8 @@ class Softmax(Layer):
 
     _gives_probabilities = True
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         axis: int = 1
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        return softmax(_floats(x), as_axis(self.config.axis, x.shape))
+        return softmax(x, self.config.axis)

@@ -4,12 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..ir.graph import Value
-from ..ir.windows import per_axis
-from ..nn import config as configs
-from ..nn.config import Positive, Sizes, register_layer
-from ..nn.layer import Layer
-from ..tracing.context import Context
+from .. import nn
+from ..nn import (
+    Context,
+    Layer,
+    Positive,
+    Sizes,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    per_axis,
+)
 from .activations import ReLU
 from .convolution import Conv, ConvTranspose
 from .joining import Concat
@@ -29,7 +35,7 @@ class Residual(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         out_channels: Positive | None = None
         stride: Sizes = 1
 
@@ -59,7 +65,7 @@ class DilatedBlock(Layer):
 
     _positional = 2
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         branch_channels: Positive
         dilations: Annotated[
             tuple[Sizes, ...],

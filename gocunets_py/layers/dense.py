@@ -2,17 +2,24 @@
 
 import math
 
+from .. import nn
 from ..errors import ShapeError
-from ..ir.elementwise import cast, require_float
-from ..ir.graph import Value
-from ..ir.matrix import Matmul
-from ..ir.reshaping import per_channel, reshape
-from ..nn import config as configs
-from ..nn.config import Positive, register_layer
-from ..nn.layer import Layer
-from ..tensor.dtypes import wide
-from ..tracing.context import Context
-from ..tracing.parameter import InitOption, uniform_for
+from ..nn import (
+    Context,
+    InitOption,
+    Layer,
+    Positive,
+    register_layer,
+    uniform_for,
+)
+from ..ops import (
+    Value,
+    matmul,
+    per_channel,
+    require_float,
+    reshape,
+    widen,
+)
 
 
 def channels(x: Value) -> int:
@@ -31,7 +38,7 @@ class Dense(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         out_features: Positive
         bias: bool = True
         init: InitOption = None
@@ -42,7 +49,7 @@ class Dense(Layer):
         if math.prod(x.shape[2:]) != 1:
             raise ShapeError(f"needs an input of shape (N, features), but got {x.shape}. Put L.Flatten() before it.")
         weight = ctx.parameter("weight", (outs, features), self.config.init)
-        y = Matmul(False, True, wide(x.dtype))(reshape(x, x.shape[:2]), cast(weight, x.dtype))
+        y = matmul(reshape(x, x.shape[:2]), weight, transpose_b=True, dtype=widen(x).dtype)
         return y + ctx.parameter("bias", (outs,), uniform_for(features)) if self.config.bias else y
 
 

@@ -4,13 +4,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..ir.elementwise import full, require_float, where
-from ..ir.graph import Value
-from ..nn import config as configs
-from ..nn.config import register_layer
-from ..nn.layer import Layer
-from ..tensor.dtypes import wide
-from ..tracing.context import Context
+from .. import nn
+from ..nn import (
+    Context,
+    Layer,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    full,
+    require_float,
+    where,
+    widen,
+)
 
 
 @register_layer
@@ -21,7 +27,7 @@ class Dropout(Layer):
     array([0., 2.])
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         rate: Annotated[float, Field(ge=0, le=1)]
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -30,4 +36,4 @@ class Dropout(Layer):
         if not (ctx.training and rate):
             return x
         # A product, not a choice, so that a dropped NaN still shows.
-        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, wide(x.dtype)))
+        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, widen(x).dtype))

@@ -7,14 +7,19 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
+from .. import nn
 from ..errors import ShapeError
-from ..ir.elementwise import widen
-from ..ir.graph import Value
-from ..ir.movement import concat, split
-from ..nn import config as configs
-from ..nn.config import register_layer
-from ..nn.layer import Layer
-from ..tracing.context import Context
+from ..nn import (
+    Context,
+    Layer,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    concat,
+    split,
+    widen,
+)
 
 
 @register_layer
@@ -25,7 +30,7 @@ class Concat(Layer):
     (2, 8, 8, 8)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         axis: int = 1
 
     def apply(self, ctx: Context, *inputs: Value) -> Value:
@@ -40,7 +45,7 @@ class Split(Layer):
     [(2, 2, 4, 4), (2, 6, 4, 4)]
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         sizes: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, description="a list of the parts' sizes")]
         axis: int = 1
 

@@ -1,20 +1,29 @@
 """Layers that standardise their input."""
 
+import math
 from typing import Annotated
 
 from pydantic import Field
 
+from .. import nn
 from ..errors import ShapeError
-from ..ir.elementwise import cast, full, require_float, sqrt, widen
-from ..ir.graph import Value
-from ..ir.reduction import count
-from ..ir.reshaping import per_channel, reshape
-from ..nn import config as configs
-from ..nn.config import Positive, register_layer
-from ..nn.layer import Layer
-from ..ops.normalization import normalize
-from ..tensor.dtypes import wide
-from ..tracing.context import Context
+from ..nn import (
+    Context,
+    Layer,
+    Positive,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    cast,
+    moments,
+    normalize,
+    per_channel,
+    require_float,
+    reshape,
+    sqrt,
+    widen,
+)
 from .dense import channels
 
 
@@ -34,25 +43,25 @@ class BatchNorm(Layer):
 
     _positional = 0
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
         eps: Annotated[float, Field(ge=0)] = 1e-5
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
-        shape, axes, dtype = (channels(x),), [0, *range(2, x.ndim)], wide(x.dtype)
+        shape, axes, dtype = (channels(x),), [0, *range(2, x.ndim)], widen(x).dtype
         weight, bias = ctx.parameter("weight", shape, 1.0), ctx.parameter("bias", shape, 0.0)
         running_mean, running_var = ctx.state("running_mean", shape, 0.0), ctx.state("running_var", shape, 1.0)
         scale, shift = (per_channel(cast(vector, dtype), x) for vector in (weight, bias))
-        n = count(x.shape, axes)
-        if not (ctx.training and ctx.trainable and ctx._tracer.runs and n):
+        n = x.shape[0] * math.prod(x.shape[2:])
+        if not (ctx.training and ctx.trainable and ctx.runs and n):
             mean, variance = (per_channel(cast(vector, dtype), x) for vector in (running_mean, running_var))
             return (widen(x) - mean) * (scale / sqrt(variance + self.config.eps)) + shift
         if n == 1:
             raise ShapeError(
                 f"needs more than one value a channel to train, but got {x.shape}. Use more samples or training=False."
             )
-        y, mean, variance = normalize(x, axes, scale, shift, self.config.eps)
+        y, (mean, variance) = normalize(x, axes, scale, shift, self.config.eps), moments(x, axes)
         momentum = self.config.momentum
         for old, new in ((running_mean, mean), (running_var, variance * (n / (n - 1)))):
             ctx.update(old, old * (1 - momentum) + reshape(new, shape) * momentum)
@@ -71,18 +80,16 @@ class GroupNorm(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         groups: Positive
         eps: Annotated[float, Field(ge=0)] = 1e-5
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
-        width, groups, y = channels(x), self.config.groups, widen(x)
+        width, groups = channels(x), self.config.groups
         if width % groups:
             raise ShapeError(f"has {groups} groups, which must divide the {width} channels of its input {x.shape}.")
         weight, bias = ctx.parameter("weight", (width,), 1.0), ctx.parameter("bias", (width,), 0.0)
-        if x.size:
-            y = reshape(y, (x.shape[0], groups, width // groups, *x.shape[2:]))
-            one, zero = (full((1,) * y.ndim, number, y.dtype) for number in (1, 0))
-            y = reshape(normalize(y, range(2, y.ndim), one, zero, self.config.eps)[0], x.shape)
+        grouped = reshape(widen(x), (x.shape[0], groups, width // groups, *x.shape[2:]))
+        y = reshape(normalize(grouped, range(2, grouped.ndim), eps=self.config.eps), x.shape)
         return y * per_channel(weight, x) + per_channel(bias, x)

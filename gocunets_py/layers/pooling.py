@@ -1,13 +1,8 @@
 """Pooling of any spatial rank."""
 
-from ..errors import ShapeError
-from ..ir.elementwise import require_float
-from ..ir.graph import Value
-from ..nn import config as configs
-from ..nn.config import Padding, Sizes, register_layer
-from ..nn.layer import Layer
-from ..ops.pooling import Pooling, avg_pool, max_pool, max_unpool
-from ..tracing.context import Context
+from .. import nn
+from ..nn import Context, Layer, Padding, Sizes, register_layer
+from ..ops import Value, avg_pool, max_pool, max_unpool
 
 
 @register_layer
@@ -22,7 +17,7 @@ class MaxPool(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         window: Sizes
         stride: Sizes | None = None
         padding: Padding = 0
@@ -30,9 +25,7 @@ class MaxPool(Layer):
         ceil_mode: bool = False
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        require_float(x)
-        c = self.config
-        return max_pool(x, Pooling.over(x.shape, c.window, c.stride, c.padding, c.dilation, c.ceil_mode))
+        return max_pool(x, **dict(self.config))
 
 
 @register_layer
@@ -50,13 +43,7 @@ class MaxUnpool(Layer):
     Config = MaxPool.Config
 
     def apply(self, ctx: Context, y: Value, x: Value) -> Value:
-        require_float(y)
-        require_float(x)
-        c = self.config
-        pooling = Pooling.over(x.shape, c.window, c.stride, c.padding, c.dilation, c.ceil_mode)
-        if y.shape != (pooled := x.shape[:2] + pooling.counts):
-            raise ShapeError(f"takes [y, the pool's input]. The input {x.shape} pools to {pooled}, but y is {y.shape}.")
-        return max_unpool(y, x, pooling)
+        return max_unpool(y, x, **dict(self.config))
 
 
 @register_layer
@@ -69,7 +56,7 @@ class AvgPool(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         window: Sizes
         stride: Sizes | None = None
         padding: Padding = 0
@@ -77,7 +64,4 @@ class AvgPool(Layer):
         count_padding: bool = False
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        require_float(x)
-        c = self.config
-        pooling = Pooling.over(x.shape, c.window, c.stride, c.padding, 1, c.ceil_mode)
-        return avg_pool(x, pooling, count_padding=c.count_padding)
+        return avg_pool(x, **dict(self.config))

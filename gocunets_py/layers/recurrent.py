@@ -4,23 +4,23 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ..errors import ShapeError
-from ..ir.elementwise import cast, require_float
-from ..ir.graph import Value
-from ..ir.movement import concat, transpose
-from ..ir.recurrent import Recurrence, Stack
-from ..ir.reshaping import reshape
-from ..nn import config as configs
-from ..nn.config import Positive, register_layer
-from ..nn.layer import Layer
-from ..tensor.layout import check_limits
-from ..tracing.context import Context
-from ..tracing.parameter import uniform_for
+from .. import nn
+from ..nn import (
+    Context,
+    Layer,
+    Positive,
+    register_layer,
+    uniform_for,
+)
+from ..ops import (
+    Value,
+    recurrence,
+)
 
 MAX_LAYERS = 100  # the number may come from a file, and each layer declares parameters before any can be checked
 
 
-class _Options(configs.Config):
+class _Options(nn.Config):
     hidden: Positive
     layers: Annotated[int, Field(gt=0, le=MAX_LAYERS)] = 1
     bidirectional: bool = False
@@ -30,24 +30,8 @@ class _Options(configs.Config):
 
 
 def _recur(ctx: Context, x: Value, cell: str, options: _Options) -> Value:
-    require_float(x)
-    if x.ndim != 3 or 0 in x.shape[1:]:
-        raise ShapeError(f"needs an input of shape (N, C, T), with at least one channel and step, but got {x.shape}.")
-    (batch, features, steps), hidden = x.shape, options.hidden
-    if options.skip_input and features != hidden:
-        raise ShapeError(
-            f"adds its input to each gate, so it needs {hidden} channels, but {x.shape} has {features}. "
-            f"Set hidden={features}, or leave out skip_input."
-        )
-    directions = 1 + options.bidirectional
-    stack = Stack(cell, steps, batch, features, hidden, options.layers, directions, options.bias, options.skip_input)
-    check_limits((batch, directions * hidden, steps))  # `last` hides this shape from the check on results
-    parameters = [ctx.parameter(name, shape, uniform_for(hidden)) for name, shape in stack.parameters().items()]
-    rows = Recurrence(stack)(reshape(transpose(x, (2, 0, 1)), stack.x), *(cast(p, x.dtype) for p in parameters))
-    y = reshape(rows, (steps, batch, directions * hidden))
-    if not options.last:
-        return transpose(y, (1, 2, 0))
-    return concat([y[-1, :, :hidden], y[0, :, hidden:]]) if options.bidirectional else y[-1]
+    shared = {name: getattr(options, name) for name in _Options.model_fields}
+    return recurrence(x, cell, lambda name, shape: ctx.parameter(name, shape, uniform_for(options.hidden)), **shared)
 
 
 @register_layer

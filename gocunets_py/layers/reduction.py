@@ -1,21 +1,26 @@
 """Reductions over any axes."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
+from .. import nn
 from ..errors import ConfigError
-from ..ir import reduction
-from ..ir.elementwise import cast
-from ..ir.graph import Value
-from ..ir.reduction import Operation, as_axes, count, drop_axes, magnitude, reduce
-from ..nn import config as configs
-from ..nn.config import DTypeName, register_layer
-from ..nn.layer import Layer
-from ..tensor.dtypes import BOOL, FLOAT32, as_dtype, is_float, promote, wide
-from ..tensor.volume import Volume
-from ..tracing.context import Context
+from ..nn import (
+    Context,
+    DTypeName,
+    Layer,
+    Volume,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    argmax,
+    argmin,
+    cast,
+    reduce,
+)
 
 
 @register_layer
@@ -36,8 +41,8 @@ class Reduce(Layer):
     _positional = 2
     indices: Volume | None = None
 
-    class Config(configs.Config):
-        op: Operation
+    class Config(nn.Config):
+        op: Literal["add", "mul", "min", "max", "amax", "avg", "norm1", "norm2", "mul_no_zeros"]
         axes: Annotated[int | tuple[int, ...] | None, Field(description="an axis, several axes or None")] = None
         keepdims: bool = True
         indices: DTypeName | None = None
@@ -48,31 +53,31 @@ class Reduce(Layer):
         def _fits_together(self) -> Self:
             if self.indices and self.op not in ("min", "max", "amax"):
                 raise ValueError(f"gives indices only for min, max and amax, not for {self.op!r}")
-            if self.indices and as_dtype(self.indices).kind != "u":
+            if self.indices and not self.indices.startswith("uint"):
                 raise ValueError(f"needs indices of uint8, uint16, uint32 or uint64, not {self.indices}")
-            if self.compute_dtype and not is_float(as_dtype(self.compute_dtype)):
+            if self.compute_dtype and "float" not in self.compute_dtype:
                 raise ValueError(f"needs a float type as compute_dtype, not {self.compute_dtype}")
             return self
 
     def apply(self, ctx: Context, x: Value) -> Value:
         c = self.config
-        axes = as_axes(c.axes, x.shape)
-        x = cast(x, FLOAT32) if x.dtype == BOOL else x
-        if c.compute_dtype and c.op not in ("min", "max", "amax"):
-            x = cast(x, promote(x.dtype, wide(as_dtype(c.compute_dtype))))
+        if c.compute_dtype == "float64" and c.op not in ("min", "max", "amax"):
+            x = cast(x, "float64")
+        elif x.dtype == np.bool_ or (c.compute_dtype and c.op not in ("min", "max", "amax") and x.dtype.kind in "iu"):
+            x = cast(x, "float32")
+        y = reduce(x, c.op, c.axes, keepdims=c.keepdims, propagate_nan=c.propagate_nan)
         if c.indices:
-            index = self._winner(x, axes)
-            ctx._tracer.exposed.append((self, "indices", index if c.keepdims else drop_axes(index, axes)))
-        return reduce(x, c.op, axes, keepdims=c.keepdims, propagate_nan=c.propagate_nan)
+            ctx.expose(self, "indices", self._winner(x, x.size // max(1, y.size)))
+        return y
 
-    def _winner(self, x: Value, axes: tuple[int, ...]) -> Value:
-        c, cells = self.config, count(x.shape, axes)
+    def _winner(self, x: Value, cells: int) -> Value:
+        c = self.config
         if cells - 1 > np.iinfo(c.indices).max:
             raise ConfigError(
                 f"reduces {cells:,} cells of {x.shape} at a time, too many for {c.indices} indices. "
                 f"Use indices='{np.min_scalar_type(cells - 1)}'."
             )
-        x = magnitude(x) if c.op == "amax" else x
-        return cast(
-            reduction.winner("min" if c.op == "min" else "max", x, axes, skip_nan=not c.propagate_nan), c.indices
-        )
+        if c.op == "amax":  # the magnitude of the lowest signed integer fits only the unsigned type
+            x = cast(abs(x), f"uint{8 * x.dtype.itemsize}") if x.dtype.kind == "i" else abs(x)
+        find = argmin if c.op == "min" else argmax
+        return find(x, c.axes, keepdims=c.keepdims, propagate_nan=c.propagate_nan, dtype=c.indices)

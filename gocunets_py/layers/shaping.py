@@ -3,21 +3,32 @@
 import math
 from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import Field, model_validator
 
-from ..errors import ConfigError, ShapeError
-from ..ir.elementwise import require_float
-from ..ir.graph import Value
-from ..ir.movement import pad
-from ..ir.reshaping import reshape
-from ..ir.windows import explicit_pairs, per_axis
-from ..nn import config as configs
-from ..nn.config import Positive, Sizes, register_layer
-from ..nn.layer import Layer
-from ..ops.resampling import Border, bordered, cut_blocks, interpolate, join_blocks, repeat_cells, swap_axes
-from ..tensor.dtypes import convert, is_float
-from ..tracing.context import Context
+from .. import nn
+from ..errors import ShapeError
+from ..nn import (
+    Context,
+    Layer,
+    Positive,
+    Sizes,
+    register_layer,
+)
+from ..ops import (
+    Value,
+    cut_blocks,
+    join_blocks,
+    pad,
+    per_axis,
+    reshape,
+    transpose,
+    upsample,
+)
+
+
+def _swap_axes(x: Value, start: int, middle: int, stop: int) -> Value:
+    """The axes from `middle` to `stop` moved in front of those from `start` to `middle`."""
+    return transpose(x, [*range(start), *range(middle, stop), *range(start, middle), *range(stop, x.ndim)])
 
 
 def _features(x: Value) -> int:
@@ -47,7 +58,7 @@ class Reshape(Layer):
     (2, 2, 7, 7)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         shape: Annotated[
             tuple[Positive | Literal[-1], ...], Field(description="one sample's extents: positive, or -1 for the rest")
         ]
@@ -82,12 +93,12 @@ class Pad(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         padding: Annotated[
             int | tuple[int | tuple[int, int], ...],
             Field(description="a whole number, or one number or (before, after) pair for each spatial axis"),
         ]
-        mode: Literal["constant", Border] = "constant"
+        mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
         value: Annotated[float, Field(allow_inf_nan=True)] = 0.0
 
         @model_validator(mode="after")
@@ -100,17 +111,12 @@ class Pad(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         c = self.config
-        pairs = explicit_pairs(c.padding, x.shape)
-        if any(n + min(before, 0) + min(after, 0) < min(n, 1) for n, (before, after) in zip(x.shape[2:], pairs)):
-            raise ShapeError(f"crops away a whole axis of the input {x.shape} with the padding {list(pairs)}.")
-        if c.mode != "constant":
-            return bordered(x, pairs, c.mode)
-        if not is_float(x.dtype):
-            try:
-                convert(np.array(c.value), x.dtype)
-            except ValueError:
-                raise ConfigError(f"cannot pad an input of {x.dtype} with the value {c.value}.") from None
-        return pad(x, pairs, fill=c.value)
+        if isinstance(c.padding, tuple) and len(c.padding) != (rank := len(per_axis("padding", 1, x.shape))):
+            raise ShapeError(
+                f"has padding {c.padding}, for {len(c.padding)} spatial axes, but the input {x.shape} has {rank}. "
+                "Give one entry an axis, or one number for all."
+            )
+        return pad(x, c.padding, mode=c.mode, fill=c.value)
 
 
 @register_layer
@@ -123,16 +129,12 @@ class Upsample(Layer):
 
     _positional = 1
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         scale: Sizes
         mode: Literal["nearest", "linear"] = "nearest"
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        scales = per_axis("scale", self.config.scale, x.shape)
-        if self.config.mode == "nearest":
-            return repeat_cells(x, scales)
-        require_float(x)
-        return interpolate(x, scales)
+        return upsample(x, self.config.scale, mode=self.config.mode)
 
 
 @register_layer
@@ -143,14 +145,14 @@ class SpaceToDepth(Layer):
     (2, 12, 4, 4)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         block: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
         block = per_axis("block", self.config.block, x.shape)
         y = cut_blocks(x, block)
         shape = (x.shape[0], x.shape[1] * math.prod(block), *y.shape[2 : x.ndim])
-        return reshape(swap_axes(y, 2, x.ndim, y.ndim), shape)
+        return reshape(_swap_axes(y, 2, x.ndim, y.ndim), shape)
 
 
 @register_layer
@@ -161,7 +163,7 @@ class DepthToSpace(Layer):
     (2, 3, 8, 8)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         block: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -172,7 +174,7 @@ class DepthToSpace(Layer):
                 f"needs a multiple of {math.prod(block)} channels for blocks of {block}, but got {x.shape}."
             )
         y = reshape(x, (x.shape[0], channels, *block, *x.shape[2:]))
-        return join_blocks(swap_axes(y, 2, x.ndim, y.ndim))
+        return join_blocks(_swap_axes(y, 2, x.ndim, y.ndim))
 
 
 @register_layer
@@ -185,12 +187,12 @@ class ShapeToBatch(Layer):
     (32, 3, 8, 8)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         tile: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
         tile = per_axis("tile", self.config.tile, x.shape)
-        y = swap_axes(cut_blocks(x, tile), 1, 2, x.ndim)
+        y = _swap_axes(cut_blocks(x, tile), 1, 2, x.ndim)
         return reshape(y, (math.prod(y.shape[: x.ndim - 1]), x.shape[1], *tile))
 
 
@@ -202,7 +204,7 @@ class BatchToShape(Layer):
     (2, 3, 32, 32)
     """
 
-    class Config(configs.Config):
+    class Config(nn.Config):
         shape: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
@@ -216,4 +218,4 @@ class BatchToShape(Layer):
                 f"joins {math.prod(grid)} tiles into each sample, but the input {x.shape} has {rest} over."
             )
         y = reshape(x, (samples, *grid, *x.shape[1:]))
-        return join_blocks(swap_axes(y, 1, x.ndim - 1, x.ndim))
+        return join_blocks(_swap_axes(y, 1, x.ndim - 1, x.ndim))

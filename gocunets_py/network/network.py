@@ -11,7 +11,7 @@ import numpy as np
 from ..backends.handler import Handler, as_handler
 from ..data.dataset import as_classes
 from ..data.preprocess import Preprocess, as_preprocess
-from ..errors import ConfigError
+from ..errors import ConfigError, labelled
 from ..ir.graph import Value
 from ..nn.layer import Layer
 from ..nn.node import Call, Input, Node, as_nodes
@@ -19,7 +19,7 @@ from ..nn.passes import Pass, Recording, Volumes, as_volumes, latest
 from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
-from ..tracing.context import Sketch, Tracer, float_type, labelled
+from ..tracing.context import Sketch, Tracer, float_type
 from ..tracing.parameter import Parameter
 from ..tracing.trace import Workspace
 from . import model_file, predicting

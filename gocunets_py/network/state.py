@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, DataError, ShapeError
+from ..errors import ConfigError, DataError, ShapeError, labelled
 from ..tensor.dtypes import as_numbers
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
-from ..tracing.context import labelled
 from .graph import Graph
 
 MAX_LISTED = 20

@@ -6,14 +6,14 @@ from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 from ..backends.handler import Handler, as_handler
-from ..errors import ConfigError, ShapeError
+from ..errors import ConfigError, ShapeError, labelled
 from ..ir.graph import Value, placeholder
 from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import DType, as_dtype
 from ..tensor.layout import Shape, as_shape, check_limits
 from ..tensor.volume import Form, Volume
-from ..tracing.context import Sketch, Tracer, float_type, labelled
+from ..tracing.context import Sketch, Tracer, float_type
 from ..tracing.parameter import Parameter, Variable
 from ..tracing.trace import Workspace
 from . import config as configs

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..backends.handler import Handler
-from ..errors import ConfigError, ShapeError
+from ..errors import ConfigError, ShapeError, labelled
 from ..ir.convolution import Conv
 from ..ir.differentiate import gradients
 from ..ir.graph import Input, Value, ancestors, placeholder
@@ -18,7 +18,7 @@ from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume, overlap
-from ..tracing.context import Tracer, labelled
+from ..tracing.context import Tracer
 from ..tracing.trace import Plan, Trace, Workspace
 
 if TYPE_CHECKING:

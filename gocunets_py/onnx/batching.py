@@ -7,9 +7,10 @@ from ..errors import Error
 from ..ir.convolution import Conv
 from ..ir.elementwise import Constant, Map
 from ..ir.graph import Input, Value, ancestors, placeholder
+from ..ir.indexing import Gather
 from ..ir.markers import Marker
 from ..ir.matrix import Matmul
-from ..ir.movement import Concat, Gather, Pad, View
+from ..ir.movement import Concat, Pad, View
 from ..ir.recurrent import Recurrence
 from ..ir.reduction import Reduce
 from ..ir.reshaping import Reshape
@@ -69,11 +70,14 @@ def _after(value: Value, position: int, place: Place) -> Place | None:
         case Pad():
             return place if (op.shape[axis], op.before[axis], op.spacing[axis]) == (x.shape[axis], 0, 1) else None
         case Gather():
-            return place if position == 0 and axis else None
+            return place if position or axis else None
         case Conv():
             return place if position == axis == 0 else None
         case Recurrence():
             return place if position == axis == 0 and op.stack.batch % (place.run * SAMPLES) == 0 else None
+        case Matmul() if op.batch > 1:
+            pairs, rest = divmod(place.run, x.shape[0] // op.batch)
+            return Place(0, pairs * value.shape[0] // op.batch) if axis == 0 and not rest else None
         case Matmul():
             transposed = op.transpose_b if position else op.transpose_a
             return Place(position, place.run) if axis == position ^ transposed else None

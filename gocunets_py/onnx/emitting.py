@@ -11,9 +11,10 @@ from ..errors import ConfigError
 from ..ir.convolution import Conv
 from ..ir.elementwise import Constant, Iota, Map
 from ..ir.graph import Value
+from ..ir.indexing import Gather
 from ..ir.markers import Marker
 from ..ir.matrix import Matmul
-from ..ir.movement import Concat, Gather, Pad, View
+from ..ir.movement import Concat, Pad, View
 from ..ir.recurrent import Recurrence, Stack
 from ..ir.reduction import Reduce
 from ..ir.reshaping import Reshape
@@ -58,6 +59,8 @@ def emit(w: Writer, twins: Twins, inputs: list[str]) -> str:
             return _pad(w, twins, inputs[0])
         case Reduce():
             return _reduce(w, twins, op, inputs[0])
+        case Matmul() if any(each.batch > 1 for each in ops):
+            return w.reshape(w.node("MatMul", *(_matrices(w, twins, i, x) for i, x in enumerate(inputs))), shape)
         case Matmul():
             return w.node("Gemm", *inputs, transA=int(op.transpose_a), transB=int(op.transpose_b))
         case Conv() if op.direction != "backward_weights":
@@ -66,6 +69,14 @@ def emit(w: Writer, twins: Twins, inputs: list[str]) -> str:
         case Recurrence():
             return _recurrence(w, op.stack, inputs[0], [w.constants[name] for name in inputs[1:]])
     raise ConfigError(f"Cannot export {w.scope!r}: ONNX has nothing like its {type(op).__name__}.")
+
+
+def _matrices(w: Writer, twins: Twins, position: int, x: str) -> str:
+    """One operand of a batched product, with the batch as an axis."""
+    ops: list[Any] = [twin.op for twin in twins]
+    sources = [twin.inputs[position].shape for twin in twins]
+    x = w.reshape(x, across([(op.batch, rows // op.batch, columns) for op, (rows, columns) in zip(ops, sources)]))
+    return w.node("Transpose", x, perm=[0, 2, 1]) if (ops[0].transpose_a, ops[0].transpose_b)[position] else x
 
 
 def _map(w: Writer, value: Value, op: Map, inputs: list[str]) -> str:

@@ -3,7 +3,7 @@
 In the examples, `ctx` and `x` are the arguments of `apply`, and `x` has the shape (2, 3, 8, 8).
 """
 
-from ..ir.convolution import conv
+from ..ir.convolution import conv, conv_transpose
 from ..ir.elementwise import absolute as abs
 from ..ir.elementwise import (
     cast,
@@ -13,52 +13,87 @@ from ..ir.elementwise import (
     exp,
     expm1,
     floor,
+    full,
     log,
     log1p,
     maximum,
     minimum,
+    positions,
     relu,
+    require_float,
     sigmoid,
     sign,
     sin,
     sqrt,
     tanh,
     where,
+    widen,
 )
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient, stop_gradient
 from ..ir.matrix import matmul
-from ..ir.movement import concat, transpose
+from ..ir.movement import broadcast, concat, flip, split, transpose
 from ..ir.reduction import reduce
-from ..ir.reshaping import reshape
+from ..ir.reshaping import per_channel, reshape
+from ..ir.windows import per_axis
+from .normalization import log_softmax, moments, normalize, softmax
+from .pooling import avg_pool, max_pool, max_unpool
+from .recurrent import recurrence
+from .resampling import cut_blocks, join_blocks, pad, upsample
+from .selection import argmax, argmin, gather
 
 __all__ = [
     "Value",
     "abs",
+    "argmax",
+    "argmin",
+    "avg_pool",
+    "broadcast",
     "cast",
     "clip",
     "concat",
     "conv",
+    "conv_transpose",
     "cos",
     "custom_gradient",
+    "cut_blocks",
     "erf",
     "exp",
     "expm1",
+    "flip",
     "floor",
+    "full",
+    "gather",
+    "join_blocks",
     "log",
     "log1p",
+    "log_softmax",
     "matmul",
+    "max_pool",
+    "max_unpool",
     "maximum",
     "minimum",
+    "moments",
+    "normalize",
+    "pad",
+    "per_axis",
+    "per_channel",
+    "positions",
+    "recurrence",
     "reduce",
     "relu",
+    "require_float",
     "reshape",
     "sigmoid",
     "sign",
     "sin",
+    "softmax",
+    "split",
     "sqrt",
     "stop_gradient",
     "tanh",
     "transpose",
+    "upsample",
     "where",
+    "widen",
 ]

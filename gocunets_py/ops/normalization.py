@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from ..ir.elementwise import exp, log, maximum, minimum, sqrt, widen
+from ..ir.elementwise import cast, exp, full, log, log1p, maximum, minimum, require_float, sqrt, unwidened, where, widen
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient, keep, stop_gradient
 from ..ir.movement import select
-from ..ir.reduction import count, fold
+from ..ir.reduction import Axes, as_axes, count, fold
+from ..ir.reshaping import as_axis
 from ..tensor.dtypes import BFLOAT16
 
 
@@ -23,27 +24,45 @@ def _median_of_three(x: Value, axes: Sequence[int]) -> Value:
     return maximum(minimum(a, b), minimum(maximum(a, b), c))
 
 
-def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance in one pass. They pass no gradient."""
-    n, coarse = count(x.shape, axes), x.dtype == BFLOAT16
-    x = widen(stop_gradient(x))
+def moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """The mean and the biased variance over `axes`, which stay as extents of 1. They take one pass, in float32.
+
+    >>> gn.ops.moments(x, (0, 2, 3))[1]
+    Value((1, 3, 1, 1), float32)
+    """
+    axes = as_axes(axes, x.shape)
+    n, coarse, x = count(x.shape, axes), unwidened(x).dtype == BFLOAT16, widen(x)
     # Sums of squares lose the variance when the mean dwarfs it, so cells are measured from a typical one.
     # In bfloat16, the cells themselves have lost it by then.
-    origin = _median_of_three(x, axes)
+    origin = _median_of_three(stop_gradient(x), axes)
     offsets = x if coarse else x - origin
     total, squares = fold("add", offsets, axes), fold("add", offsets * offsets, axes)
     shift = total * (1 / n)
-    return keep(shift if coarse else origin + shift), keep(maximum(squares * (1 / n) - shift * shift, 0))
+    variance = squares * (1 / n) - shift * shift
+    return keep(shift if coarse else origin + shift), keep(where(variance < 0, 0, variance))
 
 
-def normalize(x: Value, axes: Sequence[int], scale: Value, shift: Value, eps: float) -> tuple[Value, Value, Value]:
-    """`x` standardised over `axes`, scaled and shifted; and its mean and biased variance.
+def normalize(x: Value, axes: Axes, scale: Value | None = None, shift: Value | None = None, eps: float = 1e-5) -> Value:
+    """`x` standardised over `axes`, then times `scale` plus `shift`, which broadcast. It gives float32 or wider.
 
-    `scale` and `shift` have the mean's shape, which lets their gradients double as the sums that `x`'s needs.
+    >>> gn.ops.normalize(x, (2, 3))
+    Value((2, 3, 8, 8), float32)
     """
+    require_float(x)
+    axes, y = as_axes(axes, x.shape), widen(x)
+    one, zero = (full((1,) * x.ndim, number, y.dtype) for number in (1, 0))
+    scale, shift = (usual if each is None else widen(each) for each, usual in ((scale, one), (shift, zero)))
+    if not x.size:
+        return y * scale + shift
+    if all(each.ndim == x.ndim and count(each.shape, axes) == 1 for each in (scale, shift)):
+        return _standardised(x, axes, scale, shift, eps)
+    return _standardised(x, axes, one, zero, eps) * scale + shift
+
+
+def _standardised(x: Value, axes: tuple[int, ...], scale: Value, shift: Value, eps: float) -> Value:
+    """`scale` and `shift` are alike all along `axes`, so their gradients double as the sums that `x`'s needs."""
     mean, variance = moments(x, axes)
-    inverse_std = keep(1 / sqrt(variance + eps))
-    x, scale, shift = widen(x), widen(scale), widen(shift)
+    x, inverse_std = widen(x), keep(1 / sqrt(variance + eps))
     centred, gain = x - mean, scale * inverse_std
 
     def gradient(dy: Value) -> list[Value]:
@@ -51,7 +70,7 @@ def normalize(x: Value, axes: Sequence[int], scale: Value, shift: Value, eps: fl
         share = 1 / count(x.shape, axes)
         return [(dy - d_shift * share - centred * (d_scale * inverse_std * share)) * gain, d_scale, d_shift]
 
-    return custom_gradient(centred * gain + shift, [x, scale, shift], gradient), mean, variance
+    return custom_gradient(centred * gain + shift, [x, scale, shift], gradient)
 
 
 def softmax_parts(x: Value, axis: int) -> tuple[Value, Value]:
@@ -60,9 +79,30 @@ def softmax_parts(x: Value, axis: int) -> tuple[Value, Value]:
     return shifted, log(fold("add", exp(shifted), [axis]))
 
 
-def softmax(x: Value, axis: int) -> Value:
-    """The softmax along `axis`, in float32 or wider."""
-    x = widen(x)
+def softmax(x: Value, axis: int = 1) -> Value:
+    """`exp(x)`, scaled to sum to one along `axis`, in float32 or wider.
+
+    >>> gn.ops.softmax(x)
+    Value((2, 3, 8, 8), float32)
+    """
+    require_float(x)
+    x, axis = widen(x), as_axis(axis, x.shape)
     powers = exp(x - fold("max", x, [axis]))
-    y = powers / fold("add", powers, [axis])
-    return custom_gradient(y, x, lambda dy: y * (dy - fold("add", dy * y, [axis])))
+    y = custom_gradient(powers / fold("add", powers, [axis]), x, lambda dy: y * (dy - fold("add", dy * y, [axis])))
+    return y
+
+
+def log_softmax(x: Value, axis: int = 1) -> Value:
+    """The logarithm of the softmax, which stays finite where that would round to zero.
+
+    >>> gn.ops.log_softmax(x)
+    Value((2, 3, 8, 8), float32)
+    """
+    require_float(x)
+    x, axis = widen(x), as_axis(axis, x.shape)
+    shifted = x - fold("max", x, [axis])
+    # The winner's 1 stays out of the sum, where it would round away the log of a probability near 1.
+    ties = fold("add", cast(shifted == 0, x.dtype), [axis]) - 1
+    exact = shifted - log1p(fold("add", where(shifted == 0, 0, exp(shifted)), [axis]) + ties)
+    y = custom_gradient(exact, x, lambda dy: dy - exp(y) * fold("add", dy, [axis]))
+    return y

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ShapeError
-from ..ir.elementwise import as_value, cast, full, maximum, minimum, positions, widen
+from ..ir.elementwise import as_value, cast, full, maximum, minimum, positions, require_float, widen
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient
 from ..ir.movement import pad
@@ -120,15 +120,14 @@ def window_winners(taps: Value, pooling: Pooling) -> Value:
     return index
 
 
-def max_pool(x: Value, pooling: Pooling) -> Value:
+def window_maxima(x: Value, pooling: Pooling) -> Value:
     taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
     y = fold("max", taps, axes)
     index = window_winners(taps, pooling)
     return drop_axes(custom_gradient(y, taps, lambda dy: to_winner(dy, index, taps.shape, axes)), axes)
 
 
-def max_unpool(y: Value, x: Value, pooling: Pooling) -> Value:
-    """Zeros in the shape of `x`, with each cell of `y` where its window's maximum is. Cells that meet are averaged."""
+def _to_maxima(y: Value, x: Value, pooling: Pooling) -> Value:
     taps, axes = pooling.taps(x, -math.inf), pooling.tap_axes
     index, padded = window_winners(taps, pooling), pooling.padded(x, 0).shape
 
@@ -138,18 +137,74 @@ def max_unpool(y: Value, x: Value, pooling: Pooling) -> Value:
             total = pad(total, [(-before, -after) for before, after in pairs])
         return total
 
-    def gather(dy: Value) -> Value:
-        return fold("add", to_winner(pooling.taps(dy, 0), index, taps.shape, axes), axes)
-
     cells = reshape(widen(y), index.shape)
-    result = custom_gradient(scatter(cells), cells, gather)
+    result = scatter(cells)
     overlapping = any(span > step for span, step in zip(reach(pooling.kernel, pooling.dilation), pooling.stride))
     return result / maximum(scatter(full(cells.shape, 1, cells.dtype)), 1) if overlapping else result
 
 
-def avg_pool(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
+def window_means(x: Value, pooling: Pooling, *, count_padding: bool) -> Value:
     total = fold("add", pooling.taps(x, 0), pooling.tap_axes)
     pooling.real_taps()
     numbers = [number for _, number in pooling.real_taps(count_padding=count_padding)]
     factors = [int(n.max()) if isinstance(n, np.ndarray) and not np.ptp(n) else _typed(n, total.dtype) for n in numbers]
     return drop_axes(cast(total / math.prod(factors), x.dtype), pooling.tap_axes)
+
+
+def max_pool(
+    x: Value,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """The largest cell of each window over `(N, C, *spatial)`, with the options of `L.MaxPool`.
+
+    >>> gn.ops.max_pool(x, 2)
+    Value((2, 3, 4, 4), float32)
+    """
+    require_float(x)
+    return window_maxima(x, Pooling.over(x.shape, window, stride, padding, dilation, ceil_mode))
+
+
+def max_unpool(
+    y: Value,
+    x: Value,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """Zeros in the shape of `x`, with each cell of `y` where its window's maximum is. Cells that meet are averaged.
+
+    >>> gn.ops.max_unpool(gn.ops.max_pool(x, 2), x, 2)
+    Value((2, 3, 8, 8), float32)
+    """
+    require_float(y)
+    require_float(x)
+    pooling = Pooling.over(x.shape, window, stride, padding, dilation, ceil_mode)
+    if y.shape != (pooled := x.shape[:2] + pooling.counts):
+        raise ShapeError(f"takes [y, the pool's input]. The input {x.shape} pools to {pooled}, but y is {y.shape}.")
+    return _to_maxima(y, x, pooling)
+
+
+def avg_pool(
+    x: Value,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = False,
+) -> Value:
+    """The mean of each window over `(N, C, *spatial)`, with the options of `L.AvgPool`.
+
+    >>> gn.ops.avg_pool(x, 2)
+    Value((2, 3, 4, 4), float32)
+    """
+    require_float(x)
+    return window_means(x, Pooling.over(x.shape, window, stride, padding, 1, ceil_mode), count_padding=count_padding)

@@ -6,6 +6,7 @@ from ..ir.collective import AllSum
 from ..ir.convolution import Conv
 from ..ir.elementwise import cast, full, widen
 from ..ir.graph import Op, Value
+from ..ir.indexing import ScatterAdd
 from ..ir.markers import keep
 from ..ir.matrix import Matmul
 from ..ir.movement import flip, pad, transpose
@@ -23,7 +24,7 @@ class Opaque(Op):
 
 def is_product(value: Value) -> bool:
     """Whether this is work for a library, where all else becomes generated loops."""
-    return isinstance(value.op, Conv | Matmul | Recurrence | RecurrenceGradient | AllSum | Opaque)
+    return isinstance(value.op, Conv | Matmul | Recurrence | RecurrenceGradient | ScatterAdd | AllSum | Opaque)
 
 
 def skip_empty(node: Value) -> Value | None:
@@ -37,9 +38,10 @@ def as_loops(node: Value) -> Value:
     """A convolution or matrix product as a plain sum of products, for any rank and type."""
     a, b = (keep(x) for x in node.inputs)
     if isinstance(node.op, Matmul):
-        rows = transpose(a, (1, 0)) if node.op.transpose_a else a
-        columns = transpose(b, (1, 0)) if node.op.transpose_b else b
-        total = fold("add", widen(rows)[:, :, None] * widen(columns)[None], [1])
+        a, b = (reshape(x, (node.op.batch, x.shape[0] // node.op.batch, x.shape[1])) for x in (a, b))
+        rows = transpose(a, (0, 2, 1)) if node.op.transpose_a else a
+        columns = transpose(b, (0, 2, 1)) if node.op.transpose_b else b
+        total = fold("add", widen(rows)[..., None] * widen(columns)[:, None], [2])
         return reshape(cast(total, node.dtype), node.shape)
 
     assert isinstance(node.op, Conv)

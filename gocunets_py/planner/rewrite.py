@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ..ir.graph import Input, Op, Value, ancestors
+from ..ir.graph import Input, Op, Value, ancestors, origin
 from ..ir.markers import CustomGradient
 from .backend import Program
 
@@ -29,8 +29,12 @@ def rewrite(
         else:
             key = (value.op, tuple(new[x] for x in value.inputs))
             if key not in twins:
-                node = Value(*key, value.shape, value.dtype)
-                replacement = rule(node)
+                token = origin.set(value.origin)
+                try:
+                    node = Value(*key, value.shape, value.dtype)
+                    replacement = rule(node)
+                finally:
+                    origin.reset(token)
                 twins[key] = node if replacement is None else replacement
             new[value] = twins[key]
     return [new[value] for value in outputs]

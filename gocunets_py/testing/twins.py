@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.handler import Handler
+from ..errors import labelled
 from ..nn.layer import Layer, placeholders
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT64, as_dtype, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
-from ..tracing.context import Sketch, labelled
+from ..tracing.context import Sketch
 from ..tracing.parameter import Variable
 
 Arrays = dict[str, np.ndarray]

@@ -3,13 +3,12 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-from ..errors import ConfigError, Error, ShapeError
+from ..errors import ConfigError, ShapeError, labelled
 from ..ir.elementwise import as_value, cast
-from ..ir.graph import Value, placeholder
+from ..ir.graph import Origin, Value, made_by, origin, placeholder
 from ..ir.markers import keep, stop_gradient
 from ..ir.randomness import derive_key, uniform
 from ..tensor.dtypes import FLOAT32, UINT32, DType, is_float, promote, wide
@@ -29,6 +28,7 @@ class Context:
     Attributes:
         training: Whether this is a training pass.
         trainable: False for a frozen layer.
+        runs: False while only shapes and parameters are being found, on a batch that is made up.
 
     >>> class Jitter(L.Layer):
     ...     def apply(self, ctx, x):
@@ -40,6 +40,7 @@ class Context:
 
     def __init__(self, tracer: "Sketch", owner: "Layer", dtype: DType, prefix: str = "") -> None:
         self.training, self.trainable = tracer.training, owner.trainable
+        self.runs = tracer.runs
         self._tracer, self._owner, self._dtype, self._prefix = tracer, owner, dtype, prefix
         self._states: dict[str, Value] = {}
 
@@ -70,11 +71,16 @@ class Context:
         """Fresh float32 numbers in [0, 1) for each pass. The backward pass sees the same ones."""
         return self._tracer.random(check_limits(as_shape(shape)))
 
+    def expose(self, layer: "Layer", name: str, value: Value) -> None:
+        """Makes a direct `forward` leave `value` on `layer`, as a Volume in the attribute `name`."""
+        self._tracer.exposed.append((layer, name, value))
+
     def apply(self, name: str, layer: "Layer", *inputs: Value) -> Any:
         """Another layer's result, as a part of this one. Its parameters become this one's `<name>.<parameter>`."""
         if isinstance(layer, type) or not hasattr(layer, "config") or not all(isinstance(x, Value) for x in inputs):
             raise ConfigError(f"must give ctx.apply a name, a layer and its symbolic values, not {(layer, *inputs)}.")
-        with labelled(f"has a part {name!r} that"):
+        whole = origin.get().layer
+        with labelled(f"has a part {name!r} that"), made_by(Origin(f"{whole}.{name}")):
             return Context(self._tracer, self._owner, self._dtype, f"{self._prefix}{name}.")._run(layer, inputs)
 
     def _declare(self, name: str, variable: Variable) -> Value:
@@ -104,17 +110,6 @@ class Context:
         return outputs if isinstance(result, list | tuple) else outputs[0]
 
 
-@contextmanager
-def labelled(label: str) -> Iterator[None]:
-    """Puts a subject before the predicate that an operation raised."""
-    try:
-        yield
-    except Error as error:
-        text = str(error)
-        error.args = (f"{label} {text}" if text[:1].islower() else f"{label.removesuffix(' that')}: {text}",)
-        raise
-
-
 def float_type(inputs: Sequence[Value]) -> DType:
     floats = [x.dtype for x in inputs if is_float(x.dtype)]
     return functools.reduce(promote, floats) if floats else FLOAT32
@@ -132,7 +127,8 @@ class Sketch:
         self.exposed: list[tuple[Layer, str, Value]] = []  # by-products that a direct call leaves on the layer
 
     def apply(self, layer: "Layer", inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
-        with labelled(layer._label(name)):
+        label = layer._label(name)
+        with labelled(label), made_by(Origin(label)):
             return Context(self, layer, float_type(inputs))._run(layer, inputs)
 
     def applied(self, ctx: Context, layer: "Layer", inputs: Sequence[Value], result: Any) -> Any:

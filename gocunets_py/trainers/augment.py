@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from ..errors import ConfigError, ShapeError
 from ..ir.elementwise import cast, clip, cos, floor, full, log1p, positions, sqrt, where
 from ..ir.graph import Value
+from ..ir.indexing import take_rows
 from ..ir.markers import keep
-from ..ir.movement import flip, gather, transpose
+from ..ir.movement import flip, transpose
 from ..ir.reshaping import reshape
 from ..network.inputs import activations
 from ..support.checks import check_number, whole_number
@@ -93,7 +94,7 @@ def _shifted(x: Value, shifts: list[Value], fill: int) -> Value:
         cell, extent = positions(x.shape, (axis,)) + shift, x.shape[axis]
         row, inside = row * extent + clip(cell, 0, extent - 1), inside & (cell >= 0) & (cell < extent)
     pixels = transpose(x, (0, *range(2, x.ndim), 1))
-    moved = reshape(gather(reshape(pixels, (row.size, x.shape[1])), reshape(row, (row.size,))), pixels.shape)
+    moved = reshape(take_rows(reshape(pixels, (row.size, x.shape[1])), reshape(row, (row.size,))), pixels.shape)
     return _unless(~inside, fill, transpose(moved, (0, x.ndim - 1, *range(1, x.ndim - 1))))
 
 

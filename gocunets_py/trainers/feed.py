@@ -9,7 +9,7 @@ from ..backends.handler import Handler
 from ..data.storage import pieces
 from ..ir.elementwise import cast, positions
 from ..ir.graph import Value
-from ..ir.movement import gather
+from ..ir.indexing import take_rows
 from ..support.lru import LruCache
 from ..tensor.device import Memory
 from ..tensor.dtypes import INT32, as_dtype
@@ -49,8 +49,8 @@ class Table:
         for table in tables:
             check_limits((size, *table.shape[1:]))
         trace.write(position, position + size)
-        rows = gather(order, cast(position + positions((size,), (0,)), INT32))
-        return [cast(gather(table, rows), column.dtype) for table, column in zip(tables, self.columns)]
+        rows = take_rows(order, cast(position + positions((size,), (0,)), INT32))
+        return [cast(take_rows(table, rows), column.dtype) for table, column in zip(tables, self.columns)]
 
 
 class Resident(Table):

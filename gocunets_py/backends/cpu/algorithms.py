@@ -8,6 +8,7 @@ from dataclasses import replace
 from ...ir.convolution import Conv
 from ...ir.elementwise import widen
 from ...ir.graph import Op, Value, placeholder
+from ...ir.indexing import ScatterAdd
 from ...ir.matrix import Matmul
 from ...planner.algorithms import Family
 from ...planner.backend import Backend, Options
@@ -22,6 +23,7 @@ from .compiler import composed
 from .fourier import fft
 from .machine import Machine
 from .pool import Pool
+from .scatter import scatter_kernel
 from .stages import Kernel, Runner, workspace_bytes
 from .winograd import winograd
 
@@ -114,6 +116,8 @@ class Products:
 
     def kernel(self, node: Value) -> AnyKernel | None:
         op, machine = node.op, self._machine
+        if isinstance(op, ScatterAdd):
+            return scatter_kernel(node, machine)
         if not isinstance(op, Conv):
             return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
         if op.multiply_adds(node) < ESTIMATED_PRODUCTS and op.pin is None:

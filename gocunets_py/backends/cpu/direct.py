@@ -27,16 +27,16 @@ def strides(shape: Shape) -> Shape:
 
 
 def matmul(op: Matmul, a: Value, b: Value, machine: Machine) -> Value:
-    (m, n), k = op.infer(a, b)[0], a.shape[not op.transpose_a]
-    lanes = machine.lanes(a.dtype)
-    if op.transpose_b and not op.transpose_a and m <= FEW_ROWS and k >= MIN_VECTORS * m * lanes and not k % lanes:
+    (m, k, n), batch, lanes = op.sizes(a, b), op.batch, machine.lanes(a.dtype)
+    few_rows = batch == 1 and m <= FEW_ROWS and k >= MIN_VECTORS * m * lanes and not k % lanes
+    if op.transpose_b and not op.transpose_a and few_rows:
         # Turning `b` would take longer than using it, so the vectors run along the sum.
         axes = [Axis(m, 0, k, n * lanes), Axis(n, k, 0, lanes), Axis(lanes, 1, 1, 1), Axis(k // lanes, lanes, lanes, 0)]
         return reshape(fold("add", Contract((Part(tuple(axes)),), (m * n, lanes))(b, a), [1]), (m, n))
     a_row, a_step = (1, m) if op.transpose_a else (k, 1)
     b_step, b_column = (1, k) if op.transpose_b else (n, 1)
-    axes = [Axis(m, a_row, 0, n), Axis(n, 0, b_column, 1), Axis(k, a_step, b_step, 0)]
-    return contract(a, b, axes, (m, n), (0, 1), machine)
+    axes = [Axis(batch, m * k, k * n, m * n), Axis(m, a_row, 0, n), Axis(n, 0, b_column, 1), Axis(k, a_step, b_step, 0)]
+    return contract(a, b, axes, (batch * m, n), (0, 1), machine)
 
 
 def _axes(g: Geometry, x: Shape, w: Shape) -> list[Axis]:

@@ -12,6 +12,7 @@ from ...errors import BackendError
 from ...ir.collective import AllSum
 from ...ir.convolution import Conv
 from ...ir.graph import Value, ancestors
+from ...ir.indexing import ScatterAdd
 from ...ir.matrix import Matmul
 from ...ir.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
@@ -28,6 +29,7 @@ from ...tensor.dtypes import DType
 from ...tensor.layout import Layout
 from .kernel_code import KernelCode, kernel_code
 from .recurrent import RecurrentCall, Routines, lower_recurrences
+from .scatter import scatter_code
 
 # A product this small is over before a library's kernel has started, and as loops it fuses with its neighbours.
 SMALL_PRODUCT = 2**19
@@ -118,7 +120,7 @@ class GpuBackend(ABC):
         """Sees all of a program's launches before `product` is asked for each, and may turn some into BoundCalls."""
 
     def lower(self, node: Value) -> Value | None:
-        if isinstance(node.op, Matmul) and node.size * node.inputs[0].shape[not node.op.transpose_a] <= SMALL_PRODUCT:
+        if isinstance(node.op, Matmul) and node.op.multiply_adds(node) <= SMALL_PRODUCT:
             return as_loops(node)
         if not isinstance(node.op, Conv):
             return None
@@ -148,8 +150,15 @@ class GpuBackend(ABC):
     def _call(self, call: Call, schedule: Schedule) -> tuple[Kernel, list[Value]]:
         if isinstance(call, BoundCall):
             return call.kernel, call.buffers
-        op, make = call.value.op, self.all_sum if isinstance(call.value.op, AllSum) else self.product
-        kernel = op if isinstance(op, RecurrentCall) else make(call.value)
+        node = call.value
+        match node.op:
+            case RecurrentCall():
+                kernel: Kernel = node.op
+            case ScatterAdd():
+                code = scatter_code(node, self.processors)
+                kernel = LoopKernel(self, code, *self.load([code]))
+            case _:
+                kernel = self.all_sum(node) if isinstance(node.op, AllSum) else self.product(node)
         return kernel, [schedule.buffer(x) for x in call.reads() + call.writes()]
 
     def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from ctypes import c_size_t, c_void_p
+from ctypes import c_longlong, c_size_t, c_void_p
 from typing import Any
 
 from ...errors import BackendError, OutOfMemoryError
@@ -47,11 +47,12 @@ class Gemm:
     def __init__(self, node: Value, handles: Sequence[BlasHandle], *, tf32: bool) -> None:
         assert isinstance(node.op, Matmul)
         a, b = node.inputs
-        (m, n), k = node.shape, a.shape[not node.op.transpose_a]
-        self.name, self._handles = f"gemm_{m}x{k}x{n}", handles
+        (m, k, n), self._batch, self._handles = node.op.sizes(a, b), node.op.batch, handles
+        self.name = f"gemm_{m}x{k}x{n}" + f"_{self._batch}_times" * (self._batch > 1)
         # cuBLAS is column-major, so it computes the transposed product, b' a'.
         self._problem = (int(node.op.transpose_b), int(node.op.transpose_a), n, m, k)
-        self._matrices = [(_DATA_TYPES[x.dtype.name], x.shape[1]) for x in (a, b, node)]
+        strides = [[c_longlong(x.size // self._batch)] * (self._batch > 1) for x in (a, b, node)]
+        self._matrices = [(_DATA_TYPES[x.dtype.name], x.shape[1], *step) for x, step in zip((a, b, node), strides)]
         scalar = ctypes.c_double if a.dtype == FLOAT64 else ctypes.c_float
         self._one, self._zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
         single = _COMPUTE_TF32 if tf32 and a.dtype == FLOAT32 else _COMPUTE_32F
@@ -60,4 +61,5 @@ class Gemm:
     def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
         a, b, out = ((c_void_p(pointer), *matrix) for pointer, matrix in zip(pointers, self._matrices))
         operands = (self._one, *b, *a, self._zero, *out)
-        _call("cublasGemmEx", self._handles[side].pointer, *self._problem, *operands, self._compute, _DEFAULT_ALGORITHM)
+        name, count = ("cublasGemmStridedBatchedEx", [self._batch]) if self._batch > 1 else ("cublasGemmEx", [])
+        _call(name, self._handles[side].pointer, *self._problem, *operands, *count, self._compute, _DEFAULT_ALGORITHM)

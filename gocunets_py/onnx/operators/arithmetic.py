@@ -11,12 +11,12 @@ from ...errors import DataError
 from ...ir import elementwise as E
 from ...ir.elementwise import cast, full, where, widen
 from ...ir.graph import Value
-from ...ir.markers import custom_gradient, stop_gradient
+from ...ir.markers import stop_gradient
 from ...ir.matrix import matmul
 from ...ir.movement import flip, transpose
 from ...ir.reduction import as_axes, drop_axes, fold, reduce, winner
 from ...ir.reshaping import as_axis, reshape
-from ...ops.normalization import softmax
+from ...ops.normalization import log_softmax, softmax
 from ...tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float
 from .table import Static, ints, operator, symbolic
 
@@ -206,18 +206,9 @@ def soft_max(x: Value, *, axis: int | None = None, opset: int) -> Value:
     return _along(softmax, x, axis, opset)
 
 
-def _log_softmax(x: Value, axis: int) -> Value:
-    """The winner's 1 stays out of the sum, where it would round away the log of a probability near 1."""
-    x = widen(x)
-    shifted = x - fold("max", x, [axis])
-    ties = fold("add", cast(shifted == 0, x.dtype), [axis]) - 1
-    y = shifted - E.log1p(fold("add", where(shifted == 0, 0, E.exp(shifted)), [axis]) + ties)
-    return custom_gradient(y, x, lambda dy: dy - E.exp(y) * fold("add", dy, [axis]))
-
-
 @operator("LogSoftmax")
 def log_soft_max(x: Value, *, axis: int | None = None, opset: int) -> Value:
-    return _along(_log_softmax, x, axis, opset)
+    return _along(log_softmax, x, axis, opset)
 
 
 def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:

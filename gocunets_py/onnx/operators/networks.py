@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from ...errors import DataError
 from ...ir.convolution import conv, conv_transpose
-from ...ir.elementwise import cast, full, positions, sqrt, widen
+from ...ir.elementwise import cast, positions, sqrt, widen
 from ...ir.graph import Value
 from ...ir.movement import pad
 from ...ir.reduction import as_axes, drop_axes, fold, reduce, to_winner
 from ...ir.reshaping import as_axis, per_channel, reshape
 from ...ir.windows import reach, spatial_shape
-from ...ops.normalization import normalize
-from ...ops.pooling import Pooling, avg_pool, max_pool, window_winners
+from ...ops.normalization import moments, normalize
+from ...ops.pooling import Pooling, window_maxima, window_means, window_winners
 from ...tensor.dtypes import FLOAT32, is_float
 from .arithmetic import INT64, Flag
 from .shapes import along
@@ -86,7 +86,7 @@ def transposed_convolution(
         befores = [max(0, total // 2 if padding == "same" else total - total // 2) for total in totals]
         padding = [(before, total - before) for before, total in zip(befores, totals)]
     options: Any = {"stride": strides, "dilation": dilations, "output_padding": extras, "groups": group}
-    return _biased(conv_transpose(x, weight, padding=padding, pins=(None, None, None), **options), bias)
+    return _biased(conv_transpose(x, weight, padding=padding, **options), bias)
 
 
 def _pooling(
@@ -113,7 +113,7 @@ def largest(
 ) -> list[Value]:
     pooling = _pooling(x, kernel_shape, strides, auto_pad, pads, dilations, ceil_mode)
     floats = x if is_float(x.dtype) else cast(x, FLOAT32)
-    y = cast(max_pool(floats, pooling), x.dtype)
+    y = cast(window_maxima(floats, pooling), x.dtype)
     if outputs == 1:
         return [y]
     # Each cell's place in the whole input, pooled like the cells, and picked by the winners.
@@ -145,7 +145,7 @@ def average(
             "has dilations, count_include_pad and ceil_mode with a last window over the edge. ONNX's own cases and "
             "onnxruntime divide that window by different counts."
         )
-    return avg_pool(x, pooling, count_padding=bool(count_include_pad))
+    return window_means(x, pooling, count_padding=bool(count_include_pad))
 
 
 @operator("GlobalMaxPool")
@@ -159,8 +159,7 @@ def global_average(x: Value) -> Value:
 
 
 def _standardised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    one, zero = (full((1,) * x.ndim, number, widen(x).dtype) for number in (1, 0))
-    return normalize(x, axes, one, zero, epsilon)
+    return normalize(x, axes, eps=epsilon), *moments(x, axes)
 
 
 @operator("BatchNormalization", trained=(1, 2))
@@ -178,8 +177,8 @@ def batch_norm(
     outputs: int,
 ) -> list[Value]:
     if training_mode:
-        y, *moments = _standardised(x, [0, *range(2, x.ndim)], epsilon)
-        pairs = zip((running_mean, running_var), moments)
+        y, *statistics = _standardised(x, [0, *range(2, x.ndim)], epsilon)
+        pairs = zip((running_mean, running_var), statistics)
         moved = [old * momentum + reshape(new, old.shape) * (1 - momentum) for old, new in pairs]
         return [_biased(y * per_channel(weight, x), bias), *moved]
     if outputs > 1:

@@ -7,11 +7,10 @@ import numpy as np
 
 from ...errors import DataError, ShapeError
 from ...ir import movement
-from ...ir.elementwise import as_value, cast, full, positions
+from ...ir.elementwise import as_value, full, positions
 from ...ir.graph import Value
-from ...ir.markers import custom_gradient
-from ...ir.matrix import matmul
-from ...ir.movement import broadcast, gather, select, transpose
+from ...ir.indexing import take_rows
+from ...ir.movement import broadcast, select, transpose
 from ...ir.reduction import as_axes, drop_axes
 from ...ir.reshaping import as_axis, reshape
 from ...tensor.dtypes import FLOAT32, INT32
@@ -35,14 +34,7 @@ def take(x: Value, axis: int, cells: np.ndarray) -> Value:
         repeated = broadcast(reshape(x, (*before, n, 1, *after)), (*before, n, count // n, *after))
         return reshape(repeated, (*before, count, *after))
     rows, others = as_value(cells.astype(INT32)), [i for i in range(x.ndim) if i != axis]
-    y = transpose(gather(transpose(x, [axis, *others]), rows), [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
-
-    def gradient(dy: Value) -> Value:
-        picks = cast(reshape(rows, (count, 1)) == positions((count, n), (1,)), dy.dtype)
-        dx = matmul(transpose(dy, [*others, axis]) if others else dy[None], picks)
-        return transpose(dx, [*range(axis), -1, *range(axis, x.ndim - 1)]) if others else dx[0]
-
-    return custom_gradient(y, x, gradient)
+    return transpose(take_rows(transpose(x, [axis, *others]), rows), [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
 
 
 @operator("Shape")

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from ...ir.elementwise import Constant, Iota, Map
 from ...ir.graph import Value
-from ...ir.movement import Gather, Pad, View
+from ...ir.indexing import Gather
+from ...ir.movement import Pad, View
 from ...ir.reshaping import Reshape
 from ...tensor.dtypes import BOOL, INT32, DType
 from .index import ZERO, Atom, Index, combine, divide, flatten, of_atom, reindex, shifted

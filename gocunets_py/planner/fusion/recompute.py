@@ -32,6 +32,7 @@ def remake_activations(order: Sequence[Value], storage: Storage) -> tuple[list[V
             worthwhile = isinstance(x.op, Map) and uses[x] == 1 and x.nbytes >= MIN_BYTES and x.serial < dy.serial
             if kept_anyway and worthwhile:
                 twins[x] = Value(x.op, x.inputs, x.shape, x.dtype)
+                twins[x].origin = value.origin
                 result.append(twins[x])
         value.inputs = tuple(twins.get(x, x) for x in value.inputs)
         result.append(value)
