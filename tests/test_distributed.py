@@ -180,12 +180,12 @@ def test_the_reduction_is_part_of_the_captured_step(backend, precision, toleranc
     def counted(node):
         kernel = all_sum(node)
         launch = kernel.launch
-        kernel.launch = lambda pointers, scratch, side: (launches.append(side), launch(pointers, scratch, side))
+        kernel.launch = lambda pointers, scratch, stream: (launches.append(stream), launch(pointers, scratch, stream))
         return kernel
 
     monkeypatch.setattr(gpu, "all_sum", counted)
     histories = [trainer.fit(scenes.images(32), epochs=3, progress=False)["train_loss"] for trainer in (shared, alone)]
-    assert launches == [False] * 3  # twice by itself and once into the graph, for 12 steps; never on the side stream
+    assert launches == [0] * 3  # twice by itself and once into the graph, for 12 steps; always on the first stream
     assert histories[0] == pytest.approx(histories[1], rel=tolerance)
     scenes.assert_close(shared.net.state_dict(), alone.net.state_dict(), tolerance)
 

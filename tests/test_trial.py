@@ -23,10 +23,10 @@ class Candidate:
     def __init__(self, backend, node, spoil=lambda right, before, scratch: right):
         self._node, self._kernel, self._spoil = node, backend.product(node), spoil
 
-    def launch(self, pointers, scratch, side):
+    def launch(self, pointers, scratch, stream):
         out = bytes_at(pointers[-1], self._node.nbytes).view(self._node.dtype)
         before = out.copy()
-        self._kernel.launch(pointers, scratch, side)
+        self._kernel.launch(pointers, scratch, stream)
         with np.errstate(invalid="ignore"):
             out[:] = self._spoil(out, before, bytes_at(scratch, self.scratch_bytes).view(out.dtype))
 
@@ -65,7 +65,7 @@ def test_timing_gives_the_seconds_of_one_launch(monkeypatch):
     backend, node, trial = trial_of("forward", "float32")
     launches = []
     kernel = Candidate(backend, node)
-    kernel.launch = lambda pointers, scratch, side: backend.submit(side, lambda: launches.append(1))
+    kernel.launch = lambda pointers, scratch, stream: backend.submit(stream, lambda: launches.append(1))
     monkeypatch.setattr("time.perf_counter", lambda: len(launches) * 5e-4)
     assert trial.seconds(kernel) == pytest.approx(5e-4)
     launches.clear()

@@ -58,7 +58,7 @@ class Trial:
         scratch = backend.allocate(kernel.scratch_bytes)
         backend.fill(scratch.pointer, kernel.scratch_bytes, ALL_ONES)
         backend.fill(out, self._node.nbytes, ALL_ONES)
-        kernel.launch(self.pointers, scratch.pointer, False)
+        kernel.launch(self.pointers, scratch.pointer, 0)
         return backend.download(out, self._node.nbytes).view(self._node.dtype)
 
     def is_right(self, kernel: Kernel) -> bool:
@@ -78,7 +78,7 @@ class Trial:
 
         def launch(times: int = 1) -> None:
             for _ in range(times):
-                kernel.launch(self.pointers, scratch.pointer, False)
+                kernel.launch(self.pointers, scratch.pointer, 0)
 
         return launch
 

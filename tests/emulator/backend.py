@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 
@@ -20,7 +20,7 @@ ALGORITHM = Algorithm("numpy", "direct", 0.0, 0, True)
 
 
 class EmulatedBackend(HostMemory, GpuBackend):
-    """The main stream runs at once, and the side stream as late as its events allow.
+    """The main stream runs at once, and the side streams as late as their events allow.
 
     With few `processors`, small problems are tiled as large ones are on a real GPU. An H100 has 132.
     """
@@ -33,7 +33,7 @@ class EmulatedBackend(HostMemory, GpuBackend):
     def __init__(self, options, processors=4):
         self.options, self.processors = options, processors
         self._random = np.random.default_rng(0)
-        self._side = deque()
+        self._sides = defaultdict(deque)
         self._recording = None
 
     # ---- Memory
@@ -45,7 +45,7 @@ class EmulatedBackend(HostMemory, GpuBackend):
         return memory
 
     def fill(self, pointer, nbytes, byte):
-        self.submit(False, functools.partial(super().fill, pointer, nbytes, byte))
+        self.submit(0, functools.partial(super().fill, pointer, nbytes, byte))
 
     def upload(self, pointer, data):
         self._refuse_in_capture("upload")
@@ -57,33 +57,32 @@ class EmulatedBackend(HostMemory, GpuBackend):
 
     # ---- Streams
 
-    def submit(self, side, work):
+    def submit(self, stream, work):
         if self._recording is not None:
-            self._recording.append((side, work))
-        elif side:
-            self._side.append(work)
+            self._recording.append((stream, work))
+        elif stream:
+            self._sides[stream].append(work)
         else:
             work()
 
-    def mark(self, side):
+    def mark(self, stream):
         def event():
             pass
 
-        self.submit(side, event)
-        return event
+        self.submit(stream, event)
+        return stream, event
 
-    def wait(self, side, event):
+    def wait(self, stream, marked):
         def catch_up():
-            while event in self._side:
-                self._side.popleft()()
+            while marked[1] in self._sides[marked[0]]:
+                self._sides[marked[0]].popleft()()
 
-        if not side:
-            self.submit(False, catch_up)
+        self.submit(stream, catch_up)
 
     def require_joined(self):
-        if self._side:
-            self._side.clear()
-            raise KernelFault("The main stream never waited for some of the side stream's work.")
+        if any(self._sides.values()):
+            self._sides.clear()
+            raise KernelFault("The main stream never waited for some of a side stream's work.")
 
     def synchronize(self):
         self._refuse_in_capture("wait for the device")
@@ -97,8 +96,8 @@ class EmulatedBackend(HostMemory, GpuBackend):
             self._recording = None
 
         def replay():
-            for side, step in recording:
-                self.submit(side, step)
+            for stream, step in recording:
+                self.submit(stream, step)
 
         return replay
 
@@ -119,11 +118,11 @@ class EmulatedBackend(HostMemory, GpuBackend):
         sizes = [code.scratch_bytes, 4 * code.tickets]
         sizes += [x.op.form.nbytes if isinstance(x.op, Input) else x.nbytes for x in code.buffers]
 
-        def run(blocks, pointers):
+        def run(pointers):
             bytes_at(pointers[0], sizes[0])[:] = POISON
-            kernel.run(blocks, pointers, sizes, self._random)
+            kernel.run(code.blocks, pointers, sizes, self._random)
 
-        return lambda blocks, pointers, side: self.submit(side, functools.partial(run, blocks, tuple(pointers)))
+        return lambda pointers, stream: self.submit(stream, functools.partial(run, tuple(pointers)))
 
     def product(self, node):
         if isinstance(node.op, Conv):
@@ -168,7 +167,7 @@ class NumpyProduct:
         self._backend, self._node = backend, node
         self._forms = [Form.dense(x.shape, x.dtype, layout) for x in (*node.inputs, node)]
 
-    def launch(self, pointers, scratch, side):
+    def launch(self, pointers, scratch, stream):
         if any(pointer % ALIGNMENT for pointer in pointers):
             raise KernelFault(f"An operand of {self._node.op} is misaligned.")
         *operands, out = (form.over(bytes_at(pointer, form.nbytes)) for form, pointer in zip(self._forms, pointers))
@@ -179,4 +178,4 @@ class NumpyProduct:
             with np.errstate(all="ignore"):
                 out[...] = self._node.op.evaluate(self._node, *operands)
 
-        self._backend.submit(side, run)
+        self._backend.submit(stream, run)

@@ -42,7 +42,7 @@ class NumpyRoutines:
         arrays = [*self._operands(x, w), self._array(y, self.stack.y)]
         return np.frombuffer(hashlib.sha1(b"".join(array.tobytes() for array in arrays)).digest(), np.uint8)
 
-    def forward(self, x, w, y, reserve, scratch, side):
+    def forward(self, x, w, y, reserve, scratch, stream):
         @np.errstate(all="ignore")
         def run():
             bytes_at(scratch, self.scratch_bytes(reserve is not None))[:] = 0xFF
@@ -50,9 +50,9 @@ class NumpyRoutines:
             if reserve is not None:
                 bytes_at(reserve, self.reserve_bytes)[:] = self._note(x, w, y)
 
-        self._backend.submit(side, run)
+        self._backend.submit(stream, run)
 
-    def backward(self, x, w, y, reserve, dy, dx, dw, scratch, side):
+    def backward(self, x, w, y, reserve, dy, dx, dw, scratch, stream):
         @np.errstate(all="ignore")
         def run():
             bytes_at(scratch, self.scratch_bytes(True))[:] = 0xFF
@@ -63,4 +63,4 @@ class NumpyRoutines:
             for target in self._operands(dx, dw):
                 target[...], packed = packed[: target.size].reshape(target.shape), packed[target.size :]
 
-        self._backend.submit(side, run)
+        self._backend.submit(stream, run)

@@ -21,7 +21,7 @@ def run(body, blocks=1):
     (function,) = backend.load([KernelCode("probe", source, [placeholder(x.shape, x.dtype)], blocks, 0, 0)])
     memory = backend.allocate(x.nbytes)
     backend.upload(memory.pointer, x.view(np.uint8))
-    function(blocks, (0, 0, memory.pointer), False)
+    function((0, 0, memory.pointer), 0)
     return backend.download(memory.pointer, x.nbytes).view(x.dtype)
 
 
@@ -57,11 +57,11 @@ def test_the_side_stream_runs_as_late_as_it_may():
     backend, log = EmulatedBackend(Options()), []
 
     def work():
-        backend.submit(True, lambda: log.append("side"))
-        event = backend.mark(True)
-        backend.submit(True, lambda: log.append("never joined"))
-        backend.submit(False, lambda: log.append("main"))
-        backend.wait(False, event)
+        backend.submit(1, lambda: log.append("side"))
+        event = backend.mark(1)
+        backend.submit(1, lambda: log.append("never joined"))
+        backend.submit(0, lambda: log.append("main"))
+        backend.wait(0, event)
 
     replay = backend.capture(work)
     assert log == []

@@ -88,7 +88,7 @@ class MiopenBackend(GpuBackend):
     def release_unused(self) -> None:
         self.pool.trim()
 
-    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None:
+    def fill(self, pointer: int, nbytes: int, byte: int, stream: int = 0) -> None:
         if nbytes:
             hip("hipMemsetAsync", pointer, byte, nbytes, self._stream.pointer)
 
@@ -109,7 +109,7 @@ class MiopenBackend(GpuBackend):
         with self.temporary_memory():
             del self._functions, self._tuner, self.handle
 
-    # ---- The stream, which serves as the side stream too
+    # ---- The stream, which serves as the side streams too
 
     def synchronize(self) -> None:
         hip("hipStreamSynchronize", self._stream.pointer)
@@ -122,10 +122,10 @@ class MiopenBackend(GpuBackend):
         finally:
             hip("hipEventDestroy", event)
 
-    def mark(self, side: bool) -> None:
+    def mark(self, stream: int) -> None:
         pass
 
-    def wait(self, side: bool, event: None) -> None:
+    def wait(self, stream: int, event: None) -> None:
         pass
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:

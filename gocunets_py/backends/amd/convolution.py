@@ -78,5 +78,5 @@ class Found:
         self.name, self.family = ALGORITHMS[algorithm.name.partition("Algo")[2]]
         self._run, self._algorithm, self.scratch_bytes = run, algorithm, scratch_bytes
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         self._run(self._algorithm, pointers, scratch, self.scratch_bytes)

@@ -25,6 +25,7 @@ class Function:
             binary,
             stream,
         )
+        self._blocks = code.blocks
         self._arguments = (c_uint64 * (2 + len(code.buffers)))()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
         addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)
@@ -37,9 +38,9 @@ class Function:
         release_with(self, _unload, module, binary, self._stream)
         return hip("hipModuleGetFunction", module, self._name.encode())
 
-    def __call__(self, blocks: int, arguments: Sequence[int], side: bool) -> None:
+    def __call__(self, arguments: Sequence[int], stream: int) -> None:
         self._arguments[:] = [*arguments]
-        sizes = (blocks, 1, 1, THREADS, 1, 1, self._shared_bytes)
+        sizes = (self._blocks, 1, 1, THREADS, 1, 1, self._shared_bytes)
         hip("hipModuleLaunchKernel", self._handle, *sizes, self._stream.pointer, None, ctypes.addressof(self._extra))
 
 

@@ -64,7 +64,7 @@ class MiopenRoutines:
     def scratch_bytes(self, training: bool) -> int:
         return self._scratch_bytes
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, side: bool) -> None:
+    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
         operands = (*self._start, self._x, x, *self._first_state * 2, self._weights, w, self._y, y, *self._no_state * 2)
         if reserve is None:
             api.call("miopenRNNForwardInference", *operands, scratch, self._scratch_bytes)
@@ -72,7 +72,7 @@ class MiopenRoutines:
             api.call("miopenRNNForwardTraining", *operands, scratch, self._scratch_bytes, reserve, self.reserve_bytes)
 
     def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, side: bool
+        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
     ) -> None:
         spaces = (scratch, self._scratch_bytes, reserve, self.reserve_bytes)
         api.call(

@@ -46,7 +46,7 @@ def plan(program: Program, machine: Machine, product: Callable[[Value], AnyKerne
 
     schedule = Schedule(program, LAYOUT)
     harmless = itertools.takewhile(lambda launch: launch.writes.isdisjoint(program.writes), schedule.launches)
-    return Planned(*bind(program, schedule, choose, two_streams=False), len(list(harmless)))
+    return Planned(*bind(program, schedule, choose, overlap=False), len(list(harmless)))
 
 
 def _in_numpy(node: Value, forms: list[Form]) -> Kernel:

@@ -44,7 +44,7 @@ class Kernel:
     def cycles(self) -> float:
         return sum(stage.cycles for stage in self.stages)
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         assert self.runner
         self.runner.run(pointers, scratch)
 

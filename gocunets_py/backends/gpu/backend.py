@@ -23,6 +23,7 @@ from ...planner.rewrite import apply_rule
 from ...planner.scheduling.bind import Kernel, Task, bind
 from ...planner.scheduling.launches import Bundle, delayed
 from ...planner.scheduling.schedule import Schedule
+from ...planner.scheduling.streams import STREAMS
 from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dtypes import DType
@@ -39,10 +40,10 @@ RUNS_BEFORE_CAPTURE = 2
 KEPT_FUNCTIONS = 4096  # besides those that a plan still uses
 MAX_GRAPHS = 8  # fresh results go round a few addresses
 
-Function = Callable[[int, Sequence[int], bool], None]  # blocks, arguments, and whether on the side stream
+Function = Callable[[Sequence[int], int], None]  # arguments, and a stream
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class BoundCall(Call):
     """A call whose kernel a vendor's own fusion rule has made."""
 
@@ -51,7 +52,7 @@ class BoundCall(Call):
 
 
 class GpuBackend(ABC):
-    """A vendor adds memory, a compiler, two streams, graph capture and its libraries' products."""
+    """A vendor adds memory, a compiler, streams, graph capture and its libraries' products."""
 
     layout: Layout = "channels_last"
     options: Options
@@ -62,7 +63,7 @@ class GpuBackend(ABC):
     def allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
-    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None: ...
+    def fill(self, pointer: int, nbytes: int, byte: int, stream: int = 0) -> None: ...
 
     @abstractmethod
     def upload(self, pointer: int, data: np.ndarray) -> None: ...
@@ -84,11 +85,11 @@ class GpuBackend(ABC):
     def recurrence(self, stack: Stack, dtype: DType) -> Routines: ...
 
     @abstractmethod
-    def mark(self, side: bool) -> Any:
+    def mark(self, stream: int) -> Any:
         """An event after all that the stream has been given."""
 
     @abstractmethod
-    def wait(self, side: bool, event: Any) -> None: ...
+    def wait(self, stream: int, event: Any) -> None: ...
 
     @abstractmethod
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -145,7 +146,7 @@ class GpuBackend(ABC):
         schedule = Schedule(program, self.layout)
         self.prepare(schedule)
         schedule.launches = delayed(schedule.launches)
-        return GpuExecutable(self, *bind(program, schedule, self._choose, two_streams=True))
+        return GpuExecutable(self, *bind(program, schedule, self._choose, overlap=True))
 
     def _call(self, call: Call, schedule: Schedule) -> tuple[Kernel, list[Value]]:
         if isinstance(call, BoundCall):
@@ -181,16 +182,15 @@ def convolutions(schedule: Schedule) -> list[Value]:
 class LoopKernel:
     def __init__(self, backend: GpuBackend, code: KernelCode, function: Function) -> None:
         self.name, self.scratch_bytes = code.name, code.scratch_bytes
-        self._blocks, self._function = code.blocks, function
-        self._tickets = (0, 0)
+        self._function, self._tickets = function, [0] * STREAMS
         if code.tickets:
-            # One set a stream, since a convolution's kernel may be running on both.
-            self._memory = backend.allocate(8 * code.tickets)
-            backend.fill(self._memory.pointer, 8 * code.tickets, 0)
-            self._tickets = (self._memory.pointer, self._memory.pointer + 4 * code.tickets)
+            # One set a stream, since a convolution's kernel may be running on several.
+            self._memory = backend.allocate(4 * code.tickets * STREAMS)
+            backend.fill(self._memory.pointer, 4 * code.tickets * STREAMS, 0)
+            self._tickets = [self._memory.pointer + 4 * code.tickets * stream for stream in range(STREAMS)]
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
-        self._function(self._blocks, (scratch, self._tickets[side], *pointers), side)
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
+        self._function((scratch, self._tickets[stream], *pointers), stream)
 
 
 class _Graph:
@@ -220,10 +220,12 @@ class GpuExecutable:
         backend = self._backend
         ends: dict[int, Any] = {}
         for position, task in enumerate(self.tasks):
-            for earlier in task.joins:
-                backend.wait(False, ends.pop(earlier))
-            if task.side:
-                backend.wait(True, backend.mark(False))
-            task.launch(bases, task.side)
-            if task.side:
-                ends[position] = backend.mark(True)
+            turn = task.turn
+            for earlier in turn.joins:
+                backend.wait(0, ends[earlier])
+            if turn.stream:
+                for event in (backend.mark(0), *(ends[earlier] for earlier in turn.waits)):
+                    backend.wait(turn.stream, event)
+            task.launch(bases, turn.stream)
+            if turn.stream:
+                ends[position] = backend.mark(turn.stream)

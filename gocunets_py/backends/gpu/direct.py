@@ -18,9 +18,9 @@ class DirectKernel:
         executable = backend.compile(Program((a, b, out), {out: as_loops(node.op(a, b))}, backend.layout))
         self.scratch_bytes, self._tasks = executable.workspace_bytes, executable.tasks
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         for task in self._tasks:
-            task.launch([*pointers, scratch], side)
+            task.launch([*pointers, scratch], stream)
 
     def candidate(self) -> Candidate:
         return Candidate(self, self.scratch_bytes, LOOPS.family, trusted=True, last_resort=True)

@@ -30,11 +30,11 @@ class Routines(Protocol):
 
     def scratch_bytes(self, training: bool) -> int: ...
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, side: bool) -> None:
+    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
         """Without a reserve, no backward can follow."""
 
     def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, side: bool
+        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
     ) -> None:
         """Overwrites `dx` and `dw`, and spoils the reserve."""
 
@@ -59,7 +59,7 @@ class RecurrentCall(Opaque):
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
         return (self._size,), self._routines.dtype
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         raise NotImplementedError
 
 
@@ -69,9 +69,9 @@ class Forward(RecurrentCall):
     def __init__(self, routines: Routines, *, training: bool) -> None:
         super().__init__(routines, "forward", routines.stack.y, routines.reserve_bytes * training, training=training)
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         x, w, y = pointers
-        self._routines.forward(x, w, y, y + self._second_byte if self._training else None, scratch, side)
+        self._routines.forward(x, w, y, y + self._second_byte if self._training else None, scratch, stream)
 
 
 class Backward(RecurrentCall):
@@ -82,9 +82,9 @@ class Backward(RecurrentCall):
         super().__init__(routines, "backward", routines.stack.x, weight_bytes, training=True)
         self._reserve_byte = forward._second_byte
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         x, w, y, dy, dx = pointers
-        self._routines.backward(x, w, y, y + self._reserve_byte, dy, dx, dx + self._second_byte, scratch, side)
+        self._routines.backward(x, w, y, y + self._reserve_byte, dy, dx, dx + self._second_byte, scratch, stream)
 
 
 def lower_recurrences(program: Program, set_up: Callable[[Stack, DType], Routines]) -> Program:

@@ -18,6 +18,7 @@ from ...planner.backend import Library, Options
 from ...planner.lower import in_float32
 from ...planner.scheduling.bind import Kernel
 from ...planner.scheduling.schedule import Schedule
+from ...planner.scheduling.streams import STREAMS
 from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
@@ -48,10 +49,11 @@ class CudnnBackend(GpuBackend):
         try:
             self.card = card = cards.find(options.device)
             self.activate()
-            self._streams = [cuda.Stream(non_blocking=True) for _ in range(2)]
+            self._streams = [cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
         except RuntimeError as error:
             raise BackendError(f"GPU {options.device} could not be opened: {error}. {libraries.cure()}") from error
         self._dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
+        self._blas_handles: dict[int, cublas.BlasHandle] = {}
         self.dlpack_device = (CUDA, options.device)
         self.stream: int | None = self._streams[0].ptr
         self.processors, self.prefers_bfloat16 = card.processors, card.has_bfloat16
@@ -98,9 +100,9 @@ class CudnnBackend(GpuBackend):
     def release_unused(self) -> None:
         self.pool.free_all_blocks()
 
-    def fill(self, pointer: int, nbytes: int, byte: int, side: bool = False) -> None:
+    def fill(self, pointer: int, nbytes: int, byte: int, stream: int = 0) -> None:
         if nbytes:
-            self._cuda.runtime.memsetAsync(pointer, byte, nbytes, self._streams[side].ptr)
+            self._cuda.runtime.memsetAsync(pointer, byte, nbytes, self._streams[stream].ptr)
 
     def upload(self, pointer: int, data: np.ndarray) -> None:
         self._copy(pointer, data.ctypes.data, data.nbytes, self._cuda.runtime.memcpyHostToDevice)
@@ -121,7 +123,7 @@ class CudnnBackend(GpuBackend):
     def close(self) -> None:
         with self.temporary_memory():
             self._dnn_handles.clear()
-            vars(self).pop("_blas_handles", None)
+            self._blas_handles.clear()
             del self._functions, self._tuner
 
     # ---- Streams
@@ -129,11 +131,11 @@ class CudnnBackend(GpuBackend):
     def synchronize(self) -> None:
         self._streams[0].synchronize()
 
-    def mark(self, side: bool) -> Any:
-        return self._streams[side].record()
+    def mark(self, stream: int) -> Any:
+        return self._streams[stream].record()
 
-    def wait(self, side: bool, event: Any) -> None:
-        self._streams[side].wait_event(event)
+    def wait(self, stream: int, event: Any) -> None:
+        self._streams[stream].wait_event(event)
 
     def order_streams(self, first: int, then: int) -> None:
         event = self._cuda.Event(disable_timing=True)
@@ -183,9 +185,13 @@ class CudnnBackend(GpuBackend):
     def algorithms(self, node: Value) -> list[Algorithm]:
         return self._tuner.algorithms(self.as_tuned(node))
 
-    @functools.cached_property
-    def _blas_handles(self) -> list[cublas.BlasHandle]:
-        return [cublas.BlasHandle(stream.ptr, self.allocate(cublas.WORKSPACE_BYTES)) for stream in self._streams]
+    def _blas_handle(self, stream: int) -> cublas.BlasHandle:
+        """Made at a stream's first product, which runs before any capture, since each holds a workspace."""
+        if stream not in self._blas_handles:
+            workspace = self.allocate(cublas.WORKSPACE_BYTES)
+            self.synchronize()  # the block may still be in use on the main stream
+            self._blas_handles[stream] = cublas.BlasHandle(self._streams[stream].ptr, workspace)
+        return self._blas_handles[stream]
 
     def recurrence(self, stack: Stack, dtype: DType) -> CudnnRoutines:
         return CudnnRoutines(self, self._dnn_handles, stack, dtype)
@@ -193,7 +199,7 @@ class CudnnBackend(GpuBackend):
     def product(self, node: Value) -> Kernel:
         if isinstance(node.op, Conv):
             return self._tuner.kernel(node)
-        return cublas.Gemm(node, self._blas_handles, tf32=self.options.tf32)
+        return cublas.Gemm(node, self._blas_handle, tf32=self.options.tf32)
 
     # ---- Several GPUs
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_longlong, c_size_t, c_void_p
 from typing import Any
 
@@ -44,10 +44,10 @@ class BlasHandle:
 class Gemm:
     scratch_bytes = 0
 
-    def __init__(self, node: Value, handles: Sequence[BlasHandle], *, tf32: bool) -> None:
+    def __init__(self, node: Value, handle: Callable[[int], BlasHandle], *, tf32: bool) -> None:
         assert isinstance(node.op, Matmul)
         a, b = node.inputs
-        (m, k, n), self._batch, self._handles = node.op.sizes(a, b), node.op.batch, handles
+        (m, k, n), self._batch, self._handle = node.op.sizes(a, b), node.op.batch, handle
         self.name = f"gemm_{m}x{k}x{n}" + f"_{self._batch}_times" * (self._batch > 1)
         # cuBLAS is column-major, so it computes the transposed product, b' a'.
         self._problem = (int(node.op.transpose_b), int(node.op.transpose_a), n, m, k)
@@ -58,8 +58,8 @@ class Gemm:
         single = _COMPUTE_TF32 if tf32 and a.dtype == FLOAT32 else _COMPUTE_32F
         self._compute = _COMPUTE_64F if a.dtype == FLOAT64 else single
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         a, b, out = ((c_void_p(pointer), *matrix) for pointer, matrix in zip(pointers, self._matrices))
         operands = (self._one, *b, *a, self._zero, *out)
         name, count = ("cublasGemmStridedBatchedEx", [self._batch]) if self._batch > 1 else ("cublasGemmEx", [])
-        _call(name, self._handles[side].pointer, *self._problem, *operands, *count, self._compute, _DEFAULT_ALGORITHM)
+        _call(name, self._handle(stream).pointer, *self._problem, *operands, *count, self._compute, _DEFAULT_ALGORITHM)

@@ -103,7 +103,8 @@ def fuse_epilogues(
             if code.dynamic_shared_bytes > room:
                 continue
             launches[later], extra = rest, schedule.launch(found)
-            launch.work = BoundCall(work.value, LoopKernel(backend, code, backend.load([code])[0]), code.buffers)
+            kernel = LoopKernel(backend, code, backend.load([code])[0])
+            launch.work = BoundCall(work.value, kernel=kernel, buffers=code.buffers)
             launch.reads |= extra.reads - launch.writes
             launch.writes |= extra.writes
     schedule.launches = [x for x in launches if not isinstance(x.work, Bundle) or x.work.loops]

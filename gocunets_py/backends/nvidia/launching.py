@@ -72,7 +72,7 @@ class Function:
             )
         return handle
 
-    def __call__(self, blocks: int, arguments: Sequence[int], side: bool) -> None:
+    def __call__(self, arguments: Sequence[int], stream: int) -> None:
         self._arguments[:] = [*arguments]
-        if status := self._launch(self._configs[side], self._handle, None, self._extra):
+        if status := self._launch(self._configs[stream], self._handle, None, self._extra):
             _check(self._name, status)

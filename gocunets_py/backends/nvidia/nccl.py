@@ -41,7 +41,7 @@ class AllReduce:
     def __init__(self, communicator: Any, count: int, stream: int) -> None:
         self.name, self._communicator, self._count, self._stream = f"all_sum_{count}", communicator, count, stream
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
-        assert not side
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
+        assert not stream
         with _nccl() as nccl:
             self._communicator.allReduce(*pointers, self._count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream)

@@ -64,9 +64,9 @@ class SavedPlan:
             self._graph.deserialize(handles[0].handle, list(data))
             self.scratch_bytes: int = self._graph.get_workspace_size()
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         with _calling():
-            self._graph.execute(dict(zip(_UIDS, pointers)), scratch, self._handles[side].handle)
+            self._graph.execute(dict(zip(_UIDS, pointers)), scratch, self._handles[stream].handle)
 
 
 class Plan:
@@ -77,7 +77,7 @@ class Plan:
             self.name: str = graph.get_plan_name_at_index(index)
             self.scratch_bytes: int = graph.get_workspace_size_plan_at_index(index)
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         with _calling():
             operands = dict(zip(_UIDS, pointers))
             self._graph.execute_plan_at_index(operands, scratch, self._index, handle=self._handle.handle)

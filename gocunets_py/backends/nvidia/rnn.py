@@ -69,7 +69,7 @@ class CudnnRoutines:
             self._describe_recurrence(_STANDARD)
 
         self._weight_bytes = c_size_t()
-        _call("cudnnGetRNNWeightSpaceSize", self._handle(False), self._rnn, byref(self._weight_bytes))
+        _call("cudnnGetRNNWeightSpaceSize", self._handle(0), self._rnn, byref(self._weight_bytes))
         self.weight_size = -(-self._weight_bytes.value // self.dtype.itemsize)
         self.offsets = self._find_parameters()
 
@@ -77,8 +77,8 @@ class CudnnRoutines:
         lengths = np.full(stack.batch, stack.steps, np.int32)
         backend.upload(self._lengths.pointer, lengths.view(np.uint8))
 
-    def _handle(self, side: bool) -> c_void_p:
-        return c_void_p(self._handles[side].address)
+    def _handle(self, stream: int) -> c_void_p:
+        return c_void_p(self._handles[stream].address)
 
     def _describe_recurrence(self, algorithm: int) -> None:
         stack, data = self.stack, _DATA_TYPES[self.dtype.name]
@@ -86,7 +86,7 @@ class CudnnRoutines:
         if self.dtype == FLOAT32 and not self._tf32:
             math = _FMA_MATH
         # The recurrence's descriptor points to this one, so it must live as long.
-        self._no_dropout = _Descriptor("Dropout", self._handle(False), c_float(0), None, c_size_t(0), c_ulonglong(0))
+        self._no_dropout = _Descriptor("Dropout", self._handle(0), c_float(0), None, c_size_t(0), c_ulonglong(0))
         self._rnn = _Descriptor(
             "RNN",
             algorithm,
@@ -99,7 +99,7 @@ class CudnnRoutines:
         self._scratch, reserve = [c_size_t(), c_size_t()], c_size_t()  # scratch without training, and with
         for training, scratch in enumerate(self._scratch):
             sizes = byref(scratch), byref(reserve)
-            _call("cudnnGetRNNTempSpaceSizes", self._handle(False), self._rnn, training, self._x, *sizes)
+            _call("cudnnGetRNNTempSpaceSizes", self._handle(0), self._rnn, training, self._x, *sizes)
         self.reserve_bytes: int = reserve.value
 
     def _describe_operands(self) -> None:
@@ -122,7 +122,7 @@ class CudnnRoutines:
         for part, suffix in enumerate(suffix for layer in range(stack.layers) for suffix in stack.suffixes(layer)):
             for number in range(2 * stack.gates):
                 where = (part, self._weight_bytes, c_void_p(weights.pointer), number)
-                _call("cudnnGetRNNWeightParams", self._handle(False), self._rnn, *where, *answers)
+                _call("cudnnGetRNNWeightParams", self._handle(0), self._rnn, *where, *answers)
                 of_state, gate = divmod(number, stack.gates)
                 for kind, address in (("weight", matrix), ("bias", bias)):
                     name = f"{kind}_{'hh' if of_state else 'ih'}{suffix}"
@@ -141,26 +141,26 @@ class CudnnRoutines:
         reserved = c_size_t(self.reserve_bytes * training), c_void_p(reserve)
         return self._weight_bytes, c_void_p(w), self._scratch[training], c_void_p(scratch), *reserved
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, side: bool) -> None:
+    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
         states = (self._state, None, None) * 2  # hidden and memory: they start at zero, and their ends are not wanted
         _call(
             "cudnnRNNForward",
-            *(self._handle(side), self._rnn, int(reserve is not None), c_void_p(self._lengths.pointer)),
+            *(self._handle(stream), self._rnn, int(reserve is not None), c_void_p(self._lengths.pointer)),
             *(self._x, c_void_p(x), self._y, c_void_p(y), *states),
             *self._spaces(w, scratch, reserve),
         )
 
     def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, side: bool
+        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
     ) -> None:
-        handle, lengths, states = self._handle(side), c_void_p(self._lengths.pointer), (self._state, None, None, None)
+        handle, lengths, states = self._handle(stream), c_void_p(self._lengths.pointer), (self._state, None, None, None)
         _call(
             "cudnnRNNBackwardData_v8",
             *(handle, self._rnn, lengths),
             *(self._y, c_void_p(y), c_void_p(dy), self._x, c_void_p(dx), *states, *states),
             *self._spaces(w, scratch, reserve),
         )
-        self._backend.fill(dw, self._weight_bytes.value, 0, side)  # cuDNN can only add to it
+        self._backend.fill(dw, self._weight_bytes.value, 0, stream)  # cuDNN can only add to it
         _call(
             "cudnnRNNBackwardWeights_v8",
             *(handle, self._rnn, _ADD_GRADIENTS, lengths),

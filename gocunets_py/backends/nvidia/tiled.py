@@ -98,8 +98,8 @@ class TiledKernel:
             self.scratch_bytes = self._partial_bytes + total.workspace_bytes
         (self._function,) = backend.load([_code(node, tiling, result)])
 
-    def launch(self, pointers: Sequence[int], scratch: int, side: bool) -> None:
+    def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         a, b, out = pointers
-        self._function(self.tiling.blocks, (0, 0, a, b, scratch if self._finish else out), side)
+        self._function((0, 0, a, b, scratch if self._finish else out), stream)
         for task in self._finish:
-            task.launch([scratch, out, scratch + self._partial_bytes], side)
+            task.launch([scratch, out, scratch + self._partial_bytes], stream)

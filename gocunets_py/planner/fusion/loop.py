@@ -1,5 +1,6 @@
 """One pass over an index space, which may make several values and reduce some axes on the way."""
 
+import copy
 import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -86,6 +87,18 @@ class Loop:
 
     def writes(self) -> list[Value]:
         return list(dict.fromkeys(store.target for store in self.stores))
+
+    def results(self) -> list[Value]:
+        return [job.source for job in self.jobs]
+
+    def only(self, stores: Sequence[Store]) -> "Loop":
+        """A loop that makes just some of this one's values."""
+        part = copy.copy(self)
+        part.stores = list(stores)
+        part.jobs = [job for job in self.jobs if any(job.target is store.target for store in stores)]
+        if all(store.per_cell and not self.body.phases[store.term] for store in stores):
+            part.reduced = ()
+        return part
 
     def revisits_rows(self) -> bool:
         """Whether it sweeps the reduced axes more than once."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...ir.graph import Value
+from ...ir.graph import Origin, Value, ancestors
 from ..fusion.fuse import Call
 from ..fusion.loop import Loop
 
@@ -38,6 +38,13 @@ class Launch:
             and self.reads.isdisjoint(other.writes)
             and self.writes & other.writes <= self.parts & other.parts
         )
+
+    def origins(self) -> tuple[Origin, ...]:
+        """Of all that it computes, in running order."""
+        steps: Sequence[Loop | Call] = self.work.loops if isinstance(self.work, Bundle) else [self.work]
+        loaded = {x for step in steps for x in step.reads()}
+        computed = ancestors([x for step in steps for x in step.results()], stop=loaded.__contains__)
+        return tuple(dict.fromkeys(x.origin for x in computed if x not in loaded and x.inputs))
 
     def absorb(self, other: "Launch") -> bool:
         """Takes on another's loops, if both are bundles that may run at once."""
