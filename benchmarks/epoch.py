@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import gocunets_py as gn
-from gocunets_py.trainers import streaming
-from gocunets_py.trainers.feed import Resident
+from gocunets_py.trainers.feed import streaming
+from gocunets_py.trainers.feed.tables import Resident
 
 from .networks import WORKLOADS
 

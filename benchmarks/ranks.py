@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import gocunets_py as gn
-from gocunets_py.trainers.mpi import world
+from gocunets_py.trainers.distributed.mpi import world
 
 from .networks import WORKLOADS
 

@@ -19,6 +19,7 @@ if _sys.platform == "win32":
 
 from . import augment, data, layers, losses, models, onnx, ops, optimizers, schedules, testing
 from .backends.handler import Handler
+from .callbacks import Callback
 from .data.preprocess import Preprocess
 from .errors import BackendError, ConfigError, DataError, DivergedError, Error, OutOfMemoryError, ShapeError
 from .network.network import Network
@@ -27,7 +28,6 @@ from .nn.node import Input
 from .tensor.blend import Blend
 from .tensor.volume import Volume
 from .tracing.parameter import Parameter
-from .trainers.callbacks import Callback
 from .trainers.trainer import Trainer
 
 __all__ = [

@@ -7,10 +7,10 @@ import textwrap
 
 import gocunets_py as gn
 from gocunets_py import cli
+from gocunets_py.losses.scoring import LossValue
 from gocunets_py.nn.node import Node
 from gocunets_py.planner.algorithms import Algorithm
 from gocunets_py.tracing.context import Sketch
-from gocunets_py.trainers.scoring import LossValue
 
 RETURNED = {"<node>": Node, "<algorithm>": Algorithm, "<loss value>": LossValue}  # users get them, but never name them
 NEVER_MADE = (gn.Volume, gn.Parameter, gn.ops.Value, gn.layers.Context, *RETURNED.values())

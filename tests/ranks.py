@@ -12,7 +12,9 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.trainers import mpi, orders, streaming
+from gocunets_py.trainers.distributed import mpi
+from gocunets_py.trainers.feed import streaming
+from gocunets_py.trainers.run import orders
 from tests.emulator import EmulatedBackend
 from tests.training import assert_same, blobs, classifier, line
 

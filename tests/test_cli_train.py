@@ -11,8 +11,8 @@ import pytest
 import gocunets_py as gn
 from gocunets_py.backends.handler import BACKENDS
 from gocunets_py.planner.backend import Options
-from gocunets_py.trainers.progress import Progress
-from gocunets_py.trainers.run_folder import RunFolder
+from gocunets_py.trainers.run.folder import RunFolder
+from gocunets_py.trainers.run.progress import Progress
 from tests import test_cli
 from tests.processes import child_environment
 from tests.test_cli import COMMAND, write_part

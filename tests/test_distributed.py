@@ -13,9 +13,9 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py.backends.gpu.backend import GpuBackend
-from gocunets_py.trainers import ranks
 from gocunets_py.trainers import trainer as trainers
-from gocunets_py.trainers.run_folder import RunFolder
+from gocunets_py.trainers.distributed import ranks
+from gocunets_py.trainers.run.folder import RunFolder
 from tests import ranks as scenes
 from tests.processes import child_environment
 from tests.training import blobs, classifier

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.network import tensor_file
+from gocunets_py.support import tensor_file
 
 
 @pytest.fixture

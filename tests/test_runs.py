@@ -20,9 +20,10 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.network import tensor_file
-from gocunets_py.trainers import drawing, streaming
-from gocunets_py.trainers.progress import Progress
+from gocunets_py.support import tensor_file
+from gocunets_py.trainers.feed import streaming
+from gocunets_py.trainers.report import drawing
+from gocunets_py.trainers.run.progress import Progress
 from tests.processes import child_environment
 from tests.training import assert_same, blobs, classifier, line
 
@@ -371,7 +372,7 @@ def test_any_curve_stays_inside_its_chart(curve):
 
 @once
 def test_a_long_epoch_leaves_lines_in_a_log_and_a_bar_on_a_terminal(handler, capsys, monkeypatch):
-    monkeypatch.setattr("gocunets_py.trainers.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("gocunets_py.trainers.run.progress.SECONDS_BETWEEN_LINES", 0)
     classifier(handler, batch_size=2).fit(blobs(60), epochs=1)
     assert capsys.readouterr().err.startswith("epoch 1/1  step 25/30  loss ")
     classifier(handler, batch_size=2).fit(blobs(60), epochs=1, progress=True)

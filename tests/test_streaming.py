@@ -8,7 +8,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.data import storage
-from gocunets_py.trainers import streaming
+from gocunets_py.trainers.feed import streaming
 from tests.training import assert_same
 
 

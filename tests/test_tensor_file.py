@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from gocunets_py.errors import DataError
-from gocunets_py.network import tensor_file
+from gocunets_py.support import tensor_file
 
 WEIGHTS = {"w": np.arange(1, 7, dtype=np.float32).reshape(2, 3), "b": np.array([7, 8], np.int32)}
 DESCRIPTION = {"layers": [{"name": "größe 层", "rate": 0.1}], "ceiling": math.inf, "classes": None}

@@ -4,9 +4,9 @@ import argparse
 
 from ..data.dataset import Dataset
 from ..data.loading import PARTS
+from ..losses.catalogue import MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from ..network.network import Network
-from ..trainers.losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
-from ..trainers.optimizers import SGD
+from ..optimizers.rules import SGD
 from ..trainers.trainer import PRECISIONS, Trainer
 from . import data_options, model_options, options
 from .output import report

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .. import schedules
+from ..augment import catalogue as augment
 from ..data.dataset import Dataset
 from ..errors import ConfigError
+from ..losses import catalogue as losses
 from ..network.network import Network
-from ..trainers import augment, losses, optimizers, schedules
+from ..optimizers import rules as optimizers
 from ..trainers.trainer import PRECISIONS, Trainer
 from . import options
 

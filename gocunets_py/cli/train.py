@@ -11,10 +11,10 @@ from ..backends.handler import Handler
 from ..data.dataset import Dataset
 from ..errors import ConfigError, Error
 from ..network.network import Network
-from ..trainers.checkpoint import Checkpoint
-from ..trainers.mpi import world
-from ..trainers.ranks import Ranks
-from ..trainers.run_folder import BEST, LATEST, REPORT, RunFolder
+from ..trainers.distributed.mpi import world
+from ..trainers.distributed.ranks import Ranks
+from ..trainers.run.checkpoint import Checkpoint
+from ..trainers.run.folder import BEST, LATEST, REPORT, RunFolder
 from . import data_options, importing, model_options, options, recipe_options, transfer_options
 from .output import note, report
 from .settings import Settings, read_config

@@ -9,9 +9,9 @@ from .. import layers as L
 from ..backends.handler import Handler
 from ..data.preprocess import Preprocess
 from ..errors import ShapeError
-from ..network import tensor_file
 from ..network.network import Network
 from ..nn.node import Input, Node
+from ..support import tensor_file
 from . import pretrained
 from .parts import Classes, count, finish
 

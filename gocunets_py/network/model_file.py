@@ -16,10 +16,11 @@ from ..ir.graph import Value
 from ..nn.config import DTypeName, from_config
 from ..nn.layer import Layer
 from ..nn.node import Call, DeclaredInput, Input, Node
+from ..support import tensor_file
 from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from ..tracing.context import Sketch
 from ..tracing.parameter import Variable
-from . import state, tensor_file
+from . import state
 from .graph import MAX_CALLS, Graph, as_list
 
 KIND, VERSION = "model", 1

@@ -1,1 +1,1 @@
-"""Training: the Trainer, losses, optimizers and schedules."""
+"""The Trainer, its default step, and all that `fit` adds to a step."""

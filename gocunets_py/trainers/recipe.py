@@ -4,13 +4,13 @@ import dataclasses
 import json
 from typing import Any
 
+from ..augment.catalogue import Augmentation
+from ..losses.catalogue import Loss
+from ..metrics.catalogue import Metrics
 from ..network.network import Network
+from ..optimizers.rules import Optimizer
 from ..tensor.dtypes import DType
-from .augment import Augmentation
-from .losses import Loss
-from .metrics import Metrics
-from .optimizers import Optimizer
-from .ranks import Ranks
+from .distributed.ranks import Ranks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
+from ..augment.catalogue import augmented
 from ..errors import ConfigError
 from ..ir.differentiate import gradients
 from ..ir.elementwise import cast, copy, maximum, minimum, positions, where, widen
 from ..ir.graph import Value
 from ..ir.markers import keep
+from ..losses.scoring import LossValue, Score, mean_loss, score
+from ..metrics.catalogue import Answers
+from ..optimizers import update
+from ..optimizers.counters import MAX_SKIPPED, Counters, Watch
 from ..support.lru import LruCache
 from ..tensor.dtypes import FLOAT16, FLOAT32, INT32, UINT32
 from ..tensor.volume import Volume
 from ..tracing.context import Tracer
 from ..tracing.parameter import Parameter
 from ..tracing.trace import Plan, Trace
-from . import update
-from .augment import augmented
-from .combining import Outcome, combined
-from .counters import MAX_SKIPPED, Counters, Watch
-from .feed import Feed, Table
-from .metrics import Answers
-from .mistakes import Inspector
-from .ranks import Share
+from .distributed.all_reduce import Outcome, combined
+from .distributed.ranks import Share
+from .feed.samples import output_shape
+from .feed.tables import Feed, Table
 from .recipe import Recipe
-from .samples import output_shape
-from .scoring import LossValue, Score, mean_loss, score
+from .report.error_analysis import Inspector
 
 RECENT_LOSSES = MAX_SKIPPED  # the host looks at least this often, and then takes them all
 # Powers of two, so that scaling rounds nothing.

@@ -6,32 +6,32 @@ from typing import Any
 
 import numpy as np
 
+from ..augment.catalogue import Augmentation, as_augmentations
+from ..callbacks import Callback, as_callbacks
 from ..data.dataset import Dataset
 from ..errors import ConfigError, ShapeError
+from ..losses.catalogue import Loss, as_loss
+from ..losses.scoring import CheckedVolumes, LossValue
+from ..metrics.catalogue import Metrics
 from ..network.inputs import as_samples, check_batches, each_input
 from ..network.network import Network
 from ..nn.passes import as_volumes
+from ..optimizers.rules import Optimizer
 from ..support.checks import whole_number
 from ..support.lru import LruCache
 from ..tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..tensor.volume import Volume
-from .augment import Augmentation, as_augmentations
-from .callbacks import Callback, as_callbacks
-from .distributed import agree, take_seat
-from .feed import Staged
-from .losses import Loss, as_loss
-from .metrics import Metrics
-from .mpi import world
-from .optimizers import Optimizer
-from .progress import Progress
-from .ranks import Ranks
+from .distributed.agreement import agree, take_seat
+from .distributed.mpi import world
+from .distributed.ranks import Ranks
+from .feed.samples import checked_columns, checked_targets, fingerprint, output_shape
+from .feed.streaming import table_for
+from .feed.tables import Staged
 from .recipe import Recipe
-from .run import Goal, Run
-from .run_folder import Bystander, RunFolder
-from .samples import checked_columns, checked_targets, fingerprint, output_shape
-from .scoring import CheckedVolumes, LossValue
+from .run.epochs import Goal, Run
+from .run.folder import Bystander, RunFolder
+from .run.progress import Progress
 from .steps import Steps
-from .streaming import table_for
 
 PRECISIONS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
 

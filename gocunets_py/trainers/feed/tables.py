@@ -5,17 +5,17 @@ from typing import Protocol
 
 import numpy as np
 
-from ..backends.handler import Handler
-from ..data.storage import pieces
-from ..ir.elementwise import cast, positions
-from ..ir.graph import Value
-from ..ir.indexing import take_rows
-from ..support.lru import LruCache
-from ..tensor.device import Memory
-from ..tensor.dtypes import INT32, as_dtype
-from ..tensor.layout import check_limits
-from ..tensor.volume import Form, Volume
-from ..tracing.trace import Plan, Trace
+from ...backends.handler import Handler
+from ...data.storage import pieces
+from ...ir.elementwise import cast, positions
+from ...ir.graph import Value
+from ...ir.indexing import take_rows
+from ...support.lru import LruCache
+from ...tensor.device import Memory
+from ...tensor.dtypes import INT32, as_dtype
+from ...tensor.layout import check_limits
+from ...tensor.volume import Form, Volume
+from ...tracing.trace import Plan, Trace
 from .samples import Column
 
 

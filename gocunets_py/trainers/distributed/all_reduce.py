@@ -4,16 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..ir.collective import AllSum
-from ..ir.elementwise import absolute, cast, floor, full, sign, where, widen
-from ..ir.graph import Value
-from ..ir.markers import keep
-from ..ir.movement import concat, transpose
-from ..ir.reshaping import reshape
-from ..tensor.dtypes import FLOAT32, FLOAT64
-from ..tensor.volume import Volume
-from ..tracing.context import Tracer
-from ..tracing.parameter import Parameter
+from ...ir.collective import AllSum
+from ...ir.elementwise import absolute, cast, floor, full, sign, where, widen
+from ...ir.graph import Value
+from ...ir.markers import keep
+from ...ir.movement import concat, transpose
+from ...ir.reshaping import reshape
+from ...tensor.dtypes import FLOAT32, FLOAT64
+from ...tensor.volume import Volume
+from ...tracing.context import Tracer
+from ...tracing.parameter import Parameter
 from .ranks import Ranks, Share
 
 DIGIT = 4096  # a count travels as two float32 digits, whose sums stay exact up to 2**36

@@ -13,10 +13,10 @@ from ..ir.elementwise import absolute, cast, full, positions, where, widen
 from ..ir.graph import Value
 from ..ir.reduction import fold, winner
 from ..ir.reshaping import reshape
+from ..losses.catalogue import BinaryCrossEntropy, Loss
+from ..losses.scoring import everything
 from ..tensor.dtypes import FLOAT32, FLOAT64, INT32
 from ..tensor.layout import Shape
-from .losses import BinaryCrossEntropy, Loss
-from .scoring import everything
 
 
 class Answers:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, DataError
-from ..network.network import Network
-from ..support.files import write_atomically
+from ...errors import ConfigError, DataError
+from ...network.network import Network
+from ...support.files import write_atomically
 from . import checkpoint
 from .checkpoint import Checkpoint
 

@@ -19,10 +19,10 @@ from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
 from ..tracing.trace import Plan
-from .samples import checked_targets
+from ..trainers.feed.samples import checked_targets
 
 if TYPE_CHECKING:
-    from .losses import Loss
+    from .catalogue import Loss
 
 
 class LossValue:

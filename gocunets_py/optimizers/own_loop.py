@@ -12,7 +12,7 @@ from .counters import Counters, Watch
 from .update import COUNTERS, Memory, check_steps_known, write_update
 
 if TYPE_CHECKING:
-    from .optimizers import Optimizer
+    from .rules import Optimizer
 
 
 class OwnLoop:

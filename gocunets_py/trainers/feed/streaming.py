@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..backends.handler import Handler
-from ..tensor.volume import Form, Volume
-from .feed import Resident, Table, lies_in_place
+from ...backends.handler import Handler
+from ...tensor.volume import Form, Volume
 from .samples import Column
+from .tables import Resident, Table, lies_in_place
 
 WINDOW_BYTES = 1 << 25
 MAX_SHARE = 0.5  # of the device's free memory that a data set may take; the step needs the rest

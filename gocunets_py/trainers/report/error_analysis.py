@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.handler import Handler
-from ..ir.elementwise import where
-from ..ir.graph import Value
-from ..ir.reduction import reduce
-from ..tensor.volume import Volume
-from ..tracing.trace import Trace
-from .feed import Table
-from .metrics import Answers
-from .ranks import Ranks
+from ...backends.handler import Handler
+from ...ir.elementwise import where
+from ...ir.graph import Value
+from ...ir.reduction import reduce
+from ...metrics.catalogue import Answers
+from ...tensor.volume import Volume
+from ...tracing.trace import Trace
+from ..distributed.ranks import Ranks
+from ..feed.tables import Table
 
 WORST = 24
 

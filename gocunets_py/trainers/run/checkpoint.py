@@ -11,13 +11,14 @@ import numpy as np
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from ..backends.handler import Handler
-from ..errors import ConfigError, DataError
-from ..network import model_file, tensor_file
-from ..network.network import Network
-from ..tensor.dtypes import FLOAT64
-from ..tensor.volume import Volume
-from .steps import Steps
+from ...backends.handler import Handler
+from ...errors import ConfigError, DataError
+from ...network import model_file
+from ...network.network import Network
+from ...support import tensor_file
+from ...tensor.dtypes import FLOAT64
+from ...tensor.volume import Volume
+from ..steps import Steps
 
 KIND, VERSION = "checkpoint", 1
 

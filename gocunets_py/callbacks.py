@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigError
+from .errors import ConfigError
 
 if TYPE_CHECKING:
-    from .trainer import Trainer
+    from .trainers.trainer import Trainer
 
 Listener = Callable[[dict[str, Any]], None]
 

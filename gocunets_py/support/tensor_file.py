@@ -18,7 +18,7 @@ import safetensors
 import safetensors.numpy
 
 from ..errors import DataError
-from ..support.files import write_atomically
+from .files import write_atomically
 
 MAX_METADATA_BYTES = 16 << 20
 MAX_DEPTH = 32

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import ConfigError
+from ...errors import ConfigError
 
 SECONDS_BETWEEN_LINES = 60
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..data.dataset import Dataset, as_dataset, require_finite
-from ..data.storage import pieces
-from ..errors import ConfigError, DataError, ShapeError
-from ..ir.graph import placeholder
-from ..network.inputs import check_batches, each_input
-from ..network.network import Network
-from ..nn.node import NOMINAL_BATCH
-from ..tensor.dtypes import FLOAT32, FLOAT64, DType, as_dtype, as_numbers, convert
-from ..tensor.layout import Layout, Shape
-from ..tracing.context import Sketch
+from ...data.dataset import Dataset, as_dataset, require_finite
+from ...data.storage import pieces
+from ...errors import ConfigError, DataError, ShapeError
+from ...ir.graph import placeholder
+from ...network.inputs import check_batches, each_input
+from ...network.network import Network
+from ...nn.node import NOMINAL_BATCH
+from ...tensor.dtypes import FLOAT32, FLOAT64, DType, as_dtype, as_numbers, convert
+from ...tensor.layout import Layout, Shape
+from ...tracing.context import Sketch
 
 if TYPE_CHECKING:
-    from .losses import Loss
+    from ...losses.catalogue import Loss
 
 
 class Column(NamedTuple):

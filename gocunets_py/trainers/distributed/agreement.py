@@ -7,20 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..backends.cpu.backend import CpuBackend
-from ..backends.gpu.backend import GpuBackend
-from ..backends.handler import Handler
-from ..errors import BackendError, ConfigError, DataError
-from ..network.graph import as_list
-from ..network.network import Network
-from ..network.state import named_volumes
-from ..nn.node import Call
-from ..support.quota import usable_cores
-from ..tensor.volume import Volume
-from ..tracing.trace import Workspace
-from .checkpoint import difference
+from ...backends.cpu.backend import CpuBackend
+from ...backends.gpu.backend import GpuBackend
+from ...backends.handler import Handler
+from ...errors import BackendError, ConfigError, DataError
+from ...network.graph import as_list
+from ...network.network import Network
+from ...network.state import named_volumes
+from ...nn.node import Call
+from ...support.quota import usable_cores
+from ...tensor.volume import Volume
+from ...tracing.trace import Workspace
+from ..recipe import Recipe
+from ..run.checkpoint import difference
 from .ranks import LEAST_SHARE, Ranks
-from .recipe import Recipe
 
 
 def take_seat(ranks: Ranks, net: Network, batch_size: int) -> None:

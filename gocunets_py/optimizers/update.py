@@ -11,15 +11,15 @@ from ..ir.elementwise import cast, expm1, full, minimum, sign, sqrt, where, wide
 from ..ir.graph import Value
 from ..ir.markers import keep
 from ..ir.reduction import reduce
+from ..schedules import Schedule
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
 from ..tracing.parameter import Parameter
 from ..tracing.trace import Trace
 from .counters import MAX_SKIPPED, Counters
-from .schedules import Schedule
 
 if TYPE_CHECKING:
-    from .optimizers import Optimizer
+    from .rules import Optimizer
 
 COUNTERS = ("updates", "planned_updates", "streak")
 

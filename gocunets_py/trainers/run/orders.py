@@ -4,9 +4,9 @@ import math
 import time
 from typing import Any
 
+from ..distributed.ranks import Ranks
+from ..steps import Steps
 from .interrupts import Interrupts
-from .ranks import Ranks
-from .steps import Steps
 
 SECONDS_BETWEEN_MEETINGS = 0.5
 

@@ -6,9 +6,9 @@ from html import escape
 from importlib import resources
 from typing import Any
 
+from ..recipe import Recipe
 from .drawing import chart, label_map, picture
-from .mistakes import Inspector, Mistake
-from .recipe import Recipe
+from .error_analysis import Inspector, Mistake
 
 REFRESH_SECONDS = 10
 MAX_CLASSES, MAX_EPOCHS_LISTED = 30, 20

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ConfigError, DataError
-from ..support.checks import whole_number
-from ..tracing.trace import Plan
+from ...callbacks import Listener
+from ...errors import ConfigError, DataError
+from ...metrics.catalogue import lower_is_better
+from ...support.checks import whole_number
+from ...tracing.trace import Plan
+from ..distributed.agreement import agree
+from ..feed.samples import Column, fingerprint
+from ..feed.streaming import table_for
+from ..recipe import Recipe
+from ..report.page import render
+from ..steps import Steps
 from . import checkpoint
-from .callbacks import Listener
 from .checkpoint import Identity, Position
-from .distributed import agree
-from .metrics import lower_is_better
+from .folder import BEST, LATEST, RunFolder
 from .orders import Orders, SharedOrders
 from .progress import Progress
-from .recipe import Recipe
-from .report import render
-from .run_folder import BEST, LATEST, RunFolder
-from .samples import Column, fingerprint
-from .steps import Steps
-from .streaming import table_for
 
 
 class Goal(NamedTuple):

@@ -1,5 +1,5 @@
 """Random changes to each training sample, for a Trainer's `augment`."""
 
-from .trainers.augment import Crop, Cutout, Flip, Noise
+from .catalogue import Crop, Cutout, Flip, Noise
 
 __all__ = ["Crop", "Cutout", "Flip", "Noise"]

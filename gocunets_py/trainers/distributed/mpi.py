@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import errors
-from ..errors import ConfigError, Error
-from ..support.extras import require
+from ... import errors
+from ...errors import ConfigError, Error
+from ...support.extras import require
 from .ranks import Ranks, T
 
 SECONDS_TO_HEAR_A_FAILURE = 5  # ranks that have not come by then are taken to be waiting inside a step

@@ -8,10 +8,10 @@ from ..errors import ConfigError
 from ..ir.elementwise import sqrt
 from ..ir.graph import Value
 from ..ir.markers import keep
+from ..schedules import Schedule
 from ..support.checks import check_number
 from ..tracing.parameter import Parameter
 from .own_loop import OwnLoop
-from .schedules import Schedule
 from .update import Step
 
 

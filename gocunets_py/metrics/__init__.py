@@ -1,0 +1,1 @@
+"""Figures about a network's answers, for a Trainer's `metrics`."""
