@@ -8,7 +8,7 @@ from ..errors import ConfigError
 from ..ir.elementwise import sqrt
 from ..ir.graph import Value
 from ..ir.markers import keep
-from ..schedules import Schedule
+from ..schedules.catalogue import Schedule
 from ..support.checks import check_number
 from ..tracing.parameter import Parameter
 from .own_loop import OwnLoop

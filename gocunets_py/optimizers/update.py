@@ -11,7 +11,7 @@ from ..ir.elementwise import cast, expm1, full, minimum, sign, sqrt, where, wide
 from ..ir.graph import Value
 from ..ir.markers import keep
 from ..ir.reduction import reduce
-from ..schedules import Schedule
+from ..schedules.catalogue import Schedule
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
 from ..tracing.parameter import Parameter

@@ -3,11 +3,9 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from .ir.elementwise import clip, cos, floor, maximum, where
-from .ir.graph import Value
-from .support.checks import check_number, whole_number
-
-__all__ = ["Cosine", "OneCycle", "Step"]
+from ..ir.elementwise import clip, cos, floor, maximum, where
+from ..ir.graph import Value
+from ..support.checks import check_number, whole_number
 
 
 class Schedule:
