@@ -39,10 +39,10 @@ amd-report: $(VENV)/.has-test $(VENV)/.has-rocm
 	@echo "Please send us amd-report.txt."; grep -qx "RESULT: passed" amd-report.txt
 
 test-wheel:
-	PYTHON=$(PYTHON) tests/wheel.sh
+	PYTHON=$(PYTHON) tests/contract/wheel.sh
 
 public-names: $(VENV)/.has-package
-	$(BIN)/python -m tests.public > docs/public-names.txt
+	$(BIN)/python -m tests.support.public > docs/public-names.txt
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check

@@ -12,9 +12,9 @@ from gocunets_py.backends.cpu import machine
 from gocunets_py.backends.handler import BACKENDS, Handler
 from gocunets_py.backends.nvidia import libraries
 from gocunets_py.errors import BackendError
-from tests.cards import CARDS, stand_in_for
-from tests.cpu_support import shaped_like
 from tests.emulator import EmulatedBackend, compiler
+from tests.support.cards import CARDS, stand_in_for
+from tests.support.cpu import shaped_like
 
 BACKENDS["emulated"] = EmulatedBackend
 collect_ignore = ["miopen"]  # `make test-amd` installs what those need, and names them

@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 
 from gocunets_py.backends.gpu.expressions import stored_type
 from gocunets_py.backends.gpu.kernel_code import prelude
@@ -18,7 +17,7 @@ from gocunets_py.backends.gpu.tiling import THREADS
 from gocunets_py.backends.nvidia import nvrtc
 
 HERE = Path(__file__).parent
-CACHE = platformdirs.user_cache_path("gocunets_py-emulator")
+CACHE = HERE.parents[1] / ".pytest_cache" / "emulator"
 HEADER = (HERE / "cuda.h").read_text()
 WARPS = (HERE / "warps.h").read_text()
 KERNEL_FLAGS = (

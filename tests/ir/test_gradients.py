@@ -13,7 +13,7 @@ from gocunets_py.ops.normalization import normalize, softmax
 from gocunets_py.ops.pooling import Pooling, window_maxima, window_means
 from gocunets_py.tensor.volume import Volume
 from gocunets_py.tracing.trace import Trace
-from tests.programs import Case
+from tests.support.programs import Case
 
 IMAGES, WEIGHTS, PER_CHANNEL = (2, 4, 6, 5), (6, 2, 3, 2), (1, 4, 1, 1)
 UNARY = ["abs", "cos", "erf", "exp", "expm1", "relu", "sigmoid", "sin", "tanh"]

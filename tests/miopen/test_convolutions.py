@@ -6,7 +6,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.amd import api
-from tests.layer_support import assert_close, normal, randomise, volume
+from tests.support.layers import assert_close, normal, randomise, volume
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 PLAIN = (lambda: L.Conv(4, 3, padding=1), (2, 3, 6, 5))

@@ -10,7 +10,7 @@ import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends import handler as handlers
 from gocunets_py.backends.amd import libraries
-from tests.layer_support import assert_close, normal, volume
+from tests.support.layers import assert_close, normal, volume
 
 MIB = 2**20
 

@@ -6,7 +6,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.amd import rnn
-from tests.layer_support import assert_close, normal, volume
+from tests.support.layers import assert_close, normal, volume
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 RECURRENCES = {

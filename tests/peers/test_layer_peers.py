@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gocunets_py import layers as L
-from tests import oracles
-from tests.layer_support import (
+from tests.support import oracles
+from tests.support.layers import (
     LAYOUTS,
     REDUCTIONS,
     assert_close,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gocunets_py as gn
-from tests.onnx_support import assert_same, in_onnxruntime, kinds, normal, predicted
+from tests.support.onnx import assert_same, in_onnxruntime, kinds, normal, predicted
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
