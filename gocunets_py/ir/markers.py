@@ -49,7 +49,12 @@ class Keep(Marker):
         return [dy]
 
 
-keep = Keep()
+def keep(x: Value) -> Value:
+    """`x`, computed once and stored. It suits a small value that takes much arithmetic, and that a large one uses.
+
+    >>> turned = x * gn.ops.keep(gn.ops.cos(ctx.random((2, 1, 1, 1))))
+    """
+    return Keep()(x)
 
 
 def custom_gradient(y: Value, inputs: Value | list[Value], gradient: Callable[[Value], Any]) -> Value:

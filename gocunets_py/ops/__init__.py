@@ -30,7 +30,7 @@ from ..ir.elementwise import (
     widen,
 )
 from ..ir.graph import Value
-from ..ir.markers import custom_gradient, stop_gradient
+from ..ir.markers import custom_gradient, keep, stop_gradient
 from ..ir.matrix import matmul
 from ..ir.movement import broadcast, concat, flip, split, transpose
 from ..ir.reduction import reduce
@@ -40,7 +40,7 @@ from .normalization import log_softmax, moments, normalize, softmax
 from .pooling import avg_pool, max_pool, max_unpool
 from .recurrent import recurrence
 from .resampling import cut_blocks, join_blocks, pad, upsample
-from .selection import argmax, argmin, gather
+from .selection import argmax, argmin, bincount, gather
 
 __all__ = [
     "Value",
@@ -48,6 +48,7 @@ __all__ = [
     "argmax",
     "argmin",
     "avg_pool",
+    "bincount",
     "broadcast",
     "cast",
     "clip",
@@ -65,6 +66,7 @@ __all__ = [
     "full",
     "gather",
     "join_blocks",
+    "keep",
     "log",
     "log1p",
     "log_softmax",

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ..errors import ConfigError, ShapeError
 from ..ir.elementwise import as_value, cast, where
 from ..ir.graph import Value
-from ..ir.indexing import take_rows
+from ..ir.indexing import ScatterAdd, take_rows
 from ..ir.movement import transpose
 from ..ir.reduction import Axes, as_axes, drop_axes, winner
 from ..ir.reshaping import as_axis, reshape
@@ -64,3 +64,16 @@ def gather(x: Value, indices: Any, axis: int = 0) -> Value:
     picked = cast(where(inside, picked, math.nan if is_float(x.dtype) else 0), x.dtype)
     picked = transpose(picked, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)]) if axis else picked
     return reshape(picked, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def bincount(indices: Value, count: int) -> Value:
+    """How often each whole number below `count` occurs, in float32. Others count for nothing.
+
+    >>> gn.ops.bincount(gn.ops.argmax(x, 1), 3)
+    Value((3,), float32)
+    """
+    if indices.dtype.kind not in "iu":
+        raise ConfigError(f"needs whole numbers to count, but got {indices.dtype}. Write gn.ops.cast(i, 'int32').")
+    flat = reshape(indices, (indices.size,))
+    inside = cast((flat >= 0) & (flat < count), FLOAT32)
+    return reshape(ScatterAdd(count)(inside[:, None], cast(flat, INT32)), (count,))
