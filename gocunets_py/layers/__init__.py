@@ -5,6 +5,7 @@ from .activations import (
     ELU,
     GELU,
     ClippedReLU,
+    HardSigmoid,
     HardSwish,
     LeakyReLU,
     PReLU,
@@ -15,16 +16,18 @@ from .activations import (
     Tanh,
     Threshold,
 )
+from .attention import Attention
 from .blocks import DilatedBlock, Residual
 from .convolution import Conv, ConvTranspose
-from .dense import Bias, Dense
-from .dropout import Dropout
+from .dense import Bias, Dense, LayerScale
+from .dropout import Dropout, DropPath
+from .embedding import Embedding
 from .joining import Add, Concat, Multiply, Split
-from .normalization import BatchNorm, GroupNorm
-from .pooling import AvgPool, MaxPool, MaxUnpool
+from .normalization import BatchNorm, GroupNorm, LayerNorm
+from .pooling import AdaptiveAvgPool, AvgPool, MaxPool, MaxUnpool
 from .recurrent import GRU, LSTM, RNN
 from .reduction import Reduce
-from .shaping import BatchToShape, DepthToSpace, Flatten, Pad, Reshape, ShapeToBatch, SpaceToDepth, Upsample
+from .shaping import BatchToShape, DepthToSpace, Flatten, Pad, Reshape, Resize, ShapeToBatch, SpaceToDepth, Upsample
 
 __all__ = [
     "ELU",
@@ -32,7 +35,9 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "AdaptiveAvgPool",
     "Add",
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "BatchToShape",
@@ -46,11 +51,16 @@ __all__ = [
     "Dense",
     "DepthToSpace",
     "DilatedBlock",
+    "DropPath",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GroupNorm",
+    "HardSigmoid",
     "HardSwish",
     "Layer",
+    "LayerNorm",
+    "LayerScale",
     "LeakyReLU",
     "MaxPool",
     "MaxUnpool",
@@ -61,6 +71,7 @@ __all__ = [
     "Reduce",
     "Reshape",
     "Residual",
+    "Resize",
     "ShapeToBatch",
     "SiLU",
     "Sigmoid",

@@ -166,6 +166,22 @@ class SiLU(Layer):
         return x * sigmoid(x)
 
 
+def _hard_sigmoid(x: Value) -> Value:
+    return where(x <= -3, 0, where(x >= 3, 1, (x + 3) * (1 / 6)))
+
+
+@register_layer
+class HardSigmoid(Layer):
+    """`min(max(x + 3, 0), 6) / 6`.
+
+    >>> L.HardSigmoid().forward(h, gn.Volume.from_numpy(h, [1.5, 4.0])).to_numpy()
+    array([0.75, 1.  ])
+    """
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return _hard_sigmoid(_floats(x))
+
+
 @register_layer
 class HardSwish(Layer):
     """`x * min(max(x + 3, 0), 6) / 6`.
@@ -176,7 +192,7 @@ class HardSwish(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         x = _floats(x)
-        return x * where(x <= -3, 0, where(x >= 3, 1, (x + 3) * (1 / 6)))
+        return x * _hard_sigmoid(x)
 
 
 @register_layer

@@ -1,4 +1,4 @@
-"""Fully connected layers, and a bias alone."""
+"""Fully connected layers, and a bias or a scale alone."""
 
 import math
 
@@ -14,6 +14,7 @@ from ..nn import (
 )
 from ..ops import (
     Value,
+    conv,
     matmul,
     per_channel,
     require_float,
@@ -28,12 +29,25 @@ def channels(x: Value) -> int:
     return x.shape[1]
 
 
+def project(x: Value, weight: Value, bias: Value | None) -> Value:
+    """A matrix and a bias on axis 1. Over several cells it is a convolution, which takes either layout as it lies."""
+    if math.prod(x.shape[2:]) == 1:
+        y = matmul(reshape(x, x.shape[:2]), weight, transpose_b=True, dtype=widen(x).dtype)
+        y = y if bias is None else y + bias
+        return reshape(y, y.shape + x.shape[2:])
+    y = conv(x, reshape(weight, weight.shape + (1,) * (x.ndim - 2)))
+    return y if bias is None else y + per_channel(bias, y)
+
+
 @register_layer
 class Dense(Layer):
-    """`(N, features)` to `(N, out_features)`: `x @ weight.T + bias`, with `weight` of `(out_features, features)`.
+    """`x @ weight.T + bias` along axis 1: `(N, features, ...)` to `(N, out_features, ...)`.
 
-    >>> L.Dense(10).output_shape((2, 64))
-    (2, 10)
+    `weight` is `(out_features, features)`. One cell, as a global pool leaves, gives `(N, out_features)` unless
+    `keepdims`.
+
+    >>> L.Dense(10).output_shape((2, 64)), L.Dense(10).output_shape((2, 64, 5))
+    ((2, 10), (2, 10, 5))
     """
 
     _positional = 1
@@ -42,15 +56,14 @@ class Dense(Layer):
         out_features: Positive
         bias: bool = True
         init: InitOption = None
+        keepdims: bool = False
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
-        features, outs = channels(x), self.config.out_features
-        if math.prod(x.shape[2:]) != 1:
-            raise ShapeError(f"needs an input of shape (N, features), but got {x.shape}. Put L.Flatten() before it.")
-        weight = ctx.parameter("weight", (outs, features), self.config.init)
-        y = matmul(reshape(x, x.shape[:2]), weight, transpose_b=True, dtype=widen(x).dtype)
-        return y + ctx.parameter("bias", (outs,), uniform_for(features)) if self.config.bias else y
+        c, features = self.config, channels(x)
+        weight = ctx.parameter("weight", (c.out_features, features), c.init)
+        y = project(x, weight, ctx.parameter("bias", (c.out_features,), uniform_for(features)) if c.bias else None)
+        return reshape(y, y.shape[:2]) if math.prod(x.shape[2:]) == 1 and not c.keepdims else y
 
 
 @register_layer
@@ -64,3 +77,19 @@ class Bias(Layer):
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
         return x + per_channel(ctx.parameter("bias", (channels(x),), 0.0), x)
+
+
+@register_layer
+class LayerScale(Layer):
+    """Multiplies each channel of `(N, C, ...)` by a trained `gamma`. A small `init` lets a residual branch start shut.
+
+    >>> L.LayerScale(0.5).build(h, (2, 3, 8, 8)).gamma.value.to_numpy()
+    array([0.5, 0.5, 0.5], dtype=float32)
+    """
+
+    class Config(nn.Config):
+        init: float = 1.0
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        require_float(x)
+        return x * per_channel(ctx.parameter("gamma", (channels(x),), self.config.init), x)

@@ -1,4 +1,4 @@
-"""Dropout."""
+"""Dropping cells, or whole samples, at random."""
 
 from typing import Annotated
 
@@ -19,6 +19,14 @@ from ..ops import (
 )
 
 
+def _dropped(ctx: Context, x: Value, rate: float, draws: tuple[int, ...]) -> Value:
+    require_float(x)
+    if not (ctx.training and rate):
+        return x
+    # A product, not a choice, so that a dropped NaN still shows.
+    return x * where(ctx.random(draws) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, widen(x).dtype))
+
+
 @register_layer
 class Dropout(Layer):
     """In training, zeroes each cell with probability `rate` and scales the others by `1 / (1 - rate)`.
@@ -31,9 +39,19 @@ class Dropout(Layer):
         rate: Annotated[float, Field(ge=0, le=1)]
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        require_float(x)
-        rate = self.config.rate
-        if not (ctx.training and rate):
-            return x
-        # A product, not a choice, so that a dropped NaN still shows.
-        return x * where(ctx.random(x.shape) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, widen(x).dtype))
+        return _dropped(ctx, x, self.config.rate, x.shape)
+
+
+@register_layer
+class DropPath(Layer):
+    """Stochastic depth, for the end of a residual branch: `Dropout` of each sample as a whole.
+
+    >>> np.ptp(L.DropPath(0.5).forward(h, gn.Volume.from_numpy(h, np.ones((3, 100)))).to_numpy(), axis=1)
+    array([0., 0., 0.])
+    """
+
+    class Config(Dropout.Config):
+        pass
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return _dropped(ctx, x, self.config.rate, x.shape[:1] + (1,) * (x.ndim - 1))

@@ -16,6 +16,7 @@ from ..nn import (
 from ..ops import (
     Value,
     cast,
+    full,
     moments,
     normalize,
     per_channel,
@@ -27,12 +28,18 @@ from ..ops import (
 from .dense import channels
 
 
+def _scale_and_shift(ctx: Context, shape: tuple[int, ...], affine: bool) -> tuple[Value, Value]:
+    if not affine:
+        return full(shape, 1), full(shape, 0)
+    return ctx.parameter("weight", shape, 1.0), ctx.parameter("bias", shape, 0.0)
+
+
 @register_layer
 class BatchNorm(Layer):
     """Standardises each channel of `(N, C, ...)`, then scales it by `weight` and shifts it by `bias`.
 
     Training uses the batch's statistics, and moves `running_mean` and the unbiased `running_var` towards them by
-    `momentum`. Evaluation, and a frozen layer, use those.
+    `momentum`. Evaluation, and a frozen layer, use those. Without `affine` there is no `weight` and no `bias`.
 
     >>> norm = L.BatchNorm()
     >>> norm.forward(h, gn.Volume.from_numpy(h, [[1.0], [3.0]])).to_numpy().round(3).ravel()
@@ -46,11 +53,12 @@ class BatchNorm(Layer):
     class Config(nn.Config):
         momentum: Annotated[float, Field(ge=0, le=1)] = 0.1
         eps: Annotated[float, Field(ge=0)] = 1e-5
+        affine: bool = True
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
         shape, axes, dtype = (channels(x),), [0, *range(2, x.ndim)], widen(x).dtype
-        weight, bias = ctx.parameter("weight", shape, 1.0), ctx.parameter("bias", shape, 0.0)
+        weight, bias = _scale_and_shift(ctx, shape, self.config.affine)
         running_mean, running_var = ctx.state("running_mean", shape, 0.0), ctx.state("running_var", shape, 1.0)
         scale, shift = (per_channel(cast(vector, dtype), x) for vector in (weight, bias))
         n = x.shape[0] * math.prod(x.shape[2:])
@@ -93,3 +101,35 @@ class GroupNorm(Layer):
         grouped = reshape(widen(x), (x.shape[0], groups, width // groups, *x.shape[2:]))
         y = reshape(normalize(grouped, range(2, grouped.ndim), eps=self.config.eps), x.shape)
         return y * per_channel(weight, x) + per_channel(bias, x)
+
+
+@register_layer
+class LayerNorm(Layer):
+    """Standardises along `axis`, or several, then scales by `weight` and shifts by `bias`, which have their extents.
+
+    By default each cell's channels are standardised, as in ConvNeXt and transformers.
+
+    >>> L.LayerNorm().forward(h, gn.Volume.from_numpy(h, [[1.0, 3.0]])).to_numpy().round(3)
+    array([[-1.,  1.]])
+    """
+
+    _positional = 0
+
+    class Config(nn.Config):
+        axis: Annotated[
+            int | Annotated[tuple[int, ...], Field(min_length=1)], Field(description="an axis, or several")
+        ] = 1
+        eps: Annotated[float, Field(ge=0)] = 1e-5
+        affine: bool = True
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        c = self.config
+        y = normalize(x, c.axis, eps=c.eps)
+        axes = sorted(axis % x.ndim for axis in (c.axis if isinstance(c.axis, tuple) else [c.axis]))
+        if 0 in axes:
+            raise ShapeError(f"standardises each sample alone, so it cannot take axis 0, the batch, of {x.shape}.")
+        if not c.affine:
+            return y
+        spread = [extent if axis in axes else 1 for axis, extent in enumerate(x.shape)]
+        weight, bias = _scale_and_shift(ctx, tuple(x.shape[axis] for axis in axes), True)
+        return y * reshape(weight, spread) + reshape(bias, spread)

@@ -2,7 +2,7 @@
 
 from .. import nn
 from ..nn import Context, Layer, Padding, Sizes, register_layer
-from ..ops import Value, avg_pool, max_pool, max_unpool
+from ..ops import Value, adaptive_avg_pool, avg_pool, max_pool, max_unpool
 
 
 @register_layer
@@ -65,3 +65,18 @@ class AvgPool(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         return avg_pool(x, **dict(self.config))
+
+
+@register_layer
+class AdaptiveAvgPool(Layer):
+    """Means over `(N, C, *spatial)` of any size, which give `(N, C, *size)`. The windows are PyTorch's.
+
+    >>> L.AdaptiveAvgPool((1, 3)).output_shape((2, 3, 8, 8))
+    (2, 3, 1, 3)
+    """
+
+    class Config(nn.Config):
+        size: Sizes
+
+    def apply(self, ctx: Context, x: Value) -> Value:
+        return adaptive_avg_pool(x, self.config.size)

@@ -21,6 +21,7 @@ from ..ops import (
     pad,
     per_axis,
     reshape,
+    resize,
     transpose,
     upsample,
 )
@@ -135,6 +136,32 @@ class Upsample(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         return upsample(x, self.config.scale, mode=self.config.mode)
+
+
+@register_layer
+class Resize(Layer):
+    """`(N, C, *spatial)` to `(N, C, *size)`, as PyTorch's `interpolate` gives it, in any rank.
+
+    With no `size` it takes `[x, like]`, and gives `x` the spatial size of `like`. `mode` is "nearest",
+    "nearest_exact" (by the cells' centres), "linear" or "cubic". `align_corners` and `antialias` are for the last two.
+
+    >>> L.Resize((5, 12), mode="linear").output_shape((2, 3, 8, 8))
+    (2, 3, 5, 12)
+    """
+
+    _positional = 1
+
+    class Config(nn.Config):
+        size: Annotated[Sizes | None, Field(description="a positive whole number, or one for each spatial axis")] = None
+        mode: Literal["nearest", "nearest_exact", "linear", "cubic"] = "nearest"
+        align_corners: bool = False
+        antialias: bool = False
+
+    def apply(self, ctx: Context, x: Value, *like: Value) -> Value:
+        options = dict(self.config)
+        if len(like) != (options["size"] is None):
+            raise ShapeError(f"takes one input and a size, or [x, like] and no size, but got {1 + len(like)} input(s).")
+        return resize(x, **options | ({"size": like[0].shape[2:]} if like else {}))
 
 
 @register_layer

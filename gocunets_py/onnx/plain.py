@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import layers as L
 from ..ir.convolution import Conv
+from ..ir.elementwise import as_value
 from ..ir.graph import Op, Value
 from ..ir.reduction import as_axes
 from ..ir.reshaping import reshape
@@ -132,13 +133,19 @@ def _depth_to_space(use: Use) -> Value | None:
     return use.node("DepthToSpace", blocksize=block[0], mode="CRD") if block == block[:1] * 2 else None
 
 
+def _batch_norm(use: Use) -> Value:
+    c, width = use.config, use.x.shape[1]
+    constants = [as_value(np.full(width, number, FLOAT32)) for number in (1, 0)]
+    operands = [*(map(use.variable, _STATISTICS[:2]) if c.affine else constants), *map(use.variable, _STATISTICS[2:])]
+    op = Plain("BatchNormalization", {"epsilon": c.eps, "momentum": 1 - c.momentum})
+    return Value(op, (use.x, *operands), use.y.shape, FLOAT32)
+
+
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 PLAIN: dict[type, Callable[[Use], Value | None]] = {
     L.Add: lambda use: use.node("Add" if len(use.inputs) == 2 else "Sum"),
     L.AvgPool: _pool,
-    L.BatchNorm: lambda use: use.node(
-        "BatchNormalization", weights=_STATISTICS, epsilon=use.config.eps, momentum=1 - use.config.momentum
-    ),
+    L.BatchNorm: _batch_norm,
     L.ClippedReLU: lambda use: use.node("Clip", np.float32(0), np.float32(use.config.ceiling)),
     L.Concat: lambda use: use.node("Concat", axis=use.config.axis),
     L.Conv: _convolution,
@@ -152,6 +159,7 @@ PLAIN: dict[type, Callable[[Use], Value | None]] = {
     L.GroupNorm: lambda use: use.node(
         "GroupNormalization", weights=_STATISTICS[:2], num_groups=use.config.groups, epsilon=use.config.eps
     ),
+    L.HardSigmoid: lambda use: use.node("HardSigmoid", alpha=1 / 6, beta=0.5),
     L.HardSwish: lambda use: use.node("HardSwish"),
     L.LeakyReLU: lambda use: use.node("LeakyRelu", alpha=use.config.negative_slope),
     L.MaxPool: _pool,

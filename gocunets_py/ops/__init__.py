@@ -36,17 +36,22 @@ from ..ir.movement import broadcast, concat, flip, split, transpose
 from ..ir.reduction import reduce
 from ..ir.reshaping import per_channel, reshape
 from ..ir.windows import per_axis
+from .attention import attention
 from .normalization import log_softmax, moments, normalize, softmax
 from .pooling import avg_pool, max_pool, max_unpool
 from .recurrent import recurrence
 from .resampling import cut_blocks, join_blocks, pad, upsample
+from .resizing import adaptive_avg_pool, adaptive_max_pool, resize
 from .selection import argmax, argmin, bincount, gather
 
 __all__ = [
     "Value",
     "abs",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
     "argmax",
     "argmin",
+    "attention",
     "avg_pool",
     "bincount",
     "broadcast",
@@ -86,6 +91,7 @@ __all__ = [
     "relu",
     "require_float",
     "reshape",
+    "resize",
     "sigmoid",
     "sign",
     "sin",

@@ -3,11 +3,13 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
+
 from ..errors import ConfigError, ShapeError
 from ..ir.elementwise import as_value, cast, where
 from ..ir.graph import Value
 from ..ir.indexing import ScatterAdd, take_rows
-from ..ir.movement import transpose
+from ..ir.movement import broadcast, select, transpose
 from ..ir.reduction import Axes, as_axes, drop_axes, winner
 from ..ir.reshaping import as_axis, reshape
 from ..tensor.dtypes import BOOL, FLOAT32, INT32, is_float
@@ -77,3 +79,18 @@ def bincount(indices: Value, count: int) -> Value:
     flat = reshape(indices, (indices.size,))
     inside = cast((flat >= 0) & (flat < count), FLOAT32)
     return reshape(ScatterAdd(count)(inside[:, None], cast(flat, INT32)), (count,))
+
+
+def take(x: Value, axis: int, cells: np.ndarray) -> Value:
+    """The cells of `axis` that a constant vector names: as a view, where they are evenly spaced or repeated."""
+    n, count = x.shape[axis], len(cells)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    step = int(cells[1] - cells[0]) if count > 1 else 1
+    if not count or (step and (np.diff(cells) == step).all()):
+        spaced = range(int(cells[0]), int(cells[0]) + count * step, step) if count else range(0)
+        return select(x, [*map(range, before), spaced, *map(range, after)])
+    if count % n == 0 and np.array_equal(cells, np.arange(count) // (count // n)):
+        repeated = broadcast(reshape(x, (*before, n, 1, *after)), (*before, n, count // n, *after))
+        return reshape(repeated, (*before, count, *after))
+    rows, others = as_value(cells.astype(INT32)), [i for i in range(x.ndim) if i != axis]
+    return transpose(take_rows(transpose(x, [axis, *others]), rows), [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])

@@ -45,6 +45,7 @@ ACTIVATIONS = [
     (L.GELU(), lambda x: x * (1 + erf(x / 2**0.5)) / 2),
     (L.GELU("tanh"), lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
     (L.SiLU(), lambda x: x * logistic(x)),
+    (L.HardSigmoid(), lambda x: np.clip(x + 3, 0, 6) / 6),
     (L.HardSwish(), lambda x: x * np.clip(x + 3, 0, 6) / 6),
     (L.Sigmoid(), logistic),
     (L.Tanh(), np.tanh),
@@ -55,7 +56,15 @@ CATALOGUE = [(layer, [IMAGE], function) for layer, function in ACTIVATIONS] + [
     (L.Softmax(), [IMAGE], lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)),
     (L.BatchNorm(), [IMAGE], lambda x: standardised(x, (0, 2, 3))),
     (L.GroupNorm(2), [IMAGE], lambda x: standardised(x.reshape(2, 2, -1), 2).reshape(IMAGE)),
+    (L.BatchNorm(affine=False), [IMAGE], lambda x: standardised(x, (0, 2, 3))),
+    (L.LayerNorm(), [IMAGE], lambda x: standardised(x, 1)),
     (L.Dropout(0.25), [IMAGE], lambda x: x),
+    (L.DropPath(0.25), [IMAGE], lambda x: x),
+    (L.LayerScale(0.5), [IMAGE], lambda x: x / 2),
+    (L.Dense(3, init=2.0, bias=False), [IMAGE], lambda x: 2 * x.sum(1, keepdims=True).repeat(3, 1)),
+    (L.Attention(2), [(2, 4, 2, 3)], None),
+    (L.AdaptiveAvgPool((3, 4)), [IMAGE], None),
+    (L.Resize((7, 5), mode="linear"), [IMAGE], None),
     (L.Bias(), [IMAGE], lambda x: x),
     (L.Dense(3, init=2.0, bias=False), [(2, 5)], lambda x: 2 * x.sum(1, keepdims=True).repeat(3, 1)),
     (L.Add(), [IMAGE, (2, 4, 1, 1), IMAGE], lambda a, b, c: a + b + c),
@@ -90,7 +99,7 @@ def as_list(result):
 
 def test_no_layer_is_left_out():
     public = {name for name in L.__all__ if hasattr(getattr(L, name), "forward")} - {"Layer"}
-    assert public - {type(layer).__name__ for layer, *_ in CATALOGUE} <= {"RNN", "LSTM", "GRU"}
+    assert public - {type(layer).__name__ for layer, *_ in CATALOGUE} <= {"Embedding", "RNN", "LSTM", "GRU"}
 
 
 @every_layer
@@ -184,6 +193,7 @@ def test_activations_keep_nan_and_survive_large_inputs(handler, layer, function)
         (L.Threshold(1, 5), [1, 2], [0, 1]),
         (L.ELU(0.5), [0, 1], [0.5, 1]),
         (L.HardSwish(), [-3, 3], [0, 1]),
+        (L.HardSigmoid(), [-3, 3], [0, 0]),
     ],
     ids=repr,
 )
@@ -234,6 +244,18 @@ def test_dropout(handler):
     np.testing.assert_array_equal(layer.backward(handler, x).to_numpy(), second)
     x.copy_from(np.full(x.shape, math.nan))
     assert np.isnan(layer.forward(handler, x).to_numpy()).all()
+
+
+def test_drop_path_drops_whole_samples(handler):
+    layer, x = L.DropPath(0.75), volume(handler, np.ones((2000, 3, 2)))
+    y = layer.forward(handler, x).to_numpy()
+    assert set(y.ravel()) == {0, 4} and abs(y.mean() - 1) < 0.15 and not np.ptp(y, (1, 2)).any()
+    np.testing.assert_array_equal(layer.backward(handler, x).to_numpy(), y)
+
+
+def test_dense_drops_the_axes_of_one_cell_unless_told_to_keep_them():
+    assert L.Dense(3).output_shape((2, 5, 1, 1)) == (2, 3)
+    assert L.Dense(3, keepdims=True).output_shape((2, 5, 1, 1)) == (2, 3, 1, 1)
 
 
 def test_dense(handler):

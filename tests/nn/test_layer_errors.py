@@ -88,7 +88,11 @@ def test_bad_options(make, message):
         (L.MaxPool(2**40, stride=1, padding=2**40 - 1), [X], "2,147,483,647"),
         (L.AvgPool(2**30, stride=1, padding="same"), [X], "2,147,483,647"),
         (L.MaxUnpool(2), [X, X], r"pools to \(2, 4, 3, 3\)"),
-        (L.Dense(3), [X], "Flatten"),
+        (L.Attention(1000), [X], "must divide"),
+        (L.Attention(1), [(2, 4)], "spatial"),
+        (L.LayerNorm(axis=0), [X], "the batch"),
+        (L.Resize(), [X], "like"),
+        (L.Resize(2**25), [(1, 1, 3)], "limit"),
         (L.Reduce("add", 4), [X], "axis 4"),
         (L.Reduce("add", (1, -3)), [X], "twice"),
         (L.Softmax(4), [X], "axis 4"),
@@ -218,7 +222,7 @@ def test_configs():
         assert copy.deepcopy(layer).config == layer.config
     with pytest.raises(ValueError, match="frozen"):
         conv.config.groups = 2
-    assert str(inspect.signature(L.Dense)) == "(out_features, *, bias=True, init=None, name=None)"
+    assert str(inspect.signature(L.Dense)) == "(out_features, *, bias=True, init=None, keepdims=False, name=None)"
 
 
 def test_infinite_padding_survives_a_model_file(handler, tmp_path):

@@ -1,11 +1,13 @@
 """Layers against PyTorch in float64, on the random geometry of the plain-loop tests and with random gradients."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 
 from gocunets_py import layers as L
+from gocunets_py import ops
 from tests.support import oracles
 from tests.support.layers import (
     LAYOUTS,
@@ -110,6 +112,7 @@ ACTIVATIONS = [
     (L.GELU(), F.gelu),
     (L.GELU("tanh"), torch.nn.GELU("tanh")),
     (L.SiLU(), F.silu),
+    (L.HardSigmoid(), lambda x: F.relu6(x + 3) / 6),
     (L.HardSwish(), F.hardswish),
     (L.Sigmoid(), torch.sigmoid),
     (L.Tanh(), torch.tanh),
@@ -126,12 +129,25 @@ def unpool(y, x):
     return F.max_unpool2d(y, F.max_pool2d(x, 2, return_indices=True)[1], 2, output_size=x.shape)
 
 
+def attend(x, *parameters, mask=None):
+    module, cells = torch.nn.MultiheadAttention(x.shape[1], 2), x.flatten(2).permute(2, 0, 1)
+    named = dict(zip(module.state_dict(), parameters))
+    y, _ = torch.func.functional_call(module, named, (cells,) * 3, {"attn_mask": mask})
+    return y.permute(1, 2, 0).reshape(x.shape)
+
+
 IMAGE = (2, 4, 4, 6)
 OTHERS = [
     (L.GroupNorm(2), [IMAGE], lambda x, w, b: F.group_norm(x, 2, w, b)),
     (L.GroupNorm(1), [(3, 5)], lambda x, w, b: F.group_norm(x, 1, w, b)),
     (L.BatchNorm(), [IMAGE], lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True)),
     (L.Dense(3), [(2, 5)], F.linear),
+    (L.Dense(3), [IMAGE], lambda x, w, b: F.linear(x.movedim(1, -1), w, b).movedim(-1, 1)),
+    (L.BatchNorm(affine=False), [IMAGE], lambda x: F.batch_norm(x, None, None, training=True)),
+    (L.LayerNorm(), [IMAGE], lambda x, w, b: F.layer_norm(x.movedim(1, -1), [4], w, b).movedim(-1, 1)),
+    (L.LayerNorm(axis=(-2, -1), eps=0.1), [IMAGE], lambda x, w, b: F.layer_norm(x, [4, 6], w, b, 0.1)),
+    (L.Attention(2), [IMAGE], attend),
+    (L.Attention(2, causal=True), [(3, 6, 5)], functools.partial(attend, mask=torch.ones(5, 5).triu(1).bool())),
     (L.Concat(2), [IMAGE, (2, 4, 1, 6)], lambda *xs: torch.cat(xs, 2)),
     (L.Multiply(), [IMAGE, (4, 1, 6)], torch.mul),
     (L.SpaceToDepth(2), [IMAGE], torch.nn.PixelUnshuffle(2)),
@@ -160,3 +176,56 @@ def test_running_statistics(handler):
         theirs(torch.tensor(x))
     wanted = theirs.eval()(torch.tensor(x)).detach().numpy()
     assert_close(ours.forward(handler, volume(handler, x, "float64"), training=False), wanted, "float64")
+
+
+class Applied(L.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self._function = function
+
+    def apply(self, ctx, *inputs):
+        return self._function(*inputs)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest_exact", "linear", "cubic"])
+def test_resizing(handler, backend, mode):
+    for seed in seeds(backend, 2, 60):
+        random = np.random.default_rng(seed)
+        smooth = not mode.startswith("nearest")
+        antialias, corners = smooth and seed % 3 == 1, smooth and seed % 4 == 2
+        rank = 2 if antialias or mode == "cubic" else 1 + seed % 3
+        shape, size = (2, 2, *whole(random, 1, 9, rank)), whole(random, 1 + antialias, 14, rank)
+        names = {"linear": ["linear", "bilinear", "trilinear"][rank - 1], "cubic": "bicubic"}
+        corners = corners and not antialias
+        options = {"mode": names.get(mode, mode.replace("_", "-")), "align_corners": corners or None}
+        theirs = functools.partial(F.interpolate, size=size, antialias=antialias, **options)
+        ours = L.Resize(size, mode=mode, align_corners=corners, antialias=antialias)
+        assert_like_torch(handler, ours, [shape], theirs, seed)
+
+
+def test_resizing_by_a_factor_that_does_not_fit(handler):
+    ours = Applied(lambda x: ops.resize(x, (6, 4), mode="linear", scales=(1.7, 0.75)))
+    assert_like_torch(handler, ours, [IMAGE], lambda x: F.interpolate(x, scale_factor=(1.7, 0.75), mode="bilinear"))
+
+
+def test_adaptive_pooling(handler, backend):
+    for seed in seeds(backend, 2, 60):
+        random, rank = np.random.default_rng(seed), 1 + seed % 3
+        x, size = random.integers(0, 4, (2, 2, *whole(random, 1, 12, rank))).astype(float), whole(random, 1, 5, rank)
+        maximum = Applied(functools.partial(ops.adaptive_max_pool, size=size))
+        for kind, layer in (("Avg", L.AdaptiveAvgPool(size)), ("Max", maximum)):
+            assert_like_torch(handler, layer, [x], getattr(torch.nn, f"Adaptive{kind}Pool{rank}d")(size), seed)
+
+
+def test_masked_attention(handler):
+    visible = np.tri(3, 5, -1)  # the first query sees nothing
+
+    def ours(q, k, v, bias):
+        mask = ops.full((3, 5), 1) * visible > 0
+        return ops.attention(q, k, v, mask=mask, scale=0.3) + ops.attention(q, k, v, mask=bias)
+
+    def theirs(q, k, v, bias):
+        attention = F.scaled_dot_product_attention
+        return attention(q, k, v, torch.tensor(visible > 0), scale=0.3) + attention(q, k, v, bias)
+
+    assert_like_torch(handler, Applied(ours), [(2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5)], theirs)

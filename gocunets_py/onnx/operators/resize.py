@@ -1,20 +1,18 @@
-"""Resize. Each axis in turn becomes a weighted sum of a few of its cells, whose places NumPy works out."""
+"""Resize, with all of its ways to place the new cells among the old."""
 
-import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from ...errors import DataError
-from ...ir.elementwise import as_value, cast, where, widen
+from ...ir.elementwise import cast, where, widen
 from ...ir.graph import Value
-from ...ir.reduction import fold
-from ...ir.reshaping import as_axis, reshape
+from ...ir.reshaping import as_axis
+from ...ops.resizing import Filter, mix, on_axis
+from ...ops.selection import take
 from ...tensor.dtypes import FLOAT32, is_float
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag
-from .shapes import take
 from .table import Ints, Static, ints, operator, require_small
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -28,7 +26,6 @@ Transformation = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-MAX_WRITTEN_OUT = 4  # taps whose sum is an expression, which fuses, and not a reduction
 
 
 def _places(transformation: str, n: int, size: int, scale: float, region: tuple[float, float]) -> np.ndarray:
@@ -55,42 +52,6 @@ def _nearest(places: np.ndarray, rounding: str) -> np.ndarray:
     if rounding.startswith("round"):
         return np.ceil(places - 0.5) if rounding.endswith("floor") else np.floor(places + 0.5)
     return np.floor(places) if rounding == "floor" else np.ceil(places)
-
-
-@dataclass(frozen=True)
-class _Filter:
-    cubic: float | None  # Keys's coefficient; None is the triangle
-    antialias: bool
-    exclude_outside: bool
-
-    def taps(self, places: np.ndarray, n: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
-        """Cells and their weights, each `(places, taps)`."""
-        squeeze = min(scale, 1) if self.antialias else 1
-        radius = math.ceil((1 if self.cubic is None else 2) / squeeze)
-        require_small(len(places) * 2 * radius, "weights")
-        cells = np.floor(places)[:, None] + np.arange(1 - radius, radius + 1)
-        d, a = np.abs(cells - places[:, None]) * squeeze, self.cubic
-        if a is None:
-            weights = np.maximum(1 - d, 0)
-        else:
-            weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2 * (d < 2))
-        if self.exclude_outside:
-            weights = weights * ((cells >= 0) & (cells < n))
-        totals = weights.sum(1, keepdims=True)
-        return cells.clip(0, n - 1).astype(np.int64), weights / np.where(totals == 0, 1, totals)
-
-
-def _on_axis(numbers: np.ndarray, axis: int, like: Value) -> Value:
-    return as_value(numbers.reshape((1,) * axis + numbers.shape + (1,) * (like.ndim - axis - numbers.ndim)), like.dtype)
-
-
-def _mixed(x: Value, axis: int, cells: np.ndarray, weights: np.ndarray) -> Value:
-    if cells.shape[1] <= MAX_WRITTEN_OUT:
-        first, *others = (take(x, axis, tap) * _on_axis(share, axis, x) for tap, share in zip(cells.T, weights.T))
-        return sum(others, first)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    taps = reshape(take(x, axis, cells.ravel()), (*before, *cells.shape, *after))
-    return reshape(fold("add", taps * _on_axis(weights, axis, taps), [axis + 1]), (*before, len(cells), *after))
 
 
 def _targets(extents: list[int], scales: Static | None, sizes: Static | None, policy: str) -> list[tuple[int, float]]:
@@ -131,7 +92,7 @@ def resize(
         regions = [(float(start), float(end)) for start, end in roi.reshape(2, len(which)).T]
     if mode != "nearest" and not is_float(x.dtype):
         raise DataError(f"can resize {x.dtype} only in mode 'nearest', not {mode!r}.")
-    kernel = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+    kernel = Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
     y, outside = widen(x), []
     for axis, (size, scale), region in zip(which, targets, regions):
         n = x.shape[axis]
@@ -142,9 +103,9 @@ def resize(
         if mode == "nearest":
             y = take(y, axis, _nearest(places, nearest_mode).clip(0, n - 1).astype(np.int64))
         else:
-            y = _mixed(y, axis, *kernel.taps(places, n, scale))
+            y = mix(y, axis, *kernel.taps(places, n, scale))
         if crops:
-            outside.append(_on_axis(((places < 0) | (places > n - 1)).astype(FLOAT32), axis, y) > 0)
+            outside.append(on_axis(((places < 0) | (places > n - 1)).astype(FLOAT32), axis, y) > 0)
     for mask in outside:
         y = where(mask, extrapolation_value, y)
     return cast(y, x.dtype)

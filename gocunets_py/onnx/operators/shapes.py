@@ -7,13 +7,13 @@ import numpy as np
 
 from ...errors import DataError, ShapeError
 from ...ir import movement
-from ...ir.elementwise import as_value, full, positions
+from ...ir.elementwise import full, positions
 from ...ir.graph import Value
-from ...ir.indexing import take_rows
 from ...ir.movement import broadcast, select, transpose
 from ...ir.reduction import as_axes, drop_axes
 from ...ir.reshaping import as_axis, reshape
-from ...tensor.dtypes import FLOAT32, INT32
+from ...ops.selection import take
+from ...tensor.dtypes import FLOAT32
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag
 from .table import Ints, Static, ints, operator, require_small, symbolic
@@ -21,20 +21,6 @@ from .table import Ints, Static, ints, operator, require_small, symbolic
 
 def along(x: Value, axis: int, cells: range) -> Value:
     return select(x, [cells if i == axis else range(n) for i, n in enumerate(x.shape)])
-
-
-def take(x: Value, axis: int, cells: np.ndarray) -> Value:
-    """The cells of `axis` that a vector names."""
-    n, count = x.shape[axis], len(cells)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    step = int(cells[1] - cells[0]) if count > 1 else 1
-    if not count or (step and (np.diff(cells) == step).all()):
-        return along(x, axis, range(int(cells[0]), int(cells[0]) + count * step, step) if count else range(0))
-    if count % n == 0 and np.array_equal(cells, np.arange(count) // (count // n)):
-        repeated = broadcast(reshape(x, (*before, n, 1, *after)), (*before, n, count // n, *after))
-        return reshape(repeated, (*before, count, *after))
-    rows, others = as_value(cells.astype(INT32)), [i for i in range(x.ndim) if i != axis]
-    return transpose(take_rows(transpose(x, [axis, *others]), rows), [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
 
 
 @operator("Shape")
