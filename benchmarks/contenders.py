@@ -6,11 +6,13 @@ Each prints a line when it is ready, waits for one, times its step, and prints i
 import contextlib
 import fcntl
 import json
+import math
 import statistics
 import sys
 import time
 
 RUNS, STEPS = 7, 50
+MAX_DATA_BYTES = 1 << 29
 
 
 @contextlib.contextmanager
@@ -38,7 +40,7 @@ def ours(workload):
     """Through `fit`, so each step also gathers its batch from a data set and counts its hits."""
     import gocunets_py as gn
 
-    h, steps = gn.Handler("cudnn"), 4 * STEPS
+    h, steps = gn.Handler("cudnn"), min(4 * STEPS, MAX_DATA_BYTES // (workload.batch * math.prod(workload.shape)))
     trainer, data = workload.trainer(h), workload.data(steps * workload.batch)
     with alone_on_the_gpu():
         trainer.fit(data, epochs=1, progress=False)
@@ -55,9 +57,10 @@ def pytorch(workload, name, mode):
     from .torch_networks import build
 
     torch.backends.cudnn.benchmark = True
-    net = build(name).to("cuda", memory_format=torch.channels_last)
+    layout = {3: torch.channels_last, 4: torch.channels_last_3d}.get(len(workload.shape), torch.contiguous_format)
+    net = build(name).to("cuda", memory_format=layout)
     pixels, labels = (torch.from_numpy(array).cuda() for array in workload.data(workload.batch))
-    x = (pixels / 255).contiguous(memory_format=torch.channels_last)
+    x = (pixels / 255).contiguous(memory_format=layout)
     optimizer = torch.optim.Adam(net.parameters(), 1e-3, fused=True, capturable=True)
 
     def loss():
@@ -90,9 +93,9 @@ def pytorch(workload, name, mode):
 
 
 def main(name, contender):
-    from .networks import WORKLOADS
+    from .networks import GPU_WORKLOADS
 
-    workload, modes = WORKLOADS[name], {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
+    workload, modes = GPU_WORKLOADS[name], {"compile": "default", "autotune": "max-autotune-no-cudagraphs"}
     with contextlib.redirect_stdout(sys.stderr):
         stages = ours(workload) if contender == "ours" else pytorch(workload, name, modes[contender])
         next(stages)

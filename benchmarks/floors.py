@@ -9,7 +9,7 @@ from gocunets_py.planner.lower import is_product
 from gocunets_py.tensor.dtypes import BFLOAT16
 from gocunets_py.tracing.context import Sketch
 
-from .networks import WORKLOADS
+from .networks import GPU_WORKLOADS
 
 FLOPS, BYTES_PER_SECOND = 798e12, 3.0e12  # a large bfloat16 matrix product's, and a large copy's
 ADAM_BYTES = 24  # a weight and its two moments, each read and written
@@ -28,6 +28,6 @@ def floors(workload):
 
 
 if __name__ == "__main__":
-    for name, workload in WORKLOADS.items():
+    for name, workload in GPU_WORKLOADS.items():
         arithmetic, memory = floors(workload)
-        print(f"{name:16} arithmetic {arithmetic * 1e3:.4f} ms   memory {memory * 1e3:.4f} ms")
+        print(f"{name:20} arithmetic {arithmetic * 1e3:.4f} ms   memory {memory * 1e3:.4f} ms")

@@ -11,7 +11,7 @@ import torch
 
 import gocunets_py as gn
 
-from .networks import WORKLOADS
+from .networks import GPU_WORKLOADS
 
 STEPS = 12
 
@@ -57,9 +57,9 @@ def report(name, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="+", choices=WORKLOADS)
+    parser.add_argument("networks", nargs="+", choices=GPU_WORKLOADS)
     for name in parser.parse_args().networks:
-        workload = WORKLOADS[name]
+        workload = GPU_WORKLOADS[name]
         with gn.Handler("cudnn") as h:
             report(name, record(workload.trainer(h), workload.data(STEPS * workload.batch)))
 

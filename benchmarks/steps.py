@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .networks import WORKLOADS
+from .networks import GPU_WORKLOADS, WORKLOADS
 
 
 def measure(entries):
@@ -25,7 +25,7 @@ def measure(entries):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("networks", nargs="*", default=list(WORKLOADS), help=", ".join(GPU_WORKLOADS))
     parser.add_argument("--autotune", nargs="+", default=[], help="also try max-autotune on these; it takes minutes")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--save", type=Path, help="a JSON file for the figures, which chart.py can draw")
@@ -39,9 +39,9 @@ def main():
         arguments.save.write_text(json.dumps(rows, indent=1))
 
     print(next((figures["device"] for figures in results.values() if "device" in figures), ""))
-    print(f"{'network':16}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>10}{'our memory':>12}")
+    print(f"{'network':20}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>10}{'our memory':>12}")
     for (name, contender), figures in sorted(results.items(), key=lambda item: arguments.networks.index(item[0][0])):
-        line = f"{name:16}{contender:10}{figures['milliseconds']:9.4f}{figures['mebibytes']:8.0f}"
+        line = f"{name:20}{contender:10}{figures['milliseconds']:9.4f}{figures['mebibytes']:8.0f}"
         if contender != "ours" and (mine := results.get((name, "ours"))):
             line += f"{mine['milliseconds'] / figures['milliseconds']:9.2f}x"
             line += f"{mine['mebibytes'] / figures['mebibytes']:11.2f}x"

@@ -1,5 +1,7 @@
 """The networks of `networks.py`, in PyTorch."""
 
+import itertools
+
 import torch
 from torch import nn
 
@@ -93,8 +95,54 @@ def unet():
     return [*twice(3, 16), *around(16, around(32, [])), nn.Conv2d(16, 5, 1)]
 
 
+def ranked(rank, ins, outs, kernel=3, stride=1):
+    conv, norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
+    return [conv(ins, outs, kernel, stride, kernel // 2, bias=False), norm(outs), nn.ReLU()]
+
+
+def airbench():
+    layers = [nn.Conv2d(3, 24, 2), nn.GELU()]
+    for ins, outs in [(24, 64), (64, 256), (256, 256)]:
+        conv, norm = normed(ins, outs)
+        layers += [conv, nn.MaxPool2d(2), norm, nn.GELU(), *normed(outs, outs), nn.GELU()]
+    return [*layers, nn.MaxPool2d(3), nn.Flatten(), nn.Linear(256, 10)]
+
+
+def voxels():
+    layers = []
+    for ins, outs in [(1, 16), (16, 32), (32, 64)]:
+        layers += [*ranked(3, ins, outs), *ranked(3, outs, outs), nn.MaxPool3d(2)]
+    return [*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(64, 10)]
+
+
+def ecg():
+    pairs = itertools.pairwise((12, 32, 32, 64, 64, 128, 128))
+    layers = [x for n, (ins, outs) in enumerate(pairs) for x in ranked(1, ins, outs, 7 if n else 15, 2 - n % 2)]
+    return [*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(128, 10)]
+
+
+# The backbones are the libraries' own, as their users run them, but for dropout and stochastic depth, which ours lack.
+TORCHVISION = {
+    "resnet18": ("resnet18", {}),
+    "resnet50": ("resnet50", {}),
+    "mobilenet_v3_small": ("mobilenet_v3_small", {"dropout": 0}),
+    "efficientnet_b0": ("efficientnet_b0", {"dropout": 0, "stochastic_depth_prob": 0}),
+    "regnet_y_400mf": ("regnet_y_400mf", {}),
+    "resnext50": ("resnext50_32x4d", {}),
+}
+
+
 def build(name):
-    makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet, strided, dense, lstm)
+    if name in TORCHVISION:
+        import torchvision
+
+        theirs, options = TORCHVISION[name]
+        return torchvision.models.get_model(theirs, num_classes=10, **options)
+    if name == "convnext_atto":
+        import timm
+
+        return timm.create_model(name, num_classes=10)
+    makers = (fashion_cnn, resnet20, inception_mini, resnet9, mobile, unet, strided, dense, lstm, airbench, voxels, ecg)
     return nn.Sequential(*{make.__name__: make for make in makers}[name.replace("-", "_")]())
 
 

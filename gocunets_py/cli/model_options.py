@@ -11,7 +11,9 @@ from ..errors import ConfigError, ShapeError
 from ..network.network import Network
 
 MODEL_FILE = "model.safetensors"
-READY = {name.replace("_", "-"): getattr(models, name) for name in models.__all__}
+READY = {
+    name.replace("_", "-"): getattr(models, name) for name in models.__all__ if name not in ("backbone", "pretrained")
+}
 
 
 def is_ready(name: str) -> bool:

@@ -11,7 +11,7 @@ from ..data.class_folders import ClassFolders
 from ..data.dataset import Dataset
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError
-from ..models import pretrained
+from ..models.weights import Weights
 from ..network.network import Network
 from . import data_options, model_options
 from .output import note
@@ -35,7 +35,7 @@ def check(args: argparse.Namespace) -> None:
 def network_and_data(args: argparse.Namespace, h: Handler) -> tuple[Network, Dataset, Dataset]:
     """Photographs are read as the weights expect. Arrays keep their size, unless --size says otherwise."""
     photos = args.data and isinstance(loading.open_source(args.data, args.label), ClassFolders)
-    settings = pretrained.settings(pretrained.locate(args.weights))
+    settings = Weights(args.weights).settings()
     rules = Preprocess(
         None if args.shape else PHOTO_SIZE, crop=settings["crop"], interpolation=settings["interpolation"]
     )

@@ -1,5 +1,6 @@
 """Weights from a file. Those from the hub are compared with PyTorch in peers/."""
 
+import hashlib
 import json
 import sys
 
@@ -67,3 +68,45 @@ def test_bad_sources_are_refused(h, file, monkeypatch):
     refused(gn.DataError, "pickle", file)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     refused(gn.ConfigError, r"pip install 'gocunets_py\[hub\]'", "timm/resnet18.a1_in1k")
+
+
+@pytest.fixture
+def folder(file):
+    trained = {"input_size": [3, 40, 32], "mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.9}
+    config = {"architecture": "resnet18", "label_names": list("abcde"), "pretrained_cfg": trained}
+    file.with_name("config.json").write_text(json.dumps(config))
+    return file.parent
+
+
+def test_a_folder_says_what_it_holds(h, state, folder):
+    net = gn.models.pretrained(folder, handler=h)
+    assert (net.inputs.shape, net.classes) == ((3, 40, 32), list("abcde"))
+    assert (net.preprocess.crop, net.preprocess.std) == (0.9, (0.25,) * 3)
+    np.testing.assert_array_equal(net.state_dict()["fc.weight"], state["fc.weight"])
+    assert net.pretrained == "sha256:" + hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    other = gn.models.pretrained(folder, ["cat", "dog"], size=48, channels=1, handler=h)
+    assert (other.inputs.shape, other.outputs.shape, other.preprocess.size) == ((1, 48, 48), (2,), (48, 48))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architecture": "vit_base_patch16_224"},
+        {"architectures": ["ResNetForImageClassification"]},
+        {"architecture": "resnet18", "model_args": {"act_layer": "silu"}},
+        {"architecture": "resnet18", "global_pool": "max"},
+    ],
+)
+def test_other_architectures_are_refused_with_the_list(h, tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for name in (tmp_path, "timm/resnet18d.ra2_in1k", "vgg16"):
+        with pytest.raises(gn.ConfigError, match=r"resnet18, resnet34, .* convnext_tiny"):
+            gn.models.pretrained(name, handler=h)
+
+
+def test_a_unet_on_a_backbone_takes_any_size(h, state, folder):
+    net = gn.models.unet((1, 33, 20), 3, encoder=folder, handler=h)
+    found = net.state_dict()
+    assert all(np.array_equal(x, state[key]) for key, x in found.items() if key.startswith(("layer", "bn1")))
+    assert "layer4.1.bn2.bias" in found and "fc" not in net and net.preprocess.std == (0.25,)
+    assert net.predict(np.zeros((1, 1, 9, 14), np.uint8)).shape == (1, 3, 9, 14)
