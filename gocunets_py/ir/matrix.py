@@ -84,3 +84,9 @@ def matmul(a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool =
         a, b = (broadcast(x, leading + x.shape[-2:]) for x in (a, b))
     op = Matmul(transpose_a, transpose_b, a.dtype if result == a.dtype else wide(a.dtype), batch)
     return cast(reshape(op(*(reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, b))), shape), result)
+
+
+def product(a: Value, b: Value) -> Value:
+    """As NumPy's `matmul`, where either may be a vector."""
+    y = matmul(reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(b, (b.size, 1)) if b.ndim == 1 else b)
+    return reshape(y, y.shape[:-2] + y.shape[-2:-1] * (a.ndim > 1) + y.shape[-1:] * (b.ndim > 1))

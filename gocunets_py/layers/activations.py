@@ -1,6 +1,5 @@
 """Functions of single elements, and softmax. NaN passes through all of them. At a kink, the slope is PyTorch's."""
 
-import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -13,9 +12,6 @@ from ..nn import (
 )
 from ..ops import (
     Value,
-    clip,
-    erf,
-    expm1,
     per_channel,
     relu,
     require_float,
@@ -26,6 +22,7 @@ from ..ops import (
     where,
     widen,
 )
+from ..ops.activations import elu, gelu, hard_sigmoid, leaky_relu, prelu, threshold
 from .dense import channels
 
 
@@ -59,8 +56,7 @@ class LeakyReLU(Layer):
         negative_slope: float = 0.01
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        x = _floats(x)
-        return where(x > 0, x, x * self.config.negative_slope)
+        return leaky_relu(_floats(x), self.config.negative_slope)
 
 
 @register_layer
@@ -96,8 +92,7 @@ class PReLU(Layer):
     def apply(self, ctx: Context, x: Value) -> Value:
         x, c = _floats(x), self.config
         weight = ctx.parameter("weight", (channels(x) if c.per_channel else 1,), c.init)
-        negative = where(x > 0, 0, x)  # so that an infinite cell above zero adds nothing to the weight's gradient
-        return where(x > 0, x, negative * (per_channel(weight, x) if c.per_channel else reshape(weight, ())))
+        return prelu(x, per_channel(weight, x) if c.per_channel else reshape(weight, ()))
 
 
 @register_layer
@@ -113,8 +108,7 @@ class Threshold(Layer):
         value: float = 0.0
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        x = _floats(x)
-        return where(x <= self.config.threshold, self.config.value, x)
+        return threshold(_floats(x), self.config.threshold, self.config.value)
 
 
 @register_layer
@@ -129,9 +123,7 @@ class ELU(Layer):
         alpha: float = 1.0
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        x = _floats(x)
-        negative = where(x > 0, 0, x)  # an overflow in the branch not taken would still make the gradient NaN
-        return where(x > 0, x, expm1(negative) * self.config.alpha)
+        return elu(_floats(x), self.config.alpha)
 
 
 @register_layer
@@ -146,11 +138,7 @@ class GELU(Layer):
         approximate: Literal["none", "tanh"] = "none"
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        x = _floats(x)
-        if self.config.approximate == "none":
-            return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
-        near = clip(x, -30, 30)  # the gate is 0 or 1 long before, and the cube must not overflow
-        return x * sigmoid(math.sqrt(8 / math.pi) * (near + 0.044715 * near**3))
+        return gelu(_floats(x), self.config.approximate)
 
 
 @register_layer
@@ -166,10 +154,6 @@ class SiLU(Layer):
         return x * sigmoid(x)
 
 
-def _hard_sigmoid(x: Value) -> Value:
-    return where(x <= -3, 0, where(x >= 3, 1, (x + 3) * (1 / 6)))
-
-
 @register_layer
 class HardSigmoid(Layer):
     """`min(max(x + 3, 0), 6) / 6`.
@@ -179,7 +163,7 @@ class HardSigmoid(Layer):
     """
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        return _hard_sigmoid(_floats(x))
+        return hard_sigmoid(_floats(x))
 
 
 @register_layer
@@ -192,7 +176,7 @@ class HardSwish(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         x = _floats(x)
-        return x * _hard_sigmoid(x)
+        return x * hard_sigmoid(x)
 
 
 @register_layer

@@ -12,19 +12,14 @@ from ..nn import (
 )
 from ..ops import (
     Value,
-    full,
     require_float,
-    where,
-    widen,
 )
+from ..ops.activations import dropped
 
 
 def _dropped(ctx: Context, x: Value, rate: float, draws: tuple[int, ...]) -> Value:
     require_float(x)
-    if not (ctx.training and rate):
-        return x
-    # A product, not a choice, so that a dropped NaN still shows.
-    return x * where(ctx.random(draws) < rate, 0.0, full((), 1 / (1 - rate) if rate < 1 else 0, widen(x).dtype))
+    return dropped(x, ctx.random(draws), rate) if ctx.training and rate else x
 
 
 @register_layer

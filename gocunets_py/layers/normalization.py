@@ -1,6 +1,5 @@
 """Layers that standardise their input."""
 
-import math
 from typing import Annotated
 
 from pydantic import Field
@@ -15,16 +14,12 @@ from ..nn import (
 )
 from ..ops import (
     Value,
-    cast,
     full,
-    moments,
     normalize,
-    per_channel,
     require_float,
     reshape,
-    sqrt,
-    widen,
 )
+from ..ops.normalization import batch_norm, group_norm
 from .dense import channels
 
 
@@ -57,22 +52,14 @@ class BatchNorm(Layer):
 
     def apply(self, ctx: Context, x: Value) -> Value:
         require_float(x)
-        shape, axes, dtype = (channels(x),), [0, *range(2, x.ndim)], widen(x).dtype
-        weight, bias = _scale_and_shift(ctx, shape, self.config.affine)
-        running_mean, running_var = ctx.state("running_mean", shape, 0.0), ctx.state("running_var", shape, 1.0)
-        scale, shift = (per_channel(cast(vector, dtype), x) for vector in (weight, bias))
-        n = x.shape[0] * math.prod(x.shape[2:])
-        if not (ctx.training and ctx.trainable and ctx.runs and n):
-            mean, variance = (per_channel(cast(vector, dtype), x) for vector in (running_mean, running_var))
-            return (widen(x) - mean) * (scale / sqrt(variance + self.config.eps)) + shift
-        if n == 1:
-            raise ShapeError(
-                f"needs more than one value a channel to train, but got {x.shape}. Use more samples or training=False."
-            )
-        y, (mean, variance) = normalize(x, axes, scale, shift, self.config.eps), moments(x, axes)
-        momentum = self.config.momentum
-        for old, new in ((running_mean, mean), (running_var, variance * (n / (n - 1)))):
-            ctx.update(old, old * (1 - momentum) + reshape(new, shape) * momentum)
+        c, shape = self.config, (channels(x),)
+        weight, bias = _scale_and_shift(ctx, shape, c.affine)
+        olds = ctx.state("running_mean", shape, 0.0), ctx.state("running_var", shape, 1.0)
+        momentum = c.momentum if ctx.training and ctx.trainable and ctx.runs else None
+        y, *news = batch_norm(x, weight, bias, *olds, momentum=momentum, eps=c.eps)
+        for old, new in zip(olds, news):
+            if new is not old:
+                ctx.update(old, new)
         return y
 
 
@@ -98,9 +85,7 @@ class GroupNorm(Layer):
         if width % groups:
             raise ShapeError(f"has {groups} groups, which must divide the {width} channels of its input {x.shape}.")
         weight, bias = ctx.parameter("weight", (width,), 1.0), ctx.parameter("bias", (width,), 0.0)
-        grouped = reshape(widen(x), (x.shape[0], groups, width // groups, *x.shape[2:]))
-        y = reshape(normalize(grouped, range(2, grouped.ndim), eps=self.config.eps), x.shape)
-        return y * per_channel(weight, x) + per_channel(bias, x)
+        return group_norm(x, groups, weight, bias, self.config.eps)
 
 
 @register_layer

@@ -25,6 +25,7 @@ from ..ops import (
     transpose,
     upsample,
 )
+from ..ops.resampling import depth_to_space, space_to_depth
 
 
 def _swap_axes(x: Value, start: int, middle: int, stop: int) -> Value:
@@ -176,10 +177,7 @@ class SpaceToDepth(Layer):
         block: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        block = per_axis("block", self.config.block, x.shape)
-        y = cut_blocks(x, block)
-        shape = (x.shape[0], x.shape[1] * math.prod(block), *y.shape[2 : x.ndim])
-        return reshape(_swap_axes(y, 2, x.ndim, y.ndim), shape)
+        return space_to_depth(x, self.config.block)
 
 
 @register_layer
@@ -194,14 +192,7 @@ class DepthToSpace(Layer):
         block: Sizes
 
     def apply(self, ctx: Context, x: Value) -> Value:
-        block = per_axis("block", self.config.block, x.shape)
-        channels, rest = divmod(x.shape[1], math.prod(block))
-        if rest:
-            raise ShapeError(
-                f"needs a multiple of {math.prod(block)} channels for blocks of {block}, but got {x.shape}."
-            )
-        y = reshape(x, (x.shape[0], channels, *block, *x.shape[2:]))
-        return join_blocks(_swap_axes(y, 2, x.ndim, y.ndim))
+        return depth_to_space(x, self.config.block)
 
 
 @register_layer

@@ -1,13 +1,29 @@
 """Standardising and softmax, each with the gradient that takes the fewest passes over memory."""
 
+import math
 from collections.abc import Sequence
 
-from ..ir.elementwise import cast, exp, full, log, log1p, maximum, minimum, require_float, sqrt, unwidened, where, widen
+from ..errors import ShapeError
+from ..ir.elementwise import (
+    Operand,
+    cast,
+    exp,
+    full,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    require_float,
+    sqrt,
+    unwidened,
+    where,
+    widen,
+)
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient, keep, stop_gradient
 from ..ir.movement import select
 from ..ir.reduction import Axes, as_axes, count, fold
-from ..ir.reshaping import as_axis
+from ..ir.reshaping import as_axis, per_channel, reshape
 from ..tensor.dtypes import BFLOAT16
 
 
@@ -71,6 +87,41 @@ def _standardised(x: Value, axes: tuple[int, ...], scale: Value, shift: Value, e
         return [(dy - d_shift * share - centred * (d_scale * inverse_std * share)) * gain, d_scale, d_shift]
 
     return custom_gradient(centred * gain + shift, [x, scale, shift], gradient)
+
+
+def batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, *, momentum: Operand | None, eps: float
+) -> tuple[Value, Value, Value]:
+    """The result, and the running `mean` and `var` after it. With no `momentum`, it uses those and leaves them."""
+    axes, dtype = [0, *range(2, x.ndim)], widen(x).dtype
+    vectors = (full(mean.shape, usual) if each is None else each for each, usual in ((weight, 1), (bias, 0)))
+    scale, shift = (per_channel(cast(vector, dtype), x) for vector in vectors)
+    if momentum is None or not (n := count(x.shape, axes)):
+        centre, variance = (per_channel(cast(vector, dtype), x) for vector in (mean, var))
+        return (widen(x) - centre) * (scale / sqrt(variance + eps)) + shift, mean, var
+    if n == 1:
+        raise ShapeError(
+            f"needs more than one value a channel to train, but got {x.shape}. Use more samples or training=False."
+        )
+    y, (centre, variance) = normalize(x, axes, scale, shift, eps), moments(x, axes)
+    pairs = ((mean, centre), (var, variance * (n / (n - 1))))
+    mean, var = (old * (1 - momentum) + reshape(new, old.shape) * momentum for old, new in pairs)
+    return y, mean, var
+
+
+def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    """`weight` and `bias` are by channel."""
+    grouped = reshape(widen(x), (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    y = reshape(normalize(grouped, range(2, grouped.ndim), eps=eps), x.shape)
+    y = y if weight is None else y * per_channel(weight, x)
+    return y if bias is None else y + per_channel(bias, x)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    x = widen(x)
+    top = stop_gradient(fold("max", x, axes))
+    top = where(abs(top) == math.inf, 0, top)
+    return log(fold("add", exp(x - top), axes)) + top
 
 
 def softmax_parts(x: Value, axis: int) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from ..errors import ShapeError
 from ..ir.elementwise import as_value, cast, full, maximum, minimum, positions, require_float, widen
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient
-from ..ir.movement import pad
+from ..ir.movement import broadcast, pad
 from ..ir.reduction import drop_axes, fold, to_winner, winner
 from ..ir.reshaping import reshape
 from ..ir.windows import Padding, Pairs, PerAxis, overlap_add, padding_pairs, per_axis, reach, window_counts, windows
@@ -125,6 +125,13 @@ def window_maxima(x: Value, pooling: Pooling) -> Value:
     y = fold("max", taps, axes)
     index = window_winners(taps, pooling)
     return drop_axes(custom_gradient(y, taps, lambda dy: to_winner(dy, index, taps.shape, axes)), axes)
+
+
+def maxima_places(x: Value, pooling: Pooling, places: Value) -> Value:
+    """For each window, the one of `places`, which broadcast against `x`, that is its first maximum's."""
+    taps, axes = pooling.taps(broadcast(places, x.shape), 0), pooling.tap_axes
+    winners = window_winners(pooling.taps(x, -math.inf), pooling)
+    return drop_axes(fold("add", to_winner(taps, winners, taps.shape, axes), axes), axes)
 
 
 def _to_maxima(y: Value, x: Value, pooling: Pooling) -> Value:

@@ -1,5 +1,6 @@
 """Borders made from the input, enlargement, and cutting space into blocks."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -139,3 +140,20 @@ def join_blocks(x: Value) -> Value:
     middle = 1 + x.ndim // 2
     y = transpose(x, (0, 1, *_interleaved(range(2, middle), range(middle, x.ndim))))
     return reshape(y, x.shape[:2] + tuple(n * size for n, size in zip(x.shape[2:middle], x.shape[middle:])))
+
+
+def space_to_depth(x: Value, block: PerAxis) -> Value:
+    """Each block's cells as channels, in the order of PyTorch's `pixel_unshuffle`."""
+    y = cut_blocks(x, block)
+    grid, cells = range(2, x.ndim), range(x.ndim, y.ndim)
+    shape = (x.shape[0], x.shape[1] * math.prod(y.shape[x.ndim :]), *y.shape[2 : x.ndim])
+    return reshape(transpose(y, (0, 1, *cells, *grid)), shape)
+
+
+def depth_to_space(x: Value, block: PerAxis) -> Value:
+    block = per_axis("block", block, x.shape)
+    channels, rest = divmod(x.shape[1], math.prod(block))
+    if rest:
+        raise ShapeError(f"needs a multiple of {math.prod(block)} channels for blocks of {block}, but got {x.shape}.")
+    y = reshape(x, (x.shape[0], channels, *block, *x.shape[2:]))
+    return join_blocks(transpose(y, (0, 1, *range(x.ndim, y.ndim), *range(2, x.ndim))))

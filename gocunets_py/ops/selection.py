@@ -1,6 +1,7 @@
 """Finding positions, and picking by them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -94,3 +95,12 @@ def take(x: Value, axis: int, cells: np.ndarray) -> Value:
         return reshape(repeated, (*before, count, *after))
     rows, others = as_value(cells.astype(INT32)), [i for i in range(x.ndim) if i != axis]
     return transpose(take_rows(transpose(x, [axis, *others]), rows), [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
+
+
+def tile(x: Value, counts: Sequence[int]) -> Value:
+    """Copies of `x` side by side, `counts` of them along each axis."""
+    for axis, count in zip(range(x.ndim), counts, strict=True):
+        before, (n, *after) = x.shape[:axis], x.shape[axis:]
+        copies = broadcast(reshape(x, (*before, 1, n, *after)), (*before, count, n, *after))
+        x = reshape(copies, (*before, count * n, *after))
+    return x

@@ -11,12 +11,12 @@ from ...errors import DataError
 from ...ir import elementwise as E
 from ...ir.elementwise import cast, full, where, widen
 from ...ir.graph import Value
-from ...ir.markers import stop_gradient
-from ...ir.matrix import matmul
+from ...ir.matrix import product
 from ...ir.movement import flip, transpose
 from ...ir.reduction import as_axes, drop_axes, fold, reduce, winner
 from ...ir.reshaping import as_axis, reshape
-from ...ops.normalization import log_softmax, softmax
+from ...ops import activations as A
+from ...ops.normalization import log_softmax, log_sum_exp, softmax
 from ...tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float
 from .table import Static, ints, operator, symbolic
 
@@ -27,16 +27,6 @@ DTYPES: dict[int, DType] = dict.fromkeys((1, 10, 11, 16), FLOAT32) | {
     number: np.dtype(name)
     for number, name in zip((2, 3, 4, 5, 6, 7, 9, 12, 13), ("u1", "i1", "u2", "i2", "i4", "i8", "?", "u4", "u8"))
 }
-
-
-def _softplus(x: Value) -> Value:
-    return E.maximum(x, 0) + E.log1p(E.exp(-abs(x)))
-
-
-def _round(x: Value) -> Value:
-    up = E.floor(x + 0.5)
-    odd_tie = (up - x == 0.5) & (E.floor(up * 0.5) * 2 != up)
-    return where(E.floor(x) == x, x, where(odd_tie | (up - x > 0.5), up - 1, up))
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -50,20 +40,20 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Erf": E.erf,
     "Exp": E.exp,
     "Floor": E.floor,
-    "HardSwish": lambda x: x * E.clip(x * (1 / 6) + 0.5, 0, 1),
+    "HardSwish": lambda x: x * A.hard_sigmoid(x),
     "Identity": lambda x: x,
     "IsNaN": lambda x: x != x,
     "Log": E.log,
-    "Mish": lambda x: x * E.tanh(_softplus(x)),
+    "Mish": A.mish,
     "Neg": lambda x: -x,
     "Not": lambda x: ~x,
     "Reciprocal": lambda x: 1 / x,
     "Relu": E.relu,
-    "Round": _round,
+    "Round": A.round_to_even,
     "Sigmoid": E.sigmoid,
     "Sign": E.sign,
     "Sin": E.sin,
-    "Softplus": _softplus,
+    "Softplus": A.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
     "Sqrt": E.sqrt,
     "Tanh": E.tanh,
@@ -138,22 +128,22 @@ def convert_like(x: Value, like: Value, *, saturate: Flag = 1, round_mode: str =
 
 @operator("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return where(x > 0, x, x * alpha)
+    return A.leaky_relu(x, alpha)
 
 
 @operator("PRelu", trained=(1,))
 def parametric_relu(x: Value, weight: Value) -> Value:
-    return where(x > 0, x, where(x > 0, 0, x) * weight)
+    return A.prelu(x, weight)
 
 
 @operator("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return where(x > 0, x, E.expm1(where(x > 0, 0, x)) * alpha)
+    return A.elu(x, alpha)
 
 
 @operator("Selu")
-def selu(x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return elu(x, alpha=alpha) * gamma
+def selu(x: Value, *, alpha: float = A.SELU_ALPHA, gamma: float = A.SELU_SCALE) -> Value:
+    return A.selu(x, alpha, gamma)
 
 
 @operator("Swish")
@@ -163,14 +153,12 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return where(x <= alpha, 0, x)
+    return A.threshold(x, alpha, 0)
 
 
 @operator("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    if approximate == "none":
-        return x * (0.5 + 0.5 * E.erf(x * math.sqrt(0.5)))
-    return x * E.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    return A.gelu(x, approximate)
 
 
 @operator("HardSigmoid")
@@ -211,13 +199,6 @@ def log_soft_max(x: Value, *, axis: int | None = None, opset: int) -> Value:
     return _along(log_softmax, x, axis, opset)
 
 
-def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
-    x = widen(x)
-    top = stop_gradient(fold("max", x, axes))
-    top = where(abs(top) == math.inf, 0, top)
-    return E.log(fold("add", E.exp(x - top), axes)) + top
-
-
 PLAIN_REDUCTIONS = {
     "L1": "norm1",
     "L2": "norm2",
@@ -229,7 +210,7 @@ PLAIN_REDUCTIONS = {
 }
 _OTHER_REDUCTIONS: dict[str, Callable[[Value, tuple[int, ...]], Value]] = {
     "LogSum": lambda x, axes: E.log(fold("add", x, axes)),
-    "LogSumExp": _log_sum_exp,
+    "LogSumExp": log_sum_exp,
     "SumSquare": lambda x, axes: fold("add", widen(x) * widen(x), axes),
 }
 
@@ -254,9 +235,8 @@ def _position(kind: Literal["min", "max"]) -> None:
 
 
 @operator("MatMul", trained=(0, 1))
-def product(a: Value, weight: Value) -> Value:
-    y = matmul(a[None] if a.ndim == 1 else a, weight[:, None] if weight.ndim == 1 else weight)
-    return drop_axes(y, [y.ndim - 2] * (a.ndim == 1) + [y.ndim - 1] * (weight.ndim == 1))
+def multiplied(a: Value, weight: Value) -> Value:
+    return product(a, weight)
 
 
 @operator("Gemm", trained=(0, 1, 2))

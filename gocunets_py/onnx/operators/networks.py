@@ -8,12 +8,13 @@ from ...errors import DataError
 from ...ir.convolution import conv, conv_transpose
 from ...ir.elementwise import cast, positions, sqrt, widen
 from ...ir.graph import Value
-from ...ir.movement import pad
-from ...ir.reduction import as_axes, drop_axes, fold, reduce, to_winner
+from ...ir.movement import broadcast, pad
+from ...ir.reduction import as_axes, reduce
 from ...ir.reshaping import as_axis, per_channel, reshape
 from ...ir.windows import reach, spatial_shape
+from ...ops import normalization
 from ...ops.normalization import moments, normalize
-from ...ops.pooling import Pooling, window_maxima, window_means, window_winners
+from ...ops.pooling import Pooling, maxima_places, window_maxima, window_means
 from ...tensor.dtypes import FLOAT32, is_float
 from .arithmetic import INT64, Flag
 from .shapes import along
@@ -122,9 +123,7 @@ def largest(
         places += positions(x.shape, (2 + axis,), INT64) * math.prod(
             space[:axis] if storage_order else space[axis + 1 :]
         )
-    taps, axes = pooling.taps(places, 0), pooling.tap_axes
-    winners = window_winners(pooling.taps(floats, -math.inf), pooling)
-    return [y, drop_axes(fold("add", to_winner(taps, winners, taps.shape, axes), axes), axes)]
+    return [y, maxima_places(floats, pooling, places)]
 
 
 @operator("AveragePool", foldable=False)
@@ -183,22 +182,22 @@ def batch_norm(
         return [_biased(y * per_channel(weight, x), bias), *moved]
     if outputs > 1:
         raise DataError("gives the statistics of a training pass. Export the model in evaluation mode.")
-    return [_biased((x - per_channel(running_mean, x)) * per_channel(weight / sqrt(running_var + epsilon), x), bias)]
+    return [normalization.batch_norm(x, weight, bias, running_mean, running_var, momentum=None, eps=epsilon)[0]]
 
 
 @operator("InstanceNormalization", trained=(1, 2))
 def instance_norm(x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _biased(_standardised(x, range(2, x.ndim), epsilon)[0] * per_channel(weight, x), bias)
+    return normalization.group_norm(x, x.shape[1], weight, bias, epsilon)
 
 
 @operator("GroupNormalization", trained=(1, 2))
 def group_norm(
     x: Value, weight: Value, bias: Value, *, epsilon: float = 1e-5, num_groups: int, stash_type: int = 1, opset: int
 ) -> Value:
-    grouped = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = _standardised(grouped, range(2, grouped.ndim), epsilon)[0]
-    y = reshape(y, x.shape) if opset >= 21 else y  # the weights were once by group
-    return reshape(_biased(y * per_channel(weight, y), bias), x.shape)
+    if opset < 21:  # the weights were once by group
+        shape = (num_groups, x.shape[1] // num_groups)
+        weight, bias = (reshape(broadcast(vector[:, None], shape), -1) for vector in (weight, bias))
+    return normalization.group_norm(x, num_groups, weight, bias, epsilon)
 
 
 @operator("LayerNormalization", trained=(1, 2))

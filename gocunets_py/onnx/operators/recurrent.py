@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from ...errors import DataError
-from ...ir.elementwise import clip as clipped
 from ...ir.elementwise import full, where
 from ...ir.graph import Value
 from ...ir.markers import keep
 from ...ir.matrix import matmul
 from ...ir.movement import concat, split, transpose
 from ...ir.reshaping import reshape
+from ...ops.cells import Cell, require_few_steps
 from .arithmetic import Flag
 from .table import OPERATORS, operator
 
-MAX_STEPS = 1024
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+ORDERS = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}  # where each of our gates lies among theirs
 ACTIVATIONS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 Activation = Literal[
     "Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus"
@@ -28,41 +27,6 @@ def _function(name: str, numbers: dict[str, Iterator[float]]) -> Unary:
     found = {key: next(source, None) for key, source in numbers.items() if key in OPERATORS[name].parameters}
     options = {key: number for key, number in found.items() if number is not None}
     return lambda x: OPERATORS[name].function(x, **options)
-
-
-class _Cell:
-    """One direction. A step takes the input's share of the gates, and the states, and gives the new states."""
-
-    def __init__(self, weight: Value, bias: Value, functions: list[Unary], clip: float | None) -> None:
-        self.hidden = weight.shape[1]
-        self.weight, self.bias, self.functions, self.clip = transpose(weight, (1, 0)), bias, functions, clip
-
-    def gate(self, number: int, x: Value) -> Value:
-        return self.functions[number](x if self.clip is None else clipped(x, -self.clip, self.clip))
-
-    def parts(self, gates: Value) -> list[Value]:
-        return split(gates, [self.hidden] * (gates.shape[-1] // self.hidden), -1)
-
-    def rnn(self, given: Value, h: Value) -> list[Value]:
-        return [self.gate(0, given + matmul(h, self.weight) + self.bias)]
-
-    def gru(self, given: Value, h: Value, linear_before_reset: int) -> list[Value]:
-        (xz, xr, xn), (hz, hr, hn) = self.parts(given), self.parts(matmul(h, self.weight) + self.bias)
-        update, reset = self.gate(0, xz + hz), self.gate(0, xr + hr)
-        if linear_before_reset:
-            new = self.gate(1, xn + reset * hn)
-        else:
-            new = self.gate(1, xn + matmul(reset * h, self.parts(self.weight)[2]) + self.parts(self.bias)[2])
-        return [new + update * (h - new)]
-
-    def lstm(self, given: Value, h: Value, c: Value, peepholes: Value | None, input_forget: int) -> list[Value]:
-        enter, leave, forget, new = self.parts(given + matmul(h, self.weight) + self.bias)
-        if peepholes is not None:
-            enter, forget = enter + self.parts(peepholes)[0] * c, forget + self.parts(peepholes)[2] * c
-        enter = self.gate(0, enter)
-        c = (1 - enter if input_forget else self.gate(0, forget)) * c + enter * self.gate(1, new)
-        leave = leave if peepholes is None else leave + self.parts(peepholes)[1] * c
-        return [self.gate(0, leave) * self.functions[2](c), c]
 
 
 def _define(kind: str) -> None:
@@ -91,11 +55,10 @@ def _define(kind: str) -> None:
             return transpose(value, (1, 0, 2)) if layout else value
 
         x, directions, hidden = time_first(x), 1 + (direction == "bidirectional"), weight_hh.shape[-1]
-        (steps, batch, _), rows = x.shape, GATES[kind] * hidden
+        (steps, batch, _), rows = x.shape, len(ORDERS[kind]) * hidden
         if weight_hh.shape != (directions, rows, hidden) or hidden_size not in (None, hidden):
             raise DataError(f"has hidden_size={hidden_size} and is {direction}, but R is {weight_hh.shape}.")
-        if not 0 < steps <= MAX_STEPS:
-            raise DataError(f"has options that are run step by step, for 1 to {MAX_STEPS:,} steps, but has {steps:,}.")
+        require_few_steps(steps)
         bias = full((directions, 2 * rows), 0, x.dtype) if bias is None else bias
         zero = full((directions, batch, hidden), 0, x.dtype)
         starts = [
@@ -106,15 +69,15 @@ def _define(kind: str) -> None:
 
         sequences, finals = [], []
         for d in range(directions):
-            cell = _Cell(weight_hh[d], bias[d, rows:], functions[d * len(ACTIVATIONS[kind]) :], clip)
+            cell = Cell(weight_hh[d], bias[d, rows:], functions[d * len(ACTIVATIONS[kind]) :], ORDERS[kind], clip)
             given = matmul(x, transpose(weight_ih[d], (1, 0))) + bias[d, :rows]
-            peeps = None if peepholes is None else peepholes[d]
+            peeps = [] if peepholes is None else split(peepholes[d], [hidden] * 3, 0)
             states, seen = [start[d] for start in starts], {}
             for t in range(steps)[:: -1 if d or direction == "reverse" else 1]:
                 if kind == "LSTM":
-                    new = cell.lstm(given[t], states[0], states[1], peeps, input_forget)
+                    new = cell.lstm(given[t], states[0], states[1], peeps, coupled=bool(input_forget))
                 elif kind == "GRU":
-                    new = cell.gru(given[t], states[0], linear_before_reset)
+                    new = cell.gru(given[t], states[0], reset_first=not linear_before_reset)
                 else:
                     new = cell.rnn(given[t], states[0])
                 seen[t] = new[0]
@@ -129,5 +92,5 @@ def _define(kind: str) -> None:
         return [transpose(y, (2, 0, 1, 3)) if layout else y, *lasts]
 
 
-for _kind in GATES:
+for _kind in ORDERS:
     _define(_kind)

@@ -12,7 +12,8 @@ from ...ir.graph import Value
 from ...ir.movement import broadcast, select, transpose
 from ...ir.reduction import as_axes, drop_axes
 from ...ir.reshaping import as_axis, reshape
-from ...ops.selection import take
+from ...ops import resampling
+from ...ops.selection import take, tile
 from ...tensor.dtypes import FLOAT32
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag
@@ -60,12 +61,8 @@ def expand(x: Value, shape: Static) -> Value:
 
 
 @operator("Tile")
-def tile(x: Value, repeats: Static) -> Value:
-    for axis, count in zip(range(x.ndim), as_shape(ints(repeats)), strict=True):
-        before, (n, *after) = x.shape[:axis], x.shape[axis:]
-        copies = broadcast(reshape(x, (*before, 1, n, *after)), (*before, count, n, *after))
-        x = reshape(copies, (*before, count * n, *after))
-    return x
+def tiled(x: Value, repeats: Static) -> Value:
+    return tile(x, as_shape(ints(repeats)))
 
 
 @operator("Concat")
@@ -166,15 +163,16 @@ def _image(x: Value, blocksize: int) -> tuple[int, ...]:
 @operator("DepthToSpace")
 def depth_to_space(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     (n, c, h, w), b = _image(x, blocksize), blocksize
-    if mode == "DCR":
-        y = transpose(reshape(x, (n, b, b, c // b**2, h, w)), (0, 3, 4, 1, 5, 2))
-    else:
-        y = transpose(reshape(x, (n, c // b**2, b, b, h, w)), (0, 1, 4, 2, 5, 3))
+    if mode == "CRD":
+        return resampling.depth_to_space(x, b)
+    y = transpose(reshape(x, (n, b, b, c // b**2, h, w)), (0, 3, 4, 1, 5, 2))
     return reshape(y, (n, c // b**2, h * b, w * b))
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
     (n, c, h, w), b = _image(x, blocksize), blocksize
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    if mode == "CRD":
+        return resampling.space_to_depth(x, b)
+    order = (0, 3, 5, 1, 2, 4)
     return reshape(transpose(reshape(x, (n, c, h // b, b, w // b, b)), order), (n, c * b * b, h // b, w // b))
