@@ -4,8 +4,10 @@ import collections
 import contextlib
 import gzip
 import io
+import json
 import math
 import os
+import re
 import struct
 import tokenize
 import zipfile
@@ -39,6 +41,23 @@ def read_array(path: Path, *, text: bool = False) -> np.ndarray:
             with gzip.GzipFile(fileobj=file) as unzipped:
                 return _read(unzipped, size * _MAX_DEFLATE_RATIO, text)
         return _read(file, size, text)
+
+
+def kind_of(path: Path) -> str:
+    """By its first bytes: "array", "zip", "text" or "other"."""
+    with reading(f"'{path}'"), path.open("rb") as file:
+        start = file.read(1024)
+    if start.startswith((_GZIP_MAGIC, _NPY_MAGIC)) or (start[:2] == b"\0\0" and start[2:3] and start[2] in _IDX_DTYPES):
+        return "array"
+    if start.startswith(b"PK\3\4"):
+        return "zip"
+    text = start.decode(json.detect_encoding(start), "replace")
+    return "text" if text and not re.search("[\0-\b\x0e-\x19]", text) else "other"
+
+
+def is_table(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in (".csv", ".tsv", ".txt") or (suffix not in (".npz", ".npy", ".pkl") and kind_of(path) == "text")
 
 
 def read_member(path: Path, name: str, origin: str, *, text: bool = False) -> np.ndarray:

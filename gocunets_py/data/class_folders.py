@@ -1,16 +1,19 @@
 """A folder of images for each class, directly or under `train`, `val` and `test`."""
 
-import dataclasses
 import os
 import re
 import warnings
 
 from ..errors import DataError
 from ..tensor.layout import Shape
-from .image_files import choose_target, entries, read_images, walk
+from .folders import entries, has_own_pictures, is_picture, mention, walk
+from .image_files import read_images
 from .preprocess import Preprocess
 from .source import PART_NAMES, Samples
 from .targets import Targets, listed
+
+_PICTURES = re.compile(r"(jpeg)?images?|imgs?|inputs?|photos?|pictures?|frames?|originals?|raw|rgb|scans?|slices?")
+_MASKS = re.compile(r"masks?|labels?|annotations?|anns?|gts?|(ground)?truths?|seg(s|mentation.*)?|targets?|trimaps?")
 
 
 class ClassFolders:
@@ -24,32 +27,60 @@ class ClassFolders:
             )
 
     def targets(self, part: str) -> Targets:
-        paths, names = self._listing(part)
-        folder = self.parts[part]
-        return Targets(names, f"'{folder}'", lambda sample: f"The image '{os.path.relpath(paths[sample], folder)}'")
+        (paths, names), folder = self._listing(part), self.parts[part]
+
+        def place(sample: int) -> str:
+            return f"The image '{os.path.relpath(paths[sample], folder)}'"
+
+        return Targets(names, f"'{folder}'", place, doubt=_doubt(folder, list(dict.fromkeys(names))))
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
         # The training part decides what is left open, so that all parts agree.
-        target = choose_target(self._listing("train" if "train" in self.parts else part)[0], shape, preprocess)
-        x, kept = read_images(self._listing(part)[0], target, skip=True)
-        return Samples(x, dataclasses.replace(preprocess or Preprocess(), size=target[1:3]), kept)
+        like = self._listing("train")[0] if part != "train" and "train" in self.parts and not shape else ()
+        return read_images(self._listing(part)[0], shape, preprocess, skip=True, like=like)
 
     def _listing(self, part: str) -> tuple[list[str], list[str]]:
         """The images, and each one's class."""
         if part not in self._listings:
-            folders, loose = entries(self.parts[part])
-            images = {os.path.basename(folder): list(walk(folder)) for folder in folders}
-            if loose:
+            (folders, files), others = entries(self.parts[part]), list[str]()
+            images = {os.path.basename(folder): list(walk(folder, others)) for folder in folders}
+            if loose := list(filter(is_picture, files)):
                 warnings.warn(
-                    f"Left out {len(loose):,} image(s) that are in no class's folder: {listed(loose)}.", stacklevel=4
+                    f"Left out {len(loose):,} image(s) that are in no class's folder: {listed(loose)}.", stacklevel=5
                 )
             if empty := [name for name, paths in images.items() if not paths]:
                 warnings.warn(
-                    f"Left out folders of '{self.parts[part]}' with no images: {listed(empty)}.", stacklevel=4
+                    f"Left out folders of '{self.parts[part]}' with no images: {listed(empty)}.", stacklevel=5
                 )
+            mention(others)
             names = [name for name, paths in images.items() for _ in paths]
             self._listings[part] = [path for paths in images.values() for path in paths], names
         return self._listings[part]
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def _doubt(folder: str, names: list[str]) -> str | None:
+    """Why these folders may be something other than classes."""
+    pictures, masks = (
+        [name for name in names if any(map(kind.fullmatch, _words(name)))] for kind in (_PICTURES, _MASKS)
+    )
+    if masks and (pictures := [name for name in pictures if name not in masks]):
+        return (
+            f"'{folder}' has {pictures[0]!r} beside {masks[0]!r}, as a segmentation set does. Such a set is read from "
+            "arrays: save the pictures as x and the masks as y in an npz file."
+        )
+    paths = [os.path.join(folder, name) for name in names]
+    inner = [{os.path.basename(path).lower() for path in entries(outer)[0]} for outer in paths]
+    nested = len(names) > 1 and len(set.intersection(*inner)) > 1 and not any(map(has_own_pictures, paths))
+    if nested or sum(name.lower() in PART_NAMES for name in names) > 1:
+        return (
+            f"The folders {listed(names)} of '{folder}' could be classes, or parts of the data. "
+            "Parts are called train, val and test, and each has a folder for each class."
+        )
+    return None
 
 
 def _holds_classes(folder: str) -> bool:
@@ -68,7 +99,7 @@ def _named_as_parts(folders: list[str]) -> dict[str, str]:
 def _inside_namesake(folder: str) -> str:
     """Unzipping train.zip into train gives train/train."""
     inner = os.path.join(folder, os.path.basename(folder))
-    return inner if entries(folder) == ([inner], []) else folder
+    return inner if entries(folder)[0] == [inner] and not has_own_pictures(folder) else folder
 
 
 def _find_parts(root: str) -> dict[str, str]:
@@ -80,12 +111,12 @@ def _find_parts(root: str) -> dict[str, str]:
         if _holds_classes(folder) and parts.setdefault(part, folder) != folder:
             raise DataError(f"Both '{parts[part]}' and '{folder}' could be the {part} part. Rename one.")
     others = [folder for folder in folders if os.path.basename(folder).lower() not in PART_NAMES]
-    if parts and not (others and "train" in parts and entries(parts["train"])[1]):
+    if parts and not (others and "train" in parts and has_own_pictures(parts["train"])):
         if unread := [folder for folder in others if folder not in named]:
             warnings.warn(f"Left out folders that are not train, val or test: {listed(unread)}.", stacklevel=5)
         return parts
     if len(folders) > 1 and not others:
         raise DataError(f"'{folders[0]}' holds images with no class. Put them in one folder for each class.")
-    if len(folders) == 1 and not entries(folders[0])[1]:
+    if len(folders) == 1 and not has_own_pictures(folders[0]):
         return _find_parts(folders[0])  # unzipping often adds a level
     return {"train": root} if folders else {}

@@ -1,236 +1,149 @@
-"""A CSV file with a row for each sample: numbers, and a label."""
+"""A table with a row for each sample: which column holds the targets, and which the inputs."""
 
-import dataclasses
 import functools
-import itertools
 import math
-import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
-from .csv_numbers import decimal_mark, is_number, parse
+from .csv_numbers import is_number, parse
 from .csv_table import LABEL_NAMES, MISSING, Table, encoding_advice, plain_name
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
-from .storage import collect
 from .targets import Targets, listed
 
-_LARGEST = float(np.finfo(np.float32).max)
-_ROWS_TO_FIND_LABELS = 2000
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
-
-
-def is_csv(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in (".csv", ".tsv", ".txt")
-
-
-class _Contents(NamedTuple):
-    x: np.ndarray
-    columns: list[int]
-    labels: list[str]
-    lines: list[int]
-    mark: str
-
-
-class _CommaInNumber(Exception):
-    pass
+_HOW = "with --label (label= in Python): by its name, by its number counting from 1, or as first or last."
 
 
 class CsvFile:
     parts = ("train",)
 
     def __init__(self, path: Path, label: str | int | None, preprocess: Preprocess | None) -> None:
-        self._known = [plain_name(name) for name in (preprocess and preprocess.columns) or ()]
-        self._label = None if label is None else str(label)
-        self._table = Table(path, self._label)
+        self._asked = None if label is None else plain_name(str(label))
+        self._table = table = Table(path, self._asked)
+        self._names, self._read = [plain_name(name) for name in table.names], functools.cache(table.read)
+        # The training file's columns, in its order. A file with none of them is read by position.
+        known = [plain_name(name) for name in (preprocess and preprocess.columns) or ()]
+        places = {name: column for column, name in enumerate(self._names)}
+        if 0 < len(missing := [name for name in known if name not in places]) < len(known):
+            advice = encoding_advice("".join([*missing, *places]))
+            raise DataError(f"{table.origin} lacks columns that the training data had: {listed(missing)}.{advice}")
+        self._known = () if missing else tuple(places[name] for name in known)
 
     def targets(self, part: str) -> Targets:
-        *_, labels, lines, mark = self._labelled
-        counts = Counter(labels)
+        _, labels, lines = self._read(self._inputs, self._label)
         targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}")
-        if missing := [label for label in counts if label in MISSING]:
-            raise targets.fault(labels.index(missing[0]), f"has no label: its cell is {missing[0]!r}.")
-        if garbled := next(filter(encoding_advice, counts), None):
-            raise targets.fault(labels.index(garbled), f"has the label {garbled[:40]!r}.{encoding_advice(garbled)}")
-        numbers = {label: parse(label, mark) for label in counts}
-        if not (words := [label for label, number in numbers.items() if number is None]):
-            return targets._replace(values=np.array([numbers[label] for label in labels]))
+        numbers = {label: parse(label, self._table.mark) for label in dict.fromkeys(labels)}
+        words = dict.fromkeys(label for label, number in numbers.items() if number is None)
         # Digits and letters may be classes together, but a rare word among numbers is a slip.
-        if all(counts[word] == 1 for word in words) and 2 * len(words) < len(labels):
-            raise targets.fault(labels.index(words[0]), f"has the label {words[0][:40]!r}, but the others are numbers.")
-        return targets
+        slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
+        for word in words:
+            if word in MISSING and (word != "NA" or len(words) == 1):
+                raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
+            if slips or encoding_advice(word):
+                problem = ", but the others are numbers" * slips + "." + encoding_advice(word)
+                raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
+        if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
+            return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
+        return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
-        table, contents = self._table, self._labelled
-        names = [plain_name(table.names[column]) for column in contents.columns] if table.names else []
-        if names and len(set(names)) == len(names) and not self._known:
-            preprocess = dataclasses.replace(preprocess or Preprocess(), columns=tuple(names))
-        return Samples(*arrange(contents.x, table.origin, shape, preprocess, untyped=True))
+        every = self._numeric(self._label)
+        columns = every if shape and len(every) == math.prod(shape) and not self._known else self._inputs
+        names, x = [self._names[i] for i in columns if self._names], self._read(columns, self._label)[0]
+        return Samples(*arrange(x, self._table.origin, shape, preprocess, columns=names))
 
     def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
         """The samples, whether or not the file has a label column."""
-        if (columns := self._known_columns()) is None:
-            label, needed, channels = self._named_label(), math.prod(shape), shape[0]
-            rest = len(self._table.columns) - len(self._table.text_columns) - 1
-            resizable = preprocess and preprocess.size and rest == channels * math.isqrt(abs(rest) // channels) ** 2
-            if label is None and rest + 1 != needed and (rest == needed or resizable):
-                label = self._label_at_an_end()
-            columns = self._input_columns(label)
-        return arrange(self._read(columns, None).x, self._table.origin, shape, preprocess, untyped=True)[0]
+
+        def fit(columns: tuple[int, ...]) -> bool:
+            square = shape[0] * math.isqrt(len(columns) // shape[0]) ** 2 if preprocess and preprocess.size else 0
+            return len(columns) in (math.prod(shape), square)
+
+        columns = self._known or self._numeric(self._named_label())
+        if not (self._known or fit(columns)):
+            columns = tuple(i for i in columns if i not in self._counting(columns))
+            columns = self._inputs if fit(columns[1:]) and not fit(columns) else columns
+        return arrange(self._read(columns, None)[0], self._table.origin, shape, preprocess, columns=[])[0]
+
+    def _numeric(self, label: int | None) -> tuple[int, ...]:
+        return tuple(i for i in self._table.columns if i not in (label, *self._table.text_columns, *self._table.identifiers))
+
+    def _counting(self, columns: tuple[int, ...]) -> list[int]:
+        """The one column that counts the rows, if there is one. It would give away the class of sorted rows."""
+        found = [i for i in columns if self._table.rises(i, rows=8) == {1}]
+        return found if len(found) == 1 < len(columns) else []
 
     @functools.cached_property
-    def _labelled(self) -> _Contents:
-        if len(self._table.columns) < 2:
-            raise DataError(f"{self._table.origin} has one column, but needs a label and at least one number a row.")
-        columns, label = self._known_columns(), self._named_label()
-        if label is None:
-            others = set(self._table.columns) - set(columns or ())
-            label = others.pop() if len(others) == 1 else self._label_at_an_end()
-        contents = self._read(columns or self._input_columns(label), label)
-        x, _, labels, lines, _ = contents
-        if len(labels) > 2 and _TOTAL.fullmatch(labels[-1]) and labels.count(labels[-1]) == 1:
-            warnings.warn(f"Left out line {lines[-1]} of {self._table.origin}, a row of {labels[-1]!r}.", stacklevel=2)
-            return contents._replace(x=x[:-1], labels=labels[:-1], lines=lines[:-1])
-        return contents
-
-    # ---- Which columns hold the inputs
-
-    def _known_columns(self) -> list[int] | None:
-        """Those that the training file had, in its order. None where only their positions can tell."""
-        places = {plain_name(name): column for column, name in enumerate(self._table.names or ())}
-        missing = [name for name in self._known if name not in places]
-        if 0 < len(missing) < len(self._known):
-            advice = encoding_advice("".join([*missing, *places]))
+    def _inputs(self) -> tuple[int, ...]:
+        if self._known:
+            return self._known
+        table, numeric = self._table, self._numeric(self._label)
+        numbering = table.identifiers + self._counting(numeric)
+        for left, what in (table.text_columns, "holds only text"), (numbering, "only numbers the rows"):
+            if shown := ", ".join(map(table.describe, sorted({*left} - {self._label})[:12])):
+                warnings.warn(f"Left out what {what} in {table.origin}: {shown}.", stacklevel=2)
+        if not (columns := tuple(i for i in numeric if i not in numbering)):
+            raise DataError(f"{table.origin} has no column of numbers besides the label's.")
+        if self._names and [bool(table.rises(i, rows=20)) for i in columns[:2]] == [True, False]:
             raise DataError(
-                f"{self._table.origin} lacks columns that the training data had: {listed(missing)}.{advice}"
+                f"In {table.origin}, {table.describe(columns[0])} rises from row to row, so it may only number them. "
+                "Remove it, or name the inputs with --columns (Preprocess(columns=) in Python)."
             )
-        return None if missing or not self._known else [places[name] for name in self._known]
-
-    def _input_columns(self, label: int | None) -> list[int]:
-        table = self._table
-        if text := [table.describe(column) for column in sorted(table.text_columns - {label})]:
-            warnings.warn(f"Left out what holds only text in {table.origin}: {', '.join(text[:12])}.", stacklevel=2)
-        if not (
-            columns := [column for column in table.columns if column != label and column not in table.text_columns]
-        ):
-            raise DataError(f"{table.origin} has no column of numbers.")
         return columns
 
-    # ---- Which column holds the labels
-
     def _named_label(self) -> int | None:
-        table, asked = self._table, self._label
-        names = {column: plain_name(table.names[column]) for column in table.columns} if table.names else {}
-        for wanted in LABEL_NAMES if asked is None else [plain_name(asked)]:
-            if len(found := [column for column, name in names.items() if name == wanted]) > 1:
-                raise DataError(f"{table.origin} has {len(found)} columns called {wanted!r}. Give --label a number.")
-            if found:
-                return found[0]
-        if asked is None:
-            return None
-        places = {str(column + 1): column for column in table.columns} | {
-            "first": table.columns[0],
-            "last": table.columns[-1],
-        }
-        if plain_name(asked) not in places:
-            known = f"Its columns are {listed(table.names)}" if table.names else "It has no header"
-            raise ConfigError(
-                f"{table.origin} has no column {asked!r}. {known}. "
-                "The label's is given by its name, by its number counting from 1, or as first or last."
-                + encoding_advice("".join(table.names or ()))
-            )
-        return places[plain_name(asked)]
+        table, asked = self._table, self._asked
+        names = {i: self._names[i] for i in table.columns if self._names and i not in self._known}
+        found = [i for name in ([asked] if asked else LABEL_NAMES) for i in names if names[i] == name]
+        if rivals := [i for i in found[1:] if i not in table.text_columns or names[i] == names[found[0]]]:
+            both = f"{table.describe(found[0])} or {table.describe(rivals[0])}"
+            raise DataError(f"In {table.origin}, {both} could be the label. Choose {_HOW}")
+        places = {str(i + 1): i for i in table.columns} | {"first": table.columns[0], "last": table.columns[-1]}
+        if asked and not found and asked not in places:
+            known = f"Its columns are {listed(table.names)}" if self._names else "It has no header"
+            advice = encoding_advice("".join(table.names))
+            raise ConfigError(f"{table.origin} has no column {asked!r}. {known}. Give the label's {_HOW}{advice}")
+        return found[0] if found else places.get(asked or "")
 
-    def _label_at_an_end(self) -> int:
-        table = self._table
-        ends = table.columns[0], table.columns[-1]
-        rows = [
-            [cells[end].strip() for end in ends] for _, cells in itertools.islice(table.rows(), _ROWS_TO_FIND_LABELS)
-        ]
-        cells = dict(zip(ends, zip(*rows)))
+    @functools.cached_property
+    def _label(self) -> int:
+        table, free = self._table, [i for i in self._table.columns if i not in self._known]
+        if not free or len(free) + len(self._known) < 2:
+            raise DataError(f"{table.origin} needs a label and at least one other number a row, but has one column.")
+        if (label := self._named_label()) is not None or len(free) == 1:
+            return free[0] if label is None else label
+        names = {self._names[i]: i for i in free if self._names}
+        if "y" in names and ("x" not in names or len(free) == 2):  # beside x it may be a coordinate
+            return names["y"]
+        ends = free[0], free[-1]
+        cells = dict(zip(ends, zip(*([row[end].strip() for end in ends] for _, row in table.rows()))))
 
         def has_words(end: int) -> bool:
-            all_differ = len(set(cells[end])) == len(rows) > 10  # as file names do
-            return not all_differ and 2 * sum(not is_number(cell) for cell in cells[end]) > len(rows)
+            all_differ = len(set(cells[end])) == len(cells[end]) > 10  # as file names do
+            return not all_differ and 2 * sum(not is_number(cell) for cell in cells[end]) > len(cells[end])
 
         def has_odd_name(end: int) -> bool:
-            stems = {column: re.sub(r"\d+", "", name) for column, name in enumerate(table.names or ())}
-            others = {stems.get(column) for column in table.columns if column != end}
-            return len(others) == 1 and stems.get(end) not in others
+            stems = {re.sub(r"\d+", "", name) for name, i in names.items() if i != end}
+            return len(stems) == 1 and re.sub(r"\d+", "", self._names[end]) not in stems
 
         def counts_classes(end: int) -> bool:
-            values = {parse(cell, ".") for cell in cells[end]}
-            return 1 < len(values) < len(rows) and any(values == {*range(low, low + len(values))} for low in (0, 1))
+            values = {parse(cell, table.mark) for cell in set(cells[end])}
+            runs = [{-1, 1}, *({*range(low, low + len(values))} for low in (0, 1))]
+            return 1 < len(values) < len(cells[end]) and values in runs
 
-        for clue in (has_words, has_odd_name, counts_classes):
+        for clue in (has_words, has_odd_name):
             if len(found := list(filter(clue, ends))) == 1:
-                if clue is counts_classes:
-                    warnings.warn(f"Taking {table.describe(found[0])} of {table.origin} as the labels.", stacklevel=2)
                 return found[0]
-        raise DataError(
-            f"No column of {table.origin} is called label, and the labels could be first or last. "
-            "Name their column with --label or label=: by its name, by its number, or as first or last."
-        )
-
-    # ---- Numbers
-
-    def _read(self, columns: list[int], label: int | None) -> _Contents:
-        try:
-            return self._read_with(columns, label, None)
-        except _CommaInNumber:
-            return self._read_with(
-                columns, label, decimal_mark(self._table.rows(), self._table.separator, self._table.origin)
-            )
-
-    def _read_with(self, columns: list[int], label: int | None, mark: str | None) -> _Contents:
-        labels, lines = list[str](), list[int]()
-
-        def rows() -> Iterator[np.ndarray]:
-            for line, cells in self._table.rows():
-                lines.append(line)
-                if label is not None:
-                    labels.append(cells[label].strip())
-                    if mark is None and "," in labels[-1] and is_number(labels[-1]):
-                        raise _CommaInNumber
-                row = _plain_numbers(list(map(cells.__getitem__, columns)), mark)
-                yield np.array([self._number(line, i, cells[i], mark) for i in columns]) if row is None else row
-
-        x = collect(rows(), np.float32, (len(columns),))
-        if not lines:
-            raise DataError(f"{self._table.origin} has a header, but no rows after it.")
-        return _Contents(x, columns, labels, lines, mark or ".")
-
-    def _number(self, line: int, column: int, cell: str, mark: str | None) -> float:
-        number = parse(cell, mark or ".")
-        if mark is None and "," in cell and is_number(cell):
-            raise _CommaInNumber
-        if number is not None and abs(number) <= _LARGEST:
-            return number
-        if not cell.strip():
-            problem = "is empty. Fill it in, or remove the row."
-        elif number is None and is_number(cell):
-            problem = f"is {cell!r}, but elsewhere the decimal mark is {mark!r}."
-        else:
-            problem = f"is {cell[:40]!r}, but must be a finite number{' that fits float32' * (number is not None)}."
-        raise self._table.fault(line, column, problem)
-
-
-def _plain_numbers(cells: list[str], mark: str | None) -> np.ndarray | None:
-    """The usual row, parsed at NumPy's speed. None leaves it to the slower code that can say what is wrong."""
-    text = "\n".join(cells)
-    if "_" in text or (mark == "," and "." in text):  # Python would read 1_0, and 1.000 as one
-        return None
-    try:
-        row = np.array([cell.replace(",", ".") for cell in cells] if mark == "," else cells, np.float64)
-    except ValueError:
-        return None
-    return row if np.abs(row).max() <= _LARGEST else None
+        # Among named columns, a first one of 0 and 1 is more often a feature, and one called y is a rival.
+        if len(found := list(filter(counts_classes, ends))) == 1 and not (
+            names and (found[0] == free[0] or "y" in names)
+        ):
+            warnings.warn(f"Taking {table.describe(found[0])} of {table.origin} as the labels.", stacklevel=2)
+            return found[0]
+        raise DataError(f"The label of {table.origin} could be first or last, or another column. Name it {_HOW}")

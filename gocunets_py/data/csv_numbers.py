@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+import numpy as np
+
 from ..errors import DataError
 
 _GROUPS = {".": ",' \u00a0\u202f\u2019", ",": ".' \u00a0\u202f\u2019"}  # by the decimal mark
@@ -15,11 +17,24 @@ _NUMBERS = {
 }
 _PLAIN = {mark: str.maketrans(f"{mark}\u2212", ".-", groups) for mark, groups in _GROUPS.items()}
 _MAX_LENGTH = 400
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def parse(cell: str, mark: str) -> float | None:
     cell = cell.strip()
     return float(cell.translate(_PLAIN[mark])) if len(cell) < _MAX_LENGTH and _NUMBERS[mark].fullmatch(cell) else None
+
+
+def parse_plain(cells: list[str], mark: str) -> np.ndarray | None:
+    """The usual cells, at NumPy's speed. None leaves them to the slower code that can say what is wrong."""
+    text = "\n".join(cells)
+    if "_" in text or (mark == "," and "." in text):  # Python would read 1_0, and 1.000 as one
+        return None
+    try:
+        numbers = np.array([cell.replace(",", ".") for cell in cells] if mark == "," else cells, np.float64)
+    except ValueError:
+        return None
+    return numbers if np.abs(numbers).max() <= LARGEST else None
 
 
 def is_number(cell: str) -> bool:

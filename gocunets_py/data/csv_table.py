@@ -1,22 +1,28 @@
-"""Finding the table in a CSV file: its separator, its header and its columns."""
+"""Finding the table in a text file, and reading its numbers."""
 
 import csv
 import io
 import itertools
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..errors import DataError
-from .csv_numbers import is_number
+import numpy as np
 
-LABEL_NAMES = ("label", "labels", "class", "target", "category", "y")
+from ..errors import DataError
+from .csv_numbers import LARGEST, decimal_mark, is_number, parse, parse_plain
+from .storage import collect
+
+LABEL_NAMES = ("label", "labels", "class", "target", "category")
 MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0")
+_IDENTIFIER = re.compile(r"(?i:(?!class|label))((?i:index|idx|row|id[\W_].*|(.*[\W_])?id)|.*[a-z]I[Dd])")
+_SUMMARY = re.compile(r"\s*((grand |sub ?)?totals?|sum|average|mean):?\s*", re.IGNORECASE)
 _SEPARATORS = ",;\t| "
-_HEAD_ROWS, _HEAD_CHARACTERS = 100, 100_000
+_HEAD_ROWS, _HEAD_CHARACTERS, _BLOCK_CELLS = 100, 100_000, 4096
 _MIN_NUMBERED_COLUMNS = 10
 
 Row = tuple[int, list[str]]  # its first line, as an editor counts them, and its cells
@@ -32,61 +38,98 @@ def encoding_advice(text: str) -> str:
 
 
 class Table:
-    """Titles above it, blank rows, blank columns and a first column of row numbers are passed over.
+    """Titles above it, blank rows, blank columns, an index and rows of totals are passed over.
 
-    Attributes:
-        columns: The positions of the columns that hold data.
-        text_columns: Those of them that have a name, and in the first rows words but no numbers.
-        names: The header's cells, or None.
+    Of the `columns` that hold data, `text_columns` have only words in the first rows. `identifiers` are called so,
+    and are among the `columns` only in the last place, where they may be the label.
     """
 
     def __init__(self, path: Path, label: str | None) -> None:
         self.path, self.origin = path, f"'{path}'"
-        self._label_names = {*LABEL_NAMES, plain_name(label)} if label and not label.isdecimal() else {*LABEL_NAMES}
+        self._label_names = {*LABEL_NAMES, "y", "label" if not label or label.isdecimal() else label}
         self.separator = self._find_separator()
         head = [(line, _trimmed(cells)) for line, cells in _head(self._all_rows())]
-        counts = Counter(filter(None, (sum(map(is_number, cells)) for _, cells in head)))
-        self._usual_numbers = max(counts, key=counts.__getitem__, default=1)
-        numeric = [cells for _, cells in head if self._is_numeric(cells)]
-        if not numeric:
-            raise DataError(f"{self.origin} has no rows of numbers{' near its start' * (len(head) > 10)}.")
-        usual = Counter(map(_filled, reversed(numeric))).most_common(1)[0][0]
-        self.names, self._first_line = self._find_start(head, usual)
-        body = [cells for line, cells in head if line >= self._first_line]
-        if not body:
+        self.names, self._first_line = self._find_start(head)
+        if not (body := [cells for line, cells in head if line >= self._first_line and cells != self.names]):
             raise DataError(f"{self.origin} has a header, but no rows after it.")
-        self._width = len(self.names) if self.names else Counter(map(len, body)).most_common(1)[0][0]
-        self._blank = [
-            i
-            for i in range(self._width)
-            if not any(cells[i : i + 1] and cells[i].strip() for cells in (*body, self.names or []))
-        ]
-        self.columns = sorted(set(range(self._width)) - set(self._blank))
-        first = self.names and plain_name(self.names[self.columns[0]])
-        if first in _INDEX_NAMES and first not in self._label_names:
-            del self.columns[0]
+        self._width = len(self.names) or Counter(map(len, body)).most_common(1)[0][0]
+        filled = sorted({i for cells in (*body, self.names) for i, x in enumerate(cells[: self._width]) if x.strip()})
+        self._blank, self._first = sorted({*range(self._width)} - {*filled}), filled[0]
+        self._head = [cells for cells in body if len(cells) == self._width and not _SUMMARY.fullmatch(cells[filled[0]])]
+        names = {i: self.names[i].strip(" #") for i in filled if self.names and plain_name(self.names[i]) != label}
+        index = filled[:-1][:1] if names.get(filled[0], "?").casefold() in _INDEX_NAMES else []
+        self.identifiers = [i for i, name in names.items() if _IDENTIFIER.fullmatch(name) and i not in index]
+        self.columns = [i for i in filled if i not in index + self.identifiers or i == filled[-1]]
         self.text_columns = {i for i in self.columns if self.names and len(body) > 1 and _is_text(body, i)}
+        sign, number = ('"', r'"[^",]+,\d') if self.separator == "," else (",", r"\d,\d")
+        has_commas = any(sign in text and re.search(number, text) for text in self._lines())
+        self.mark = decimal_mark(self.rows(), self.separator, self.origin) if has_commas else "."
 
     def rows(self) -> Iterator[Row]:
-        for line, cells in self._all_rows():
-            if line < self._first_line or (self.names and cells[0] == self.names[0] and _trimmed(cells) == self.names):
-                continue  # joined files repeat their header
+        for line, cells in self._without_totals():
             if len(cells) < self._width or any(map(str.strip, cells[self._width :])):
-                like = "the header has" if self.names else "the other rows have"
-                raise DataError(
-                    f"Line {line} of {self.origin} has {len(_trimmed(cells))} cell(s), but {like} {self._width}."
-                )
+                like = f"{'the header has' if self.names else 'the other rows have'} {self._width}"
+                raise DataError(f"Line {line} of {self.origin} has {len(_trimmed(cells))} cell(s), but {like}.")
             if stray := [i for i in self._blank if cells[i].strip()]:
-                raise self.fault(line, stray[0], f"is {cells[stray[0]][:40]!r}, but the first rows have nothing there.")
+                raise self._fault(
+                    line, stray[0], f"is {cells[stray[0]][:40]!r}, but the first rows have nothing there."
+                )
             yield line, cells
+
+    def read(self, columns: tuple[int, ...], label: int | None) -> tuple[np.ndarray, list[str], list[int]]:
+        """Each row's numbers in `columns`, its cell in the column `label`, and its line."""
+        labels, lines, rows = list[str](), list[int](), self.rows()
+
+        def blocks() -> Iterator[np.ndarray]:
+            while block := list(itertools.islice(rows, 1 + _BLOCK_CELLS // len(columns))):
+                lines.extend(line for line, _ in block)
+                labels.extend(cells[label].strip() for _, cells in block if label is not None)
+                if (x := parse_plain([cells[i] for _, cells in block for i in columns], self.mark)) is None:
+                    x = np.array([self._number(line, i, cells[i]) for line, cells in block for i in columns])
+                yield x
+
+        if not columns or not len(x := collect(blocks(), np.float32, (len(columns),))):
+            raise DataError(f"{self.origin} has no numbers besides its header and its labels.")
+        return x, labels, lines
+
+    def rises(self, column: int, rows: int) -> set[int]:
+        """The steps by which a column of whole numbers rises all through the first rows, if there are so many."""
+        cells = [cells[column].strip() for cells in self._head]
+        whole = len(cells) >= rows and all(cell.isdecimal() and len(cell) < 20 for cell in cells)
+        steps = {int(b) - int(a) for a, b in itertools.pairwise(cells)} if whole else {0}
+        return steps if min(steps) > 0 else set()
 
     def describe(self, column: int) -> str:
         return f"column {column + 1}" + (f" ({self.names[column].strip()[:40]!r})" if self.names else "")
 
-    def fault(self, line: int, column: int, problem: str) -> DataError:
-        return DataError(
-            f"On line {line} of {self.origin}, {self.describe(column)} {problem}{encoding_advice(problem)}"
-        )
+    def _fault(self, line: int, column: int, text: str) -> DataError:
+        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{encoding_advice(text)}")
+
+    def _number(self, line: int, column: int, cell: str) -> float:
+        if (number := parse(cell, self.mark)) is not None and abs(number) <= LARGEST:
+            return number
+        if number is None and is_number(cell):
+            raise self._fault(line, column, f"is {cell!r}, but elsewhere the decimal mark is {self.mark!r}.")
+        problem = f"is {cell[:40]!r}, but must be a finite number{' that fits float32' * (number is not None)}."
+        raise self._fault(line, column, problem if cell.strip() else "is empty. Fill it in, or remove the row.")
+
+    def _without_totals(self) -> Iterator[Row]:
+        """A word such as Total or Mean marks a summary only in the last rows, and only once: else it is a class."""
+        watched, waiting, counts = {self._first, -1, *self.text_columns}, list[tuple[str, Row]](), Counter[str]()
+        for line, cells in self._all_rows():
+            if line < self._first_line or (self.names and cells[0] == self.names[0] and _trimmed(cells) == self.names):
+                continue  # joined files repeat their header
+            if word := next((cells[i] for i in watched if i < len(cells) and _SUMMARY.fullmatch(cells[i])), None):
+                waiting.append((word, (line, cells)))
+                counts[word] += 1
+            else:
+                yield from (*(row for _, row in waiting), (line, cells))
+                waiting.clear()
+        for word, row in waiting:
+            if counts[word] > 1 or row[0] <= self._first_line + 1:
+                yield row
+            else:
+                warnings.warn(f"Left out line {row[0]} of {self.origin}, a row of {word.strip()!r}.", stacklevel=1)
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -122,28 +165,29 @@ class Table:
 
         return max(_SEPARATORS, key=numbers)
 
-    def _is_numeric(self, cells: list[str]) -> bool:
-        return sum(map(is_number, cells)) >= min(self._usual_numbers, _filled(cells) / 2)
-
-    def _find_start(self, head: list[Row], usual: int) -> tuple[list[str] | None, int]:
-        """The header, if there is one, and the first line of data. `usual` is how many cells a row fills."""
+    def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
+        """The header, if there is one, and the first line of data."""
+        counts = Counter(filter(None, (sum(map(is_number, cells)) for _, cells in head)))
+        numbers = max(counts, key=counts.__getitem__, default=1)
+        numeric = {
+            line: cells for line, cells in head if sum(map(is_number, cells)) >= min(numbers, _filled(cells) / 2)
+        }
+        if not numeric:
+            raise DataError(f"{self.origin} has no rows of numbers{' near its start' * (len(head) > 10)}.")
+        usual = Counter(map(_filled, reversed(numeric.values()))).most_common(1)[0][0]  # cells in a row
         header: Row | None = None
         for line, cells in head:
             names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * _filled(cells) > usual
-            if self._is_numeric(cells) and not _numbers_columns(cells, names_label):
+            if line in numeric and not _numbers_columns(cells, names_label):
                 # A title such as "Year,2024" is short, and lacks the numbers that a ragged row would have.
-                if (
-                    header
-                    or _filled(cells) >= usual
-                    or sum(map(is_number, cells)) > 1
-                    or (all(map(is_number, cells)) and usual < 3)
-                ):
-                    return (header[1], header[0] + 1) if header else (None, line)
+                found = sum(map(is_number, cells))
+                if header or _filled(cells) >= usual or found > 1 or (found == len(cells) and usual < 3):
+                    return (header[1], header[0] + 1) if header else ([], line)
             elif names_label:
                 return cells, line + 1
             elif _filled(cells) + (not cells[0].strip()) >= usual:
                 header = header or (line, cells)
-        return (header[1], header[0] + 1) if header else (None, head[0][0])
+        return (header[1], header[0] + 1) if header else ([], head[0][0])
 
 
 def _head(rows: Iterable[Row]) -> Iterator[Row]:

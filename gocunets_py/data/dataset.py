@@ -1,5 +1,6 @@
 """Samples and their targets, held as NumPy arrays."""
 
+import warnings
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
@@ -10,8 +11,10 @@ from numpy.typing import ArrayLike
 
 from ..errors import ConfigError, DataError
 from ..support.checks import whole_number
+from . import held_out
 from .preprocess import Preprocess, as_preprocess
-from .storage import pieces, select
+from .storage import select
+from .targets import Task, as_task, look_like_labels, task_of_rows
 
 
 class Dataset:
@@ -21,7 +24,9 @@ class Dataset:
         x: Inputs, `(N, C, *spatial)` or `(N, features)`.
         y: Targets, `(N, ...)`. For a classifier, indices into `classes`.
         classes: The classes' names in label order, or `None` when this is not a classifier's set.
-        preprocess: How the samples were read. Like `classes`, `fit` gives it to a network that has none.
+        preprocess: How the samples were read. `fit` makes the network read files in the same way.
+        task: "classify", "multilabel", "segment" or "regress". None judges by the targets.
+        paths: Each sample's file, if it has one.
 
     >>> data = gn.data.Dataset(images, [1, 0], classes=["cat", "dog"])
     >>> x, y = data[:1]
@@ -30,13 +35,39 @@ class Dataset:
     """
 
     def __init__(
-        self, x: ArrayLike, y: ArrayLike, classes: Iterable[str] | None = None, *, preprocess: Preprocess | None = None
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        classes: Iterable[str] | None = None,
+        *,
+        preprocess: Preprocess | None = None,
+        task: str | None = None,
+        paths: Iterable[str] | None = None,
     ) -> None:
         self.x = _as_samples(x, "x")
         self.y = _as_samples(y, "y")
         if len(self.x) != len(self.y):
             raise DataError(f"A data set needs one target a sample, but x is {self.x.shape} and y is {self.y.shape}.")
         self.classes, self.preprocess = as_classes(classes), as_preprocess(preprocess)
+        self._task, self.paths = as_task(task), None if paths is None else list(map(str, paths))
+        if self.paths is not None and len(self.paths) != len(self.x):
+            raise DataError(f"A data set needs one path a sample, but has {len(self.paths)} for {len(self.x)}.")
+
+    @property
+    def task(self) -> Task | None:
+        """What the targets are for. It is None if they could well be classes or measurements."""
+        y = self.y
+        if self._task:
+            return self._task
+        if y.ndim == 2 and y.shape[1] > 1 and (not self.classes or len(self.classes) == y.shape[1]):
+            found = task_of_rows(y)
+            return "classify" if found == "regress" and self.classes else found
+        labels = True if self.classes else look_like_labels(y)
+        return None if labels is None else "regress" if not labels else "classify" if y.size == len(y) else "segment"
+
+    @task.setter
+    def task(self, task: str | None) -> None:
+        self._task = as_task(task)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -51,27 +82,24 @@ class Dataset:
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """Give `(rest, held_out)`, with a random `fraction` of the samples held out. Both keep this set's order.
 
-        With one integer label a sample, each class gives its share to within one sample.
+        Each class gives its share, but keeps a sample in the rest. Equal samples fall on one side.
         """
         if not isinstance(fraction, Real) or not 0 < fraction < 1:
             raise ConfigError(f"split needs a fraction between 0 and 1, but got {fraction!r}.")
-        seed = whole_number("seed", seed)
-        total = len(self)
-        count = round(fraction * total)
-        if count in (0, total):
-            raise DataError(f"Holding out {fraction} of {total} samples would leave one of the two parts empty.")
-        random = np.random.default_rng(seed)
-        order = random.permutation(total)
-        if self.y.dtype.kind in "biu" and self.y.size == total:
-            order = order[np.argsort(self.y.ravel()[order], kind="stable")]
-        # Evenly spaced picks along samples sorted by class give every class its share, and an exact total.
-        picks = (np.arange(count) * total + random.integers(total)) // count
-        held_out = np.zeros(total, bool)
-        held_out[order[picks]] = True
-        return self._subset(~held_out), self._subset(held_out)
+        picked, shuffled = held_out.spread(self.y, held_out.count_of(fraction, len(self)), whole_number("seed", seed))
+        order, task = shuffled[np.argsort(~picked[shuffled], kind="stable")], self.task
+        if not (chosen := held_out.choose(self.y, task, held_out.sample_keys(self.x)[:, 0], order, picked)).any():
+            if not (chosen := held_out.choose(self.y, task, np.arange(len(self)), order, picked)).any():
+                raise DataError("No sample can be held out, since each is the only one of its class.")
+            warnings.warn("Each class has one sample and copies of it, so those held out are not new.", stacklevel=2)
+        return self._subset(~chosen), self._subset(chosen)
 
     def _subset(self, chosen: np.ndarray) -> "Dataset":
-        return Dataset(select(self.x, chosen), select(self.y, chosen), self.classes, preprocess=self.preprocess)
+        if chosen.all():
+            return self
+        paths = self.paths and [path for path, wanted in zip(self.paths, chosen) if wanted]
+        x, y = select(self.x, chosen), select(self.y, chosen)
+        return Dataset(x, y, self.classes, preprocess=self.preprocess, task=self.task, paths=paths)
 
 
 def as_classes(names: Any) -> list[str] | None:
@@ -88,20 +116,6 @@ def as_dataset(data: object) -> Dataset:
         return Dataset(*data)
     found = type(data).__name__ + (f" of {len(data)} items" if isinstance(data, tuple | list) else "")
     raise DataError(f"Data must be a Dataset or an (x, y) pair of arrays, not {found}. gn.data.load reads a path.")
-
-
-def require_finite(array: np.ndarray, what: str) -> None:
-    """Raise `DataError`, naming `what` and the first sample at fault, if `array` holds NaN or an infinity."""
-    if array.dtype.kind in "biu" or array.size == 0:
-        return
-    for start, chunk in pieces(np.atleast_1d(array)):
-        finite = np.isfinite(chunk)
-        if not finite.all():
-            first = np.unravel_index(finite.argmin(), finite.shape)
-            raise DataError(
-                f"Sample {start + first[0]} (counting from 0) of {what} holds {chunk[first]}, "
-                "but every value must be finite. Remove that sample or fill in the value."
-            )
 
 
 def _as_samples(values: ArrayLike, name: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The one image decoder, for training and prediction alike.
 
-Run as a script, it is a worker process. It imports nothing from this package, so that it starts in a few hundredths
-of a second.
+Run as a script, it is a worker process. It imports nothing from this package, and NumPy only for pictures of more than
+8 bits, so that it starts in a few hundredths of a second.
 """
 
 import contextlib
@@ -11,79 +11,175 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import numpy as np
     from PIL.Image import Image
 
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+# Not all that Pillow has: its EPS reader runs a program. TGA has no signature, so it comes last.
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000", "QOI", "PCX", "PSD", "ICO", "TGA")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+FRAMINGS = ("pad", "stretch", "crop")
+BACKGROUNDS = {"white": 255, "black": 0, "grey": 128}
+DTYPES = {8: "uint8", 16: "uint16", 32: "float32"}  # by depth
 MAX_PIXELS = 100_000_000
-GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 
+_GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
-_ORIENTATION = 0x0112
+_AS_ARRAY = "Store such pictures as arrays, in an npz file"
+_SUBFILE, _BITS, _ORIENTATION, _BANDS, _PLANAR, _EXTRA, _NUMBERS = 254, 258, 274, 277, 284, 338, 339
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _OVERSAMPLING = 3  # a JPEG is decoded at a reduced scale only down to this many times the size that is needed
+_LUMA = (0.299, 0.587, 0.114)
 
 
 class Target(NamedTuple):
+    """Pictures of another depth are brought to `depth`: by their full scales, or else `unscaled`."""
+
     channels: int
     height: int
     width: int
-    crop: float
-    interpolation: str
+    crop: float = 1.0
+    interpolation: str = "bilinear"
+    resize: str = "pad"
+    background: str | None = None
+    depth: int = 8
+    unscaled: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.channels * self.height * self.width * self.depth // 8
 
 
-def decode_all(paths: Sequence[str], target: Target) -> tuple[bytes, list[str | None]]:
-    """The readable images' pixels, each as `(height, width, channels)` bytes; and for each path its fault, or None."""
-    pixels, faults = [], list[str | None]()
+class Header(NamedTuple):
+    """The size is that of the picture when upright."""
+
+    grey: bool
+    height: int
+    width: int
+    depth: int
+
+
+class Decoded(NamedTuple):
+    pixels: bytes  # each readable picture's, as `(height, width, channels)`
+    faults: list[str | None]  # one for each path
+    headers: list[Header]  # the different ones
+
+
+class _Unknown(Exception):
+    pass
+
+
+def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
+    """Without a target, it reads only the headers."""
+    pixels, faults, headers = [], list[str | None](), set()
     with warnings.catch_warnings(action="ignore"):  # Pillow's are about metadata, and a limit lower than ours
         for path in paths:
             try:
-                pixels.append(_decode(path, target))
+                # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
+                with open(path, "rb") as file, _open(file) as image:
+                    headers.add(header := _header(image))
+                    pixels.append(_decode(image, file, header, target) if target else b"")
                 faults.append(None)
             except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
                 faults.append(_reason(error))
-    return b"".join(pixels), faults
+    return Decoded(b"".join(pixels), faults, list(headers))
 
 
-def measure(path: str) -> tuple[bool, int, int] | None:
-    """Whether the image is grey, and its height and width when upright, from its header. None if that is unreadable."""
+def is_picture(path: str) -> bool:
+    """By its content. One that is then found to be damaged or too large still counts."""
     try:
-        with warnings.catch_warnings(action="ignore"), _open(path) as image:
-            # Pillow turns a TIFF itself, and would decode all of a PNG in search of a late orientation.
-            known = image.format != "TIFF" and "exif" in image.info
-            sideways = known and _orientation(image) > 4
-            return image.mode in GREY_MODES, image.size[not sideways], image.size[sideways]
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file, _open(file):
+            return True
+    except (_Unknown, PermissionError, FileNotFoundError):
+        return False
     except Exception:
-        return None
+        return True
 
 
 @contextlib.contextmanager
-def _open(path: str) -> Iterator["Image"]:
+def _open(file: Any) -> Iterator["Image"]:
     from PIL import Image
 
-    # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
-    with open(path, "rb") as file, Image.open(file, formats=FORMATS) as image:
+    formats, start = FORMATS, file.peek(12)
+    if start[4:8] == b"ftyp":
+        import pi_heif
+
+        pi_heif.register_heif_opener()
+        formats = ("AVIF", "HEIF")  # type: ignore[assignment]
+    try:
+        image = Image.open(file, formats=formats)
+    except Image.UnidentifiedImageError:
+        if start.startswith(_TIFF_STARTS):
+            problem = f"it is a TIFF that is damaged, or has bands or a type of number that Pillow lacks. {_AS_ARRAY}"
+            raise ValueError(problem) from None
+        raise _Unknown("it is no picture of a format that is read, or its header is damaged") from None
+    with image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(_TOO_LARGE)
         yield image
 
 
-def _decode(path: str, target: Target) -> bytes:
-    from PIL.Image import Transpose
+def _header(image: Any) -> Header:
+    if image.format == "TIFF":
+        _require_one_picture(image)
+    # Pillow turns a TIFF itself, and would decode all of a PNG in search of a late orientation.
+    sideways = image.format != "TIFF" and "exif" in image.info and _orientation(image) > 4
+    grey, depth = image.mode in _GREY_MODES, 8
+    if image.mode[0] in "IF":
+        depth = 16 if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM") else 32
+    elif not grey and _has_deep_colour(image):
+        grey, depth = image.format == "PNG" and image.tile[0].args.startswith("LA"), 16
+    return Header(grey, image.size[not sideways], image.size[sideways], depth)
 
-    with _open(path) as image:
-        whole = image.size
-        needed = math.ceil(_OVERSAMPLING * max(target.height, target.width) / target.crop)
-        image.draft(None, (needed, needed))
-        image.load()
-        orientation = _orientation(image)
-        plain = _plain(image, "L" if target.channels == 1 else "RGB")
-        if orientation > 1:
-            plain = plain.transpose(Transpose[_TURNS[orientation - 2]])
-        return fitted(plain, target, whole[::-1] if orientation > 4 else whole)
+
+def _has_deep_colour(image: Any) -> bool:
+    """Pillow opens such a picture as one of 8 bits."""
+    match image.format:
+        case "PNG":
+            return bool(image.tile) and ";16" in image.tile[0].args
+        case "TIFF":
+            return max(image.tag_v2.get(_BITS, (1,))) > 8
+        case "PPM":
+            return isinstance(args := image.tile[0].args, tuple) and args[-1] > 255
+        case "JPEG2000":
+            image.fp.seek(0)
+            sizes = image.fp.read(1 << 16).partition(b"\xff\x4f\xff\x51")[2]  # the codestream's first segment
+            return len(sizes) > 38 and (sizes[38] & 0x7F) + 1 > 8
+    return False
+
+
+def _require_one_picture(image: Any) -> None:
+    """Pillow would drop a TIFF's other pages and bands. Smaller copies of the first page are no loss."""
+    tags = image.tag_v2
+    bands, extra = tags.get(_BANDS, 1), tags.get(_EXTRA, ())
+    if bands > len(image.getbands()) or (image.mode == "RGBA" and not extra):
+        raise ValueError(f"it is a TIFF of {bands} bands. {_AS_ARRAY}")
+    if image.is_animated:
+        for page in range(1, image.n_frames):
+            image.seek(page)
+            if not image.tag_v2.get(_SUBFILE, 0) & 1:
+                raise ValueError(f"it is a TIFF of {image.n_frames} pages. {_AS_ARRAY}")
+        image.seek(0)
+
+
+def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> bytes:
+    whole = image.size
+    if header.depth > 8 and target.depth > 8:
+        return _at_depth(_decode_deep(image, file, header.depth, target), header.depth, target)
+    needed = math.ceil(_OVERSAMPLING * max(target.height, target.width) / target.crop)
+    image.draft(None, (needed, needed))
+    image.load()
+    orientation = _orientation(image)
+    plain = _upright(_plain(image, target), orientation)
+    framed = fitted(plain, target, whole[::-1] if orientation > 4 else whole)
+    if target.depth == 8:
+        return framed.tobytes()
+    import numpy as np
+
+    return _at_depth(np.asarray(framed), 8, target)
 
 
 def _orientation(image: "Image") -> int:
@@ -94,17 +190,42 @@ def _orientation(image: "Image") -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def _plain(image: "Image", mode: str) -> "Image":
-    """8 bits a channel, on white."""
+def _upright(image: "Image", orientation: int) -> "Image":
+    from PIL.Image import Transpose
+
+    return image.transpose(Transpose[_TURNS[orientation - 2]]) if orientation > 1 else image
+
+
+# ---- 8 bits
+
+
+def _plain(image: "Image", target: Target) -> "Image":
+    """8 bits a channel, and opaque."""
     from PIL import Image
 
+    mode, is_tiff = "L" if target.channels == 1 else "RGB", image.format == "TIFF"
     if image.mode[0] in "IF":
         image = _eight_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if (alpha := image.getchannel("A")).getextrema()[0] != 255:
+            shade = _background(image, alpha, target, is_tiff)
+            image = Image.alpha_composite(Image.new("RGBA", image.size, (shade, shade, shade, 255)), image)
     elif image.mode == "LAB":
         image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)
+
+
+def _background(image: "Image", alpha: "Image", target: Target, is_tiff: bool) -> int:
+    """The shade for a transparent ground: white, else black, else grey, so that it hides little of what is drawn."""
+    # Writers of TIFFs call any fourth band alpha. A true one is mostly clear or opaque.
+    if is_tiff and 2 * sum(alpha.histogram()[1:255]) > alpha.width * alpha.height:
+        raise ValueError(f"it is a TIFF whose last band holds measurements, not transparency. {_AS_ARRAY}")
+    if target.background:
+        return BACKGROUNDS[target.background]
+    shades = image.convert("L").histogram(alpha)
+    light, dark = (10 * sum(end) > sum(shades) for end in (shades[-32:], shades[:32]))
+    return BACKGROUNDS["white" if not light else "grey" if dark else "black"]
 
 
 def _eight_bits(image: "Image") -> "Image":
@@ -114,29 +235,124 @@ def _eight_bits(image: "Image") -> "Image":
 
     values, full = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= full:
-        raise ValueError(f"its values run from {values.min()} to {values.max()}, but must lie within 0 to {full}")
+        raise ValueError(f"its values run from {values.min()} to {values.max()}, but 8 bits need 0 to {full}")
     grey = np.rint(values.astype(np.float32) * (255 / full)).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)
 
 
-def fitted(image: "Image", target: Target, whole: tuple[int, ...]) -> bytes:
-    """The middle of an image that had the size `whole` before it was reduced, pixel by pixel.
+# ---- More bits
 
-    The rounding is that of torchvision's Resize and CenterCrop, with which published weights were measured.
+
+def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> "np.ndarray":
+    import numpy as np
+    from PIL import Image
+
+    values = _deep_grey(image) if image.mode[0] in "IF" else _deep_colour(image, file)
+    if not np.isfinite(values).all():
+        raise ValueError("it holds NaN or an infinity")
+    alpha = values[..., -1:] / 65535 if values.shape[2] in (2, 4) else None
+    values = values if alpha is None else values[..., :-1]
+    if "transparency" in image.info:
+        alpha = (values != image.info["transparency"]).any(2, keepdims=True)
+    if alpha is not None and alpha.min() < 1:
+        seen, mask = (Image.fromarray(np.rint(x.mean(2)).astype(np.uint8)) for x in (values / 257, alpha * 255))
+        values = values * alpha + 257 * _background(seen, mask, target, image.format == "TIFF") * (1.0 - alpha)
+    if values.shape[2] > target.channels:
+        values = (values @ np.array(_LUMA, np.float32))[..., None]
+    framed = fitted_planes(np.moveaxis(values, 2, 0), target, DTYPES[depth], _orientation(image))
+    return np.broadcast_to(framed, (target.height, target.width, target.channels))
+
+
+def _deep_grey(image: Any) -> "np.ndarray":
+    import numpy as np
+
+    tags = getattr(image, "tag_v2", None)
+    if tags and (tile := image.tile[0]).codec_name == "libtiff" and tile.args[0].endswith(("BF", "BS")):
+        # Pillow would swap the bytes that libtiff has already swapped.
+        image.tile = [tile._replace(args=(tile.args[0].replace("B", "N"), *tile.args[1:]))]
+    values = np.asarray(image)
+    if tags and image.mode == "I" and tags.get(_NUMBERS, (1,))[0] == 1:  # Pillow's 32 bits are always signed
+        values = values.view(np.uint32)
+    return values.astype(np.float32)[..., None]
+
+
+def _deep_colour(image: Any, file: IO[bytes]) -> "np.ndarray":
+    """Pillow keeps each number's high byte. Told that the bytes lie in the other order, it keeps the low one."""
+    import numpy as np
+
+    first = image.tile[0]
+    layout = first.args if isinstance(first.args, str) else first.args[0]
+    if layout == "LA;16B":
+        image.tile = [first._replace(args="RGBA")]
+        return np.asarray(image).view(">u2").astype(np.float32)
+    if first.codec_name == "ppm":
+        file.seek(first.offset)
+        stored = np.frombuffer(file.read(6 * image.width * image.height), ">u2")
+        return stored.reshape(image.height, image.width, 3) * np.float32(65535 / first.args[-1])
+    if layout[:-1] not in ("RGB;16", "RGBA;16") or getattr(image, "tag_v2", {}).get(_PLANAR, 1) != 1:
+        raise ValueError(f"Pillow reads only 8 of the bits of this kind of colour {image.format}. {_AS_ARRAY}")
+    swapped = layout[:-1] + ("L" if layout[-1] == "B" or (layout[-1], sys.byteorder) == ("N", "big") else "B")
+    high = np.asarray(image).astype(np.float32)
+    file.seek(0)
+    with _open(file) as again:
+        again.tile = [  # type: ignore[attr-defined]
+            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
+            for tile in again.tile  # type: ignore[attr-defined]
+        ]
+        return high * 256 + np.asarray(again)
+
+
+def _at_depth(values: "np.ndarray", depth: int, target: Target) -> bytes:
+    result = values.astype(DTYPES[target.depth])
+    if depth < target.depth and not target.unscaled:
+        result = result * 257 if target.depth == 16 else result / (2**depth - 1)
+    return result.tobytes()
+
+
+# ---- Framing
+
+
+def fitted(image: "Image", target: Target, whole: tuple[int, ...]) -> "Image":
+    """At the target's size. The image had the size `whole` before it was reduced.
+
+    A crop's rounding is that of torchvision's Resize and CenterCrop, with which published weights were measured.
     """
-    from PIL.Image import Resampling
+    from PIL import Image
 
-    size = target.width, target.height
-    if image.size != size or target.crop != 1:
+    size, method = (target.width, target.height), Image.Resampling[target.interpolation.upper()]
+    if image.size == size and target.crop == 1:
+        return image
+    if target.resize == "crop":
         cover_x, cover_y = (math.floor(side / target.crop) for side in size)
         scaled = max(cover_x, cover_y * whole[0] // whole[1]), max(cover_y, cover_x * whole[1] // whole[0])
         left, top = (round((outer - inner) / 2) for outer, inner in zip(scaled, size))
         x0, x1 = (edge * image.width / scaled[0] for edge in (left, left + target.width))
         y0, y1 = (edge * image.height / scaled[1] for edge in (top, top + target.height))
-        image = image.resize(size, Resampling[target.interpolation.upper()], (x0, y0, x1, y1))
-    return image.tobytes()
+        return image.resize(size, method, (x0, y0, x1, y1))
+    (x0, x1), (y0, y1) = ((side * (1 - target.crop) / 2, side * (1 + target.crop) / 2) for side in image.size)
+    scale = min(size[0] / whole[0], size[1] / whole[1])
+    inner = size if target.resize == "stretch" else (max(1, round(whole[0] * scale)), max(1, round(whole[1] * scale)))
+    image = image.resize(inner, method, (x0, y0, x1, y1))
+    if inner == size:
+        return image
+    padded = Image.new(image.mode, size)
+    padded.paste(image, ((size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2))
+    return padded
+
+
+def fitted_planes(planes: "np.ndarray", target: Target, dtype: Any, orientation: int = 1) -> "np.ndarray":
+    """From `(channels, height, width)` of any type to the target's `(height, width, channels)` of `dtype`."""
+    import numpy as np
+    from PIL import Image
+
+    stored = np.uint8 if planes.dtype == np.uint8 else np.float32
+    images = [_upright(Image.fromarray(np.ascontiguousarray(plane, stored)), orientation) for plane in planes]
+    values = np.stack([np.asarray(fitted(image, target, image.size)) for image in images], -1)
+    if np.dtype(dtype).kind == "u" and values.dtype != dtype:
+        values = np.rint(values).clip(0, np.iinfo(dtype).max)
+    return values.astype(dtype, copy=False)
 
 
 def _reason(error: Exception) -> str:
@@ -144,18 +360,17 @@ def _reason(error: Exception) -> str:
 
     if isinstance(error, Image.DecompressionBombError):
         return _TOO_LARGE
-    if isinstance(error, Image.UnidentifiedImageError):
-        return "it is not a PNG, JPEG, BMP, TIFF, WebP, GIF or PNM image, or its header is damaged"
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
 
 
 def _serve() -> None:
-    """Answers each line of JSON, the arguments of `decode_all`, with a line that lists the faults, then the pixels."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+    """Answers each line of JSON, the arguments of `decode_all`, with a line of faults and headers, then the pixels."""
+    for number in (signal.SIGINT, signal.SIGHUP):  # the parent ends it
+        signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
         paths, target = json.loads(line)
-        pixels, faults = decode_all(paths, Target(*target))
-        sys.stdout.buffer.writelines([json.dumps(faults).encode(), b"\n", pixels])
+        pixels, *findings = decode_all(paths, target and Target(*target))
+        sys.stdout.buffer.writelines([json.dumps(findings).encode(), b"\n", pixels])
         sys.stdout.buffer.flush()
 
 

@@ -1,7 +1,8 @@
-"""Finding images, and decoding many of them at once."""
+"""Decoding many pictures at once."""
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import json
 import math
@@ -11,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,98 +20,107 @@ import numpy as np
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
 from . import decoder
-from .decoder import Target
-from .preprocess import Preprocess
-from .storage import collect_images
+from .decoder import Decoded, Header, Target
+from .preprocess import MAX_SCALED, Preprocess, is_channels_last
+from .source import Samples
+from .storage import collect_images, pieces
 
-_READ = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".pnm",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-)
-_REPORTED = (".heic", ".heif", ".avif", ".jxl")  # photos that would otherwise go missing without a word
 MAX_UNREADABLE = 0.01
 MAX_LISTED = 20
 MEASURED, MAX_KEPT_SIDE, DEFAULT_SIDE = 256, 256, 64
 MAX_WITHOUT_WORKERS, MAX_WORKERS = 16, 32
 MAX_JOB_IMAGES, MAX_JOB_BYTES = 64, 8 << 20
-
-Result = tuple[bytes, list[str | None]]
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(_READ + _REPORTED)
+_ODD = Header(grey=False, height=0, width=0, depth=8)
 
 
-def entries(folder: str) -> tuple[list[str], list[str]]:
-    """The paths of the subfolders and of the images, sorted, without hidden ones."""
-    try:
-        with os.scandir(folder) as found:
-            shown = [entry for entry in found if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-        # A broken link is kept, to be reported as unreadable. Opening a pipe would hang.
-        images = [x for x in shown if is_image(x.name) and (x.is_file() or not os.path.exists(x))]
-        return sorted(x.path for x in shown if x.is_dir()), sorted(x.path for x in images)
-    except OSError as error:
-        raise DataError(f"Cannot read '{error.filename}': {error.strerror}.") from error
+def read_images(
+    paths: Sequence[str], shape: Shape | None, preprocess: Preprocess | None, *, skip: bool, like: Sequence[str] = ()
+) -> Samples:
+    """Every header has a say in what the arguments leave open. `like` are other pictures that decide the shape.
 
-
-def walk(folder: str) -> Iterator[str]:
-    """A folder's images, then each subfolder's. Links are followed, but not in circles."""
-    waiting, seen = [folder], set()
-    while waiting:
-        if (real := os.path.realpath(current := waiting.pop())) not in seen:
-            seen.add(real)
-            folders, images = entries(current)
-            waiting += reversed(folders)
-            yield from images
-
-
-def choose_target(paths: Sequence[str], shape: Shape | None, preprocess: Preprocess | None) -> Target:
-    """Where the arguments leave the channels or the size open, the headers of an even spread of `paths` decide."""
+    With `skip`, up to 1% may be unreadable, and are listed.
+    """
     rules = preprocess or Preprocess()
-    if shape and (len(shape) != 3 or shape[1] * shape[2] > decoder.MAX_PIXELS):
+    wanted, own = _channels_first(shape), _spread(paths)
+    spread = _spread(like) if like and not wanted else own
+    sides = [min(header.height, header.width) for header in spread]
+    side = min(DEFAULT_SIDE, statistics.median_high(sides or [1]))
+
+    def target_for(headers: Collection[Header]) -> Target:
+        depth = 8 if rules.depth == 8 else max((header.depth for header in headers), default=8)
+        options = (rules.crop, rules.interpolation, rules.resize, rules.background, depth, rules.pixels is False)
+        return Target(*_shape_for(spread if like else headers, wanted, rules, side), *options)
+
+    # A colour picture of an odd size has the last word, whatever the others are.
+    if like and _shape_for(spread, wanted, rules, side) != _shape_for([*spread, _ODD], wanted, rules, side):
+        spread = [header for result in _decoded(like, None) for header in result.headers]
+    # Reading all headers first would cost a third more, so a few of them predict what decoding then finds in all.
+    x, kept, unreadable, headers = _read(paths, target := target_for(own), skip)
+    if target != (target := target_for(headers)):
+        del x
+        x, kept, unreadable, headers = _read(paths, target, skip)
+    if unreadable:
+        message = f"Skipped {len(unreadable):,} unreadable image(s):{_lines(unreadable, len(unreadable))}"
+        warnings.warn(message, stacklevel=5)
+    if target.depth == 32 and not target.unscaled:
+        rules = _with_floats(rules, x, mixed=any(header.depth < 32 for header in headers), example=paths[0])
+    if shape and shape != wanted:
+        x = x[:, 0] if len(shape) == 2 else np.moveaxis(x, 1, -1)
+    return Samples(x, dataclasses.replace(rules, size=target[1:3] if x.ndim == 4 else None), kept, paths)
+
+
+def _channels_first(shape: Shape | None) -> Shape | None:
+    """Other frameworks' models take `(height, width, channels)`, or a grey picture as `(height, width)`."""
+    if shape is None:
+        return None
+    shape = (shape[2], *shape[:2]) if is_channels_last(shape) else shape
+    shape = (1, *shape) if len(shape) == 2 and min(shape) > 4 else shape
+    if len(shape) != 3 or shape[1] * shape[2] > decoder.MAX_PIXELS:
         raise ConfigError(f"Images need a shape (channels, height, width) within 100 megapixels, not {shape}.")
-    channels = shape[0] if shape else rules._channels
-    size = rules.size or (shape and (shape[1], shape[2]))
-    # Lazy, since no worker runs yet: given a size, the first colour image settles the rest.
-    found: Iterable[tuple[bool, int, int]] = filter(None, map(decoder.measure, paths[:: -(-len(paths) // MEASURED)]))
-    if not size:
-        found = [*found] or [(True, 1, 1)]
-        sizes = [(height, width) for _, height, width in found]
-        uniform = len(set(sizes)) == 1 and max(sizes[0]) <= MAX_KEPT_SIDE
-        side = min(DEFAULT_SIDE, statistics.median_high(map(min, sizes)))
-        size = sizes[0] if uniform else (side, side)
-    channels = channels or (1 if all(grey for grey, *_ in found) else 3)
+    return shape
+
+
+def _spread(paths: Sequence[str]) -> list[Header]:
+    """The headers of an even spread of `paths`."""
+    chosen = paths[:: -(-len(paths) // MEASURED)]
+    return [header for path in chosen for header in decoder.decode_all([path], None).headers]
+
+
+def _shape_for(headers: Collection[Header], shape: Shape | None, rules: Preprocess, side: int) -> tuple[int, int, int]:
+    sizes = list({(header.height, header.width) for header in headers})
+    uniform = sizes[0] if len(sizes) == 1 and max(sizes[0]) <= MAX_KEPT_SIDE else None
+    height, width = rules.size or (shape and shape[1:]) or uniform or (side, side)
+    channels = (shape[0] if shape else rules._channels) or (1 if all(header.grey for header in headers) else 3)
     if channels not in (1, 3):
         raise ConfigError(f"Images are read as 1 channel or 3, but {channels} are needed.")
-    return Target(channels, size[0], size[1], rules.crop, rules.interpolation)
+    return channels, height, width
 
 
-def read_images(paths: Sequence[str], target: Target, *, skip: bool) -> tuple[np.ndarray, list[int]]:
-    """uint8 samples, and which of `paths` they are. With `skip`, up to 1% may be unreadable, and are listed."""
+def _with_floats(rules: Preprocess, x: np.ndarray, *, mixed: bool, example: str) -> Preprocess:
+    """Beside floats, integer pixels have been scaled to 0..1, so the floats must be on that scale too."""
+    if mixed and (largest := max(np.abs(piece).max() for _, piece in pieces(x))) > MAX_SCALED:
+        raise DataError(
+            f"Some of the pictures around '{example}' are 8-bit or 16-bit pixels, which are scaled to 0..1, but others "
+            f"hold numbers as large as {largest:g}. Save all of them at one depth."
+        )
+    return dataclasses.replace(rules, pixels=mixed or bool(rules.pixels))
+
+
+def _read(paths: Sequence[str], target: Target, skip: bool) -> tuple[np.ndarray, list[int], list[str], set[Header]]:
+    """The samples, which of `paths` they are, the others' faults, and the different headers."""
     from tqdm import tqdm  # slow to import
 
-    kept, unreadable, most = list[int](), list[str](), int(MAX_UNREADABLE * len(paths)) if skip else 0
-    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    kept, unreadable, headers = list[int](), list[str](), set[Header]()
+    most, watched = int(MAX_UNREADABLE * len(paths)) * skip, sys.stderr.isatty() or "ipykernel" in sys.modules
 
-    def pixels(results: Iterator[Result]) -> Iterator[bytes]:
-        for data, faults in results:
+    def pixels(results: Iterator[Decoded]) -> Iterator[bytes]:
+        for data, faults, found in results:
             for number, fault in enumerate(faults, len(kept) + len(unreadable)):
                 unreadable.append(f"'{paths[number]}': {fault}") if fault else kept.append(number)
             if len(unreadable) > most:
                 rule = "More than 1% of the images are unreadable" if skip else "Cannot read every image"
                 raise DataError(f"{rule}. Of {len(paths):,}, these are:{_lines(unreadable, MAX_LISTED)}")
+            headers.update(found)
             bar.update(len(faults))
             yield data
 
@@ -118,28 +128,25 @@ def read_images(paths: Sequence[str], target: Target, *, skip: bool) -> tuple[np
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
         contextlib.closing(_decoded(paths, target)) as results,
     ):
-        x = collect_images(pixels(results), *target[:3])
-    if unreadable:
-        warnings.warn(f"Skipped {len(unreadable):,} unreadable image(s):{_lines(unreadable, most)}", stacklevel=4)
-    return x, kept
+        return collect_images(pixels(results), *target[:3], decoder.DTYPES[target.depth]), kept, unreadable, headers
 
 
 def _lines(items: list[str], most: int) -> str:
     return "".join(f"\n  {item}" for item in items[:most] + ["and more"] * (len(items) > most))
 
 
-def _decoded(paths: Sequence[str], target: Target) -> Generator[Result, None, None]:
+def _decoded(paths: Sequence[str], target: Target | None) -> Generator[Decoded, None, None]:
     """Results in order. Processes do the work, since on small images threads would mostly wait for Python's lock."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(cores, MAX_WORKERS, math.ceil(len(paths) / MAX_WITHOUT_WORKERS))
-    step = max(1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // math.prod(target[:3]), len(paths) // (4 * count)))
+    step = max(1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // (target.nbytes if target else 1), len(paths) // (4 * count)))
     jobs = [paths[start : start + step] for start in range(0, len(paths), step)]
     if count == 1:
         yield from (decoder.decode_all(job, target) for job in jobs)
         return
     idle = queue.SimpleQueue[_Worker]()
 
-    def run(job: Sequence[str]) -> Result:
+    def run(job: Sequence[str]) -> Decoded:
         worker = idle.get()
         try:
             return worker.decode(job)
@@ -163,7 +170,7 @@ def _decoded(paths: Sequence[str], target: Target) -> Generator[Result, None, No
 class _Worker:
     """Not `multiprocessing`: a fork is unsafe beside a GPU's threads, and a spawn runs the user's script again."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target | None) -> None:
         self._target = target
         self._process = subprocess.Popen(
             [sys.executable, "-P", decoder.__file__],
@@ -174,15 +181,15 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
 
-    def decode(self, paths: Sequence[str]) -> Result:
+    def decode(self, paths: Sequence[str]) -> Decoded:
         with contextlib.suppress(BrokenPipeError):  # reported below
             self._requests.write(json.dumps([paths, self._target]).encode() + b"\n")
             self._requests.flush()
         if (line := self._answers.readline()).endswith(b"\n"):
-            faults = json.loads(line)
-            size = faults.count(None) * math.prod(self._target[:3])
+            faults, headers = json.loads(line)
+            size = faults.count(None) * self._target.nbytes if self._target else 0
             if len(data := self._answers.read(size)) == size:
-                return data, faults
+                return Decoded(data, faults, [Header(*header) for header in headers])
         raise DataError(
             f"The image decoder died with status {self._process.wait()}, between '{paths[0]}' and '{paths[-1]}'. "
             "One of those files may have crashed it, or memory ran out."

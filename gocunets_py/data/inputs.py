@@ -12,9 +12,10 @@ import numpy as np
 from ..errors import DataError
 from ..tensor.layout import Shape
 from . import array_sets
-from .array_files import read_array
-from .csv_file import CsvFile, is_csv
-from .image_files import choose_target, is_image, read_images, walk
+from .array_files import is_table, kind_of, read_array
+from .csv_file import CsvFile
+from .folders import is_picture, mention, walk
+from .image_files import read_images
 from .preprocess import Preprocess
 from .samples import arrange, in_shape
 
@@ -37,30 +38,35 @@ def read_inputs(
     With `skip`, up to 1% of the images may be unreadable.
     """
     sources = [source for path in paths for source in _sources(os.fspath(path))]
-    for are_images, run in groupby(sources, lambda source: is_image(source) and not os.path.isdir(source)):
-        files = list(run)
+    for are_images, run in groupby(sources, lambda source: source[1]):
+        files = [path for path, _ in run]
         if are_images:
-            x, kept = read_images(files, choose_target(files, shape, preprocess), skip=skip)
-            yield Inputs(x, [files[number] for number in kept])
+            x, _, kept, _ = read_images(files, shape, preprocess, skip=skip)
+            yield Inputs(x, [files[number] for number in kept or ()])
             continue
         for file in files:
             x = _read_rows(Path(file), shape, preprocess, label)
             yield Inputs(x, map("{}[{}]".format, [file] * len(x), range(len(x))))
 
 
-def _sources(path: str) -> list[str]:
-    if not os.path.isdir(path) or array_sets.open_folder(Path(path)):
-        return [path]
-    if not (images := list(walk(path))):
+def _sources(path: str) -> list[tuple[str, bool]]:
+    """Each with whether it is a picture."""
+    if not os.path.isdir(path):
+        return [(path, not (os.path.isfile(path) and kind_of(Path(path)) == "array") and is_picture(path))]
+    if array_sets.open_folder(Path(path)):
+        return [(path, False)]
+    others: list[str] = []
+    if not (images := [(image, True) for image in walk(path, others)]):
         raise DataError(f"'{path}' holds no images, and no IDX files.")
+    mention(others)
     return images
 
 
 def _read_rows(path: Path, shape: Shape, preprocess: Preprocess | None, label: str | None) -> np.ndarray:
     arrays = array_sets.open_folder(path) if path.is_dir() else None
-    if arrays is None and is_csv(path):
+    if arrays is None and is_table(path):
         return CsvFile(path, label, preprocess).unlabelled(shape, preprocess)
-    if arrays is None and path.suffix.lower() == ".npz":
+    if arrays is None and (path.suffix.lower() == ".npz" or kind_of(path) == "zip"):
         arrays = array_sets.open_npz(path)
     if arrays:
         stored, origin = arrays.read(next(part for part in ("test", "val", "train") if part in arrays.parts), "images")

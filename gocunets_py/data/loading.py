@@ -9,13 +9,14 @@ from pathlib import Path
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape, as_shape
 from . import array_sets
+from .array_files import is_table, kind_of
 from .class_folders import ClassFolders
-from .csv_file import CsvFile, is_csv
+from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
 from .preprocess import Preprocess, as_preprocess
 from .source import Source
-from .targets import encode
+from .targets import Wanted, as_task, encode
 
 PARTS = ("train", "val", "test")
 NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
@@ -25,6 +26,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     part: str = "train",
+    task: str | None = None,
     preprocess: Preprocess | None = None,
     classes: Iterable[str] | None = None,
     shape: Sequence[int] | None = None,
@@ -37,9 +39,10 @@ def load(
         path: A folder with a folder of images for each class; a CSV or npz file; a folder of IDX or npy files; or the
             string "fashion-mnist" or "fashion-mnist-sample".
         part: "train", "val" or "test". Data with no parts is all "train".
+        task: "classify", "multilabel", "segment" or "regress", where the targets could be for several.
         preprocess: How to read it: the images' size above all. For a trained network, give `net.preprocess`.
-        classes: A network's class names, for the labels to index in place of the data's own. An empty list says
-            that the targets are no labels, even if they are whole numbers.
+        classes: A network's class names, for the labels to index in place of the data's own. An empty list
+            stands for `task="regress"`.
         shape: One sample's, channels first, where the file does not tell.
         label: A CSV's label column: its name, its number counting from 1, "first" or "last".
         ignore_index: A label that stands for no class, such as 255 in a mask. Give the loss the same.
@@ -52,21 +55,38 @@ def load(
     if not isinstance(ignore_index, Integral | None):
         raise ConfigError(f"ignore_index must be a whole number or None, not {ignore_index!r}.")
     classes, preprocess, wanted = as_classes(classes), as_preprocess(preprocess), _sample_shape(shape)
-    source = open_source(path, label, preprocess)
+    if classes and task == "regress":
+        raise ConfigError("task='regress' has no classes. Leave one of the two out.")
+    source, job = open_source(path, label, preprocess), as_task(task) or ("regress" if classes == [] else None)
     if part == "test" and "test" not in source.parts and "val" in source.parts:
         warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
         part = "val"
+    return read_part(source, path, part, job, classes, wanted, preprocess, ignore_index)
+
+
+def read_part(
+    source: Source,
+    path: object,
+    part: str,
+    task: Wanted,
+    classes: list[str] | None,
+    shape: Shape | None,
+    preprocess: Preprocess | None,
+    ignored: int | None,
+) -> Dataset:
     if part not in source.parts:
         present = " and ".join(name for name in PARTS if name in source.parts)
         raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
-    if classes is None and part != "train" and "train" in source.parts:
-        classes = encode(source.targets("train"), None, ignore_index)[1] or []
+    if not classes and task != "regress" and part != "train" and "train" in source.parts:
+        _, classes, task = encode(source.targets("train"), None, task, ignored)
     targets = source.targets(part)
-    y, classes = encode(targets, classes, ignore_index)  # before the samples, which may take minutes
-    x, preprocess, kept = source.samples(part, wanted, preprocess)
+    y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
+    x, preprocess, kept, paths = source.samples(part, shape, preprocess)
     if kept is None and len(x) != len(y):
         raise DataError(f"{targets.origin} holds {len(y):,} labels, but there are {len(x):,} samples.")
-    return Dataset(x, y if kept is None else y[kept], classes, preprocess=preprocess)
+    if kept is not None:
+        y, paths = y[kept], paths and [paths[number] for number in kept]
+    return Dataset(x, y, classes, preprocess=preprocess, task=task, paths=paths)
 
 
 def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
@@ -90,7 +110,7 @@ def open_source(
         problem = f"A {type(path).__name__} is not a path"
     elif not os.path.exists(path) and not (isinstance(path, str) and path in NAMED):
         problem = f"'{path}' does not exist"
-    elif os.path.isfile(path) and is_csv(path):
+    elif os.path.isfile(path) and is_table(Path(path)):
         return CsvFile(Path(path), label, preprocess)
     elif label is not None:
         raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
@@ -98,14 +118,14 @@ def open_source(
         return NAMED[path]
     elif os.path.isdir(path):
         return array_sets.open_folder(Path(path)) or ClassFolders(os.fspath(path))
-    elif Path(path).suffix.lower() == ".npz":
-        return array_sets.open_npz(Path(path))
     elif Path(path).suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise DataError(f"'{path}' is a workbook. Save its sheet as CSV.")
+    elif Path(path).suffix.lower() == ".npz" or (not Path(path).suffix and kind_of(Path(path)) == "zip"):
+        return array_sets.open_npz(Path(path))
     else:
         problem = f"'{path}' is not a data set"
     raise DataError(
-        f"{problem}. Data is a folder with a folder of images for each class, a .csv or .npz file, a folder of IDX "
+        f"{problem}. Data is a folder with a folder of images for each class, a table such as a .csv file, an .npz file, a folder of IDX "
         f"files or of x.npy and y.npy, or a name: {' or '.join(NAMED)}. Pickles are never loaded."
     )
 

@@ -8,36 +8,48 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
-from .decoder import INTERPOLATIONS, MAX_PIXELS
+from .decoder import BACKGROUNDS, FRAMINGS, INTERPOLATIONS, MAX_PIXELS
 
 MIN_CROP = 0.01
+MAX_CHANNELS = 4  # of an axis that is recognised as the channels
+MAX_SCALED = 16  # floats above it are not pixels of 0..1, even with noise or an overshoot
 
 
 @dataclass(frozen=True, init=False)
 class Preprocess:
     """Set as `net.preprocess`, it is saved with the network, and training, evaluation and prediction all use it.
 
-    Integer pixels are scaled to 0..1 by their bit depth. Then every input becomes `(x - mean) / std`, inside the
+    Integer pixels are scaled to 0..`range` by their bit depth. Then every input becomes `(x - mean) / std`, inside the
     network's plan. The other options apply as files are read.
 
     Args:
-        size: A side, or `(height, width)`. An image is scaled to cover it, and its middle is kept.
-        crop: The share of that middle which is kept, along each side.
+        size: A side, or `(height, width)`.
+        resize: How a picture of other proportions gets that size. "pad" keeps all of it, between black bars;
+            "stretch" distorts it; "crop" keeps its middle. The default is "pad", or "crop" if `crop` is below 1.
+        range: 1 or 255.
+        crop: The share of the picture's middle that is kept, along each side.
         interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
         mean: One number, or one for each channel. So is `std`.
-        pixels: Whether a file's numbers are 8-bit pixels, where it has no type that tells. None judges by the values.
+        background: What shows through transparency: "white", "black" or "grey". None takes the first of those that
+            hides little of what is drawn.
+        pixels: Whether a file's whole numbers are pixels, where it has no type that tells. None judges by the values.
+        depth: The bits of such pixels, 8 or 16. With 8, deeper pictures are also reduced to that.
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
-        columns: The names of a table's input columns, by which a file that has them in another order is read.
+        columns: The names of a table's input columns, which a file may have in any order and among others.
 
     >>> net.preprocess = gn.Preprocess(8, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
 
     size: tuple[int, int] | None
+    resize: str
+    range: int
     crop: float
     interpolation: str
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    background: str | None = field(compare=False)
     pixels: bool | None
+    depth: int | None = field(compare=False)
     interleaved: bool
     columns: tuple[str, ...] | None = field(repr=False)
 
@@ -45,28 +57,44 @@ class Preprocess:
         self,
         size: int | Sequence[int] | None = None,
         *,
+        resize: str | None = None,
+        range: int = 1,
         crop: float = 1.0,
         interpolation: str = "bilinear",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
+        background: str | None = None,
         pixels: bool | None = None,
+        depth: int | None = None,
         interleaved: bool = False,
         columns: Sequence[str] | None = None,
     ) -> None:
         _require(isinstance(crop, Real) and MIN_CROP <= crop <= 1, "crop", crop, f"from {MIN_CROP} to 1")
-        known = isinstance(interpolation, str) and interpolation in INTERPOLATIONS
-        _require(known, "interpolation", interpolation, f"one of {', '.join(INTERPOLATIONS)}")
+        resize = ("crop" if crop < 1 else "pad") if resize is None else resize
+        for name, given, choices in (
+            ("resize", resize, FRAMINGS),
+            ("range", range, (1, 255)),
+            ("interpolation", interpolation, INTERPOLATIONS),
+            ("background", background, (*BACKGROUNDS, None)),
+            ("depth", depth, (8, 16, None)),
+        ):
+            known = isinstance(given, str | Real | None) and given in choices
+            _require(known, name, given, f"one of {', '.join(map(repr, choices))}")
         _require(isinstance(pixels, bool | None), "pixels", pixels, "True, False or None")
         _require(isinstance(interleaved, bool), "interleaved", interleaved, "True or False")
         named = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
         _require(columns is None or named, "columns", columns, "a list of names")
         vars(self).update(
             size=None if size is None else _size(size),
+            resize=resize,
+            range=int(range),
             crop=float(crop),
             interpolation=interpolation,
             mean=None if mean is None else _per_channel("mean", mean),
             std=None if std is None else _per_channel("std", std),
+            background=background,
             pixels=pixels,
+            depth=depth and int(depth),
             interleaved=interleaved,
             columns=tuple(columns) if columns else None,
         )
@@ -79,9 +107,14 @@ class Preprocess:
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
         for name, numbers in (("mean", self.mean), ("std", self.std)):
-            fits = numbers is None or len(numbers) in (1, shape[0])
+            fits = numbers is None or len(numbers) in (1, shape[0], shape[-1 if is_channels_last(shape) else 0])
             _require(fits, name, numbers, f"one number, or one for each channel of the input {shape}")
         _require(self.size is None or len(shape) == 3, "size", self.size, f"None for {shape}, which is not an image")
+
+
+def is_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a sample is a picture as other frameworks take it: `(height, width, channels)`."""
+    return len(shape) == 3 and shape[2] <= MAX_CHANNELS < shape[0]
 
 
 def as_preprocess(given: Any) -> Preprocess | None:

@@ -1,6 +1,6 @@
 """What `load` asks of each kind of stored data."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ class Samples(NamedTuple):
     x: np.ndarray
     preprocess: Preprocess | None  # reads other files the same way
     kept: list[int] | None = None  # which of the targets have a sample, if not all
+    paths: Sequence[str] | None = None  # of all the targets' samples, where each has a file
 
 
 class Source(Protocol):

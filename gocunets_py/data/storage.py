@@ -37,9 +37,9 @@ def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple
     return elements.reshape(-1, *sample_shape)
 
 
-def collect_images(parts: Iterable[bytes], channels: int, height: int, width: int) -> np.ndarray:
+def collect_images(parts: Iterable[bytes], channels: int, height: int, width: int, dtype: Any) -> np.ndarray:
     """Channels first, as a view: in memory they stay last, as decoders give them and the backends like them."""
-    return np.moveaxis(collect(parts, np.uint8, (height, width, channels)), -1, 1)
+    return np.moveaxis(collect(parts, dtype, (height, width, channels)), -1, 1)
 
 
 def _no_room(error: OSError) -> DataError:
@@ -71,6 +71,28 @@ def select(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """`array[chosen]`, for a mask over the samples."""
     parts = (piece[chosen[start : start + len(piece)]] for start, piece in pieces(array))
     return collect(parts, array.dtype, array.shape[1:])
+
+
+def require_finite(array: np.ndarray, what: str) -> None:
+    """Raise `DataError`, naming `what` and the first sample at fault, if `array` holds NaN or an infinity."""
+    if array.dtype.kind in "biu" or array.size == 0:
+        return
+    for start, chunk in pieces(np.atleast_1d(array)):
+        finite = np.isfinite(chunk)
+        if not finite.all():
+            first = np.unravel_index(finite.argmin(), finite.shape)
+            raise DataError(
+                f"Sample {start + first[0]} (counting from 0) of {what} holds {chunk[first]}, "
+                "but every value must be finite. Remove that sample or fill in the value."
+            )
+
+
+def extremes(array: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest of its numbers."""
+    if array.nbytes <= PIECE_BYTES:
+        return float(array.min()), float(array.max())
+    lows, highs = zip(*((piece.min(), piece.max()) for _, piece in pieces(array)))
+    return float(min(lows)), float(max(highs))
 
 
 def host_memory() -> int:

@@ -187,8 +187,6 @@ class Sigmoid(Layer):
     array([0.5])
     """
 
-    _gives_probabilities = True
-
     def apply(self, ctx: Context, x: Value) -> Value:
         return sigmoid(_floats(x))
 
@@ -207,13 +205,11 @@ class Tanh(Layer):
 
 @register_layer
 class Softmax(Layer):
-    """`exp(x)`, scaled to sum to one along `axis`. `CrossEntropy` takes logits, so it needs none before it.
+    """`exp(x)`, scaled to sum to one along `axis`. `CrossEntropy` gives the same with or without it.
 
     >>> L.Softmax().forward(h, gn.Volume.from_numpy(h, [[3.0, 3.0]])).to_numpy()
     array([[0.5, 0.5]])
     """
-
-    _gives_probabilities = True
 
     class Config(nn.Config):
         axis: int = 1

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..data.preprocess import Preprocess
 from ..errors import ConfigError
 from ..ir.graph import Value
 from ..nn.layer import Layer
 from ..nn.node import Call, Node, as_nodes
 from ..tracing.context import Sketch
+from .meaning import InputMeaning, Meaning
 
 MAX_CALLS = 10_000
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Graph:
         self.several_inputs, self.several_outputs = not isinstance(inputs, Node), not isinstance(outputs, Node)
         if len({_source(node) for node in self.inputs}) < len(self.inputs):
             raise ConfigError("Network got the same node twice among its inputs.")
-        self.preprocess: Preprocess | None = self.inputs[0]._preprocess
+        self.meaning = Meaning(tuple(node._meaning or InputMeaning() for node in self.inputs))
         self.calls = self._find_calls()
         self.names = self._name_layers()
         self.layers = {name: layer for layer, name in self.names.items()}

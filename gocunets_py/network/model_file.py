@@ -1,5 +1,6 @@
 """The saved form of a network. Loading builds registered layers from checked options, and never runs a file's code."""
 
+import dataclasses
 import itertools
 import os
 from numbers import Number
@@ -11,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ..backends.handler import Handler
 from ..data.preprocess import Preprocess
+from ..data.targets import Task
 from ..errors import ConfigError, DataError, Error, OutOfMemoryError
 from ..ir.graph import Value
 from ..nn.config import DTypeName, from_config
@@ -22,8 +24,9 @@ from ..tracing.context import Sketch
 from ..tracing.parameter import Variable
 from . import state
 from .graph import MAX_CALLS, Graph, as_list
+from .meaning import InputMeaning, Meaning, Scale, from_version_1
 
-KIND, VERSION = "model", 1
+KIND, VERSION = "model", 2
 MAX_NODES, MAX_ENTRIES = 50_000, 10_000
 
 
@@ -64,14 +67,37 @@ def _input(record: list[int] | _Declared) -> Node:
 
 
 class _Preprocess(_Record):
-    size: list[int] | None
-    crop: float
-    interpolation: str
-    mean: list[float] | None
-    std: list[float] | None
-    pixels: bool | None
-    interleaved: bool
+    size: list[int] | None = None
+    resize: str
+    range: int = 1
+    crop: float = 1.0
+    interpolation: str = "bilinear"
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    background: str | None = None
+    pixels: bool | None = None
+    depth: int | None = None
+    interleaved: bool = False
     columns: list[str] | None = None
+
+
+class _InputMeaning(_Record):
+    preprocess: _Preprocess | None
+    scale: Scale | None
+
+
+class MeaningRecord(_Record):
+    inputs: list[_InputMeaning]
+    task: Task | None
+    classes: list[str] | None
+
+    @classmethod
+    def of(cls, meaning: Meaning) -> "MeaningRecord":
+        return cls.model_validate(dataclasses.asdict(meaning))
+
+    def restored(self) -> Meaning:
+        inputs = [InputMeaning(x.preprocess and Preprocess(**dict(x.preprocess)), x.scale) for x in self.inputs]
+        return Meaning(tuple(inputs), self.task, self.classes)
 
 
 class Description(_Record):
@@ -83,8 +109,25 @@ class Description(_Record):
     outputs: list[NonNegativeInt]
     several_inputs: bool
     several_outputs: bool
+    meaning: MeaningRecord
+
+
+class _Version1(pydantic.BaseModel, extra="allow", defer_build=True):
+    inputs: list[list[PositiveInt] | _Declared]
     classes: list[str] | None
-    preprocess: _Preprocess | None
+    preprocess: dict[str, Any] | None
+
+
+def migrated(description: Any, version: int) -> Any:
+    """As the present version has it. Version 1 knew no scale and no task, and only its first input's Preprocess."""
+    if version > 1:
+        return description
+    old, inputs = _Version1.model_validate(description), []
+    for position, record in enumerate(old.inputs):
+        shape = tuple(record if isinstance(record, list) else record.shape[1:])
+        inputs.append({"preprocess": from_version_1(None if position else old.preprocess, shape), "scale": None})
+    meaning = {"inputs": inputs, "task": None, "classes": old.classes}
+    return old.model_dump(exclude={"classes", "preprocess"}) | {"meaning": meaning}
 
 
 def _require_made_again(layer: Layer, config: dict[str, Any], label: str) -> None:
@@ -110,7 +153,7 @@ def _alike(a: Any, b: Any) -> bool:
     return not any(isinstance(x, Number | str | np.ndarray | None) for x in (a, b)) or np.array_equal(a, b)
 
 
-def describe(graph: Graph, classes: list[str] | None) -> Description:
+def describe(graph: Graph) -> Description:
     layers = []
     for layer, name in graph.names.items():
         if layer._registered_as is not type(layer):
@@ -134,25 +177,24 @@ def describe(graph: Graph, classes: list[str] | None) -> Description:
         outputs=outputs,
         several_inputs=graph.several_inputs,
         several_outputs=graph.several_outputs,
-        classes=classes,
-        preprocess=_Preprocess(**vars(graph.preprocess)) if graph.preprocess else None,
+        meaning=MeaningRecord.of(graph.meaning),
     )
     _check_limits(description, next(numbers))
     return description
 
 
-def save(path: str | os.PathLike[str], graph: Graph, classes: list[str] | None) -> None:
-    description = describe(graph, classes).model_dump()
+def save(path: str | os.PathLike[str], graph: Graph) -> None:
+    description = describe(graph).model_dump()
     tensors = {key: volume.to_numpy() for key, volume in state.named_volumes(graph).items()}
     tensor_file.write(_as_path(path), kind=KIND, version=VERSION, description=description, tensors=tensors)
 
 
-def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, list[str] | None]:
-    """The network's inputs, outputs and classes, with its layers built."""
+def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, Meaning]:
+    """The network's inputs, outputs and meaning, with its layers built."""
     contents = tensor_file.read(_as_path(path), kind=KIND, newest_version=VERSION)
     try:
-        description = Description.model_validate(contents.description)
-        return (*rebuild(description, contents.tensors, h), description.classes)
+        description = Description.model_validate(migrated(contents.description, contents.version))
+        return rebuild(description, contents.tensors, h)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
@@ -168,7 +210,7 @@ def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, list[str] 
         raise kind(f"Cannot read '{path}': {error}") from None
 
 
-def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tuple[Any, Any]:
+def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tuple[Any, Any, Meaning]:
     """Every shape is checked against `tensors` before anything is allocated."""
     _check_limits(description, len(description.inputs))
     layers = [from_config(record.config) for record in description.layers]
@@ -176,10 +218,11 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
         layer.name, layer.trainable = None if record.numbered else record.name, record.trainable
     sketch = _Stored({layer: record.name for layer, record in zip(layers, description.layers)}, tensors)
     nodes = [_input(record) for record in description.inputs]
-    inputs = list(nodes)
-    if description.preprocess:
-        inputs[0]._preprocess = Preprocess(**dict(description.preprocess))
-        inputs[0]._preprocess._check_fits(inputs[0].shape)
+    inputs, meaning = list(nodes), description.meaning.restored()
+    if len(meaning.inputs) != len(inputs):
+        raise DataError(f"its description is corrupt: it explains {len(meaning.inputs)} of {len(inputs)} input(s).")
+    for node, each in zip(inputs, meaning.inputs):
+        each.rules._check_fits(node.shape)
     for call in description.calls:
         layer, sources = layers[call.layer], [nodes[number] for number in call.inputs]
         nodes += as_list(Call(layer, sources).outputs(sketch.names[layer], sketch))
@@ -196,7 +239,7 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
     arrays = state.fitting(shapes, tensors, strict=True)
     for layer, own in sketch.declared.items():
         layer._create(h, own, FLOAT32, {key: arrays[keys[layer][key]] for key in own})
-    return ends
+    return (*ends, meaning)
 
 
 class _Stored(Sketch):

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from ..nn.layer import Layer
 from ..nn.node import Call, Input, Node, as_nodes
 from ..nn.passes import Pass, Recording, Volumes, as_volumes, latest
 from ..support.lru import LruCache
+from ..data.targets import as_task
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
 from ..tracing.context import Sketch, Tracer, float_type
@@ -26,6 +28,9 @@ from . import model_file, predicting
 from .folding import Prepared
 from .graph import Graph
 from .inputs import check_batches, each_input, first_activations
+from .meaning import InputMeaning, Meaning
+from .nesting import entering
+from .outputs import FORWARDED, Output, read_output
 from .state import fitting, named_volumes
 from .summary import summarise
 
@@ -58,8 +63,7 @@ class Network:
         built_on = (layer._handler for layer in graph.names if layer._handler)
         self._start_on(as_handler(next(built_on, None) if handler is None else handler))
         self.inputs, self.outputs, self.name = inputs, outputs, name
-        self._classes: list[str] | None = None
-        self._prepared = Prepared()
+        self._prepared, self._kinds = Prepared(), LruCache[list[Output]](most=1)
 
         sketch = Sketch()
         graph.apply(sketch, [node._like for node in graph.inputs])
@@ -67,6 +71,9 @@ class Network:
             with labelled(layer._label(graph.names[layer])):
                 layer._create(self._handler, declared, FLOAT32)
         named_volumes(graph)  # refuses keys that clash now, and not when a trained network is saved
+        for node in graph.inputs:
+            node._networks = node._networks or weakref.WeakSet()
+            node._networks.add(self)
 
     def _start_on(self, h: Handler) -> None:
         self._handler = h
@@ -97,11 +104,8 @@ class Network:
         if len(nodes) != len(graph.inputs):
             raise ConfigError(f"This network has {len(graph.inputs)} input(s), but was called on {len(nodes)}.")
         scope = f"{self.name}." if self.name else ""
+        nodes = [entering(*each, scope) for each in zip(nodes, graph.inputs, graph.meaning.inputs)]
         outputs = graph.walk(nodes, lambda call, xs: Call(call.layer, xs, scope + call.scope).outputs())
-        first, own = nodes[0], graph.preprocess
-        if own and isinstance(first, Input) and first._preprocess is None:
-            resized = own.size and first.shape != graph.inputs[0].shape
-            first._preprocess = dataclasses.replace(own, size=first.shape[1:]) if resized else own  # type: ignore[arg-type]
         return outputs if graph.several_outputs else outputs[0]
 
     def __repr__(self) -> str:
@@ -123,23 +127,60 @@ class Network:
     @property
     def classes(self) -> list[str] | None:
         """The names that labels index. They are saved with the network."""
-        return self._classes
+        return self._meaning.classes
 
     @classes.setter
     def classes(self, names: Iterable[str] | None) -> None:
-        self._classes = as_classes(names)
+        self._meaning = dataclasses.replace(self._meaning, classes=as_classes(names))
+
+    @property
+    def task(self) -> str | None:
+        """What the outputs are for: "classify", "multilabel", "segment" or "regress". Training sets it."""
+        return self._meaning.task
+
+    @task.setter
+    def task(self, task: str | None) -> None:
+        self._meaning = dataclasses.replace(self._meaning, task=as_task(task))
 
     @property
     def preprocess(self) -> Preprocess | None:
         """What is done to the first input. It is saved, and passes to new networks that start where this one does."""
-        return self._graph.preprocess
+        return self._meaning.inputs[0].preprocess
 
     @preprocess.setter
     def preprocess(self, preprocess: Preprocess | None) -> None:
-        first = self._graph.inputs[0]
-        if preprocess := as_preprocess(preprocess):
-            preprocess._check_fits(first.shape)
-        self._graph.preprocess = first._preprocess = preprocess
+        scale = self._meaning.inputs[0].scale
+        first = InputMeaning(as_preprocess(preprocess), None if preprocess and scale == "unknown" else scale)
+        self._meaning = self._meaning.with_first(first)
+
+    @property
+    def _meaning(self) -> Meaning:
+        return self._graph.meaning
+
+    @_meaning.setter
+    def _meaning(self, meaning: Meaning) -> None:
+        for node, new in zip(self._graph.inputs, meaning.inputs):
+            new.rules._check_fits(node.shape)
+        for node, old, new in zip(self._graph.inputs, self._meaning.inputs, meaning.inputs):
+            if new is not old:
+                node._meaning = None if new == InputMeaning() else new
+        self._graph.meaning = meaning
+
+    def _share_inputs(self, before: Meaning) -> None:
+        """With networks cut from this one before it was trained, such as an autoencoder's encoder."""
+        for node, old, new in zip(self._graph.inputs, before.inputs, self._meaning.inputs):
+            for other in node._networks or ():
+                if other is not self and any(layer._parameters for layer in other._graph.names.keys() & self._graph.names):
+                    pairs = zip(other._graph.inputs, other._meaning.inputs)
+                    inputs = tuple(new if start is node and own == old else own for start, own in pairs)
+                    other._graph.meaning = dataclasses.replace(other._meaning, inputs=inputs)
+
+    def _outputs(self) -> list[Output]:
+        def read() -> list[Output]:
+            ys = self._graph.apply(Sketch(training=False), [node._like for node in self._graph.inputs])
+            return list(map(read_output, ys))
+
+        return self._kinds.get(tuple([layer._edits for layer in self._graph.names]), read)
 
     def __getitem__(self, name: str) -> Layer:
         layers = self._graph.layers
@@ -198,17 +239,17 @@ class Network:
                 volumes[key].copy_from(array)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the graph, weights, classes and preprocess as one safetensors file, whole or not at all."""
+        """Writes the graph, the weights and what they mean as one safetensors file, whole or not at all."""
         with self._handler._turn():
-            model_file.save(path, self._graph, self._classes)
+            model_file.save(path, self._graph)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, handler: Handler | None = None) -> Self:
         """What `save` wrote, on any backend. Import the modules that register your own layers first."""
         h = as_handler(handler)
-        inputs, outputs, classes = model_file.load(path, h)
+        inputs, outputs, meaning = model_file.load(path, h)
         net = cls(inputs, outputs, handler=h)
-        net.classes = classes
+        net._meaning = meaning
         return net
 
     # ---- Running
@@ -216,7 +257,7 @@ class Network:
     def predict(self, x: Any, *, batch_size: int | None = None, output: str = "raw") -> Any:
         """The result for an array `(N, *input_shape)`, a path, a list of paths or a data set, computed in float32.
 
-        `output` is "raw"; "probabilities", a softmax over axis 1; or "labels", indices into `classes`.
+        `output` is "raw"; "probabilities"; or "labels", indices into `classes`, or for "multilabel" a 0 or 1 for each.
         Several inputs, and several outputs, are lists.
         """
         results = predicting.predict(self, x, batch_size, output)
@@ -226,7 +267,7 @@ class Network:
         """The result for a batch, as a fresh Volume of its type, for a training loop of your own."""
         h, graph = self._handler, self._graph
         inputs = as_volumes(h, each_input(graph, x), "The network", "its input")
-        check_batches(graph.inputs, inputs, any_size=True)
+        check_batches(graph, inputs, any_size=True)
 
         def function(tracer: Tracer, xs: list[Value]) -> list[Value]:
             return self._apply(tracer, xs, float_type(xs))
@@ -236,6 +277,7 @@ class Network:
             done = self._passes.get(key, lambda: Pass(h, function, inputs, h._backend.layout, training, "The network"))
             outputs = done.forward(inputs, None, OVERWRITE, self._space)
             self._recording = Recording(done, inputs, graph.several_inputs)
+            FORWARDED.update((y, kind) for y, kind in zip(outputs, self._outputs()) if kind != Output())
         return outputs if graph.several_outputs else outputs[0]
 
     def backward(self, dy: Volumes, *, accumulate: bool = False, weights: bool = True) -> Any:
@@ -251,7 +293,7 @@ class Network:
 
     def _settings(self) -> tuple[Any, ...]:
         """Differs whenever plans must."""
-        return (self._graph.preprocess, *[layer._settings for layer in self._graph.names])
+        return (self._graph.meaning.inputs, *[layer._settings for layer in self._graph.names])
 
     def _refuse_blends(self) -> None:
         for layer, name in self._graph.names.items():

@@ -19,8 +19,9 @@ from ..support.checks import whole_number
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
+from . import outputs
 from .folding import InferencePlan
-from .inputs import as_samples, check_batches, each_input
+from .inputs import as_samples, check_batches, check_scale, each_input
 
 if TYPE_CHECKING:
     from .network import Network
@@ -66,18 +67,22 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
         # An array like the last has passed every check, which for a small network take longer than its plan.
         with net._handler._turn():
             if batch := net._predictors.latest((net._settings(), (x.shape, x.dtype))):
+                check_scale(net._graph, [x])
                 return batch.run([x])
     if output not in ("raw", "probabilities", "labels"):
         raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
     graph, given = net._graph, each_input(net._graph, x)
-    preprocesses = [graph.preprocess] + [None] * (len(given) - 1)
-    arrays = [_samples(*each) for each in zip(given, graph.inputs, preprocesses)]
-    check_batches(graph.inputs, arrays, any_size=True)
+    arrays = [_samples(x, node, meaning.reading) for x, node, meaning in zip(given, graph.inputs, graph.meaning.inputs)]
+    check_batches(graph, arrays, any_size=True)
+    check_scale(graph, arrays)
     if all(node._batched for node in graph.inputs):
         results = _in_batches(net, arrays, batch_size)
     else:
         results = _at_once(net, arrays)
-    return results if output == "raw" else [classify(y, node, output) for y, node in zip(results, graph.outputs)]
+    if output == "raw":
+        return results
+    read = outputs.labels if output == "labels" else outputs.probabilities
+    return [read(y, kind, net.task) for y, kind in zip(results, net._outputs())]
 
 
 def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -123,36 +128,15 @@ class _Sizing(NamedTuple):
 
 
 def _sizing(net: "Network", arrays: list[np.ndarray]) -> _Sizing:
-    def outputs(samples: int) -> list[Value]:
+    def traced(samples: int) -> list[Value]:
         xs = [placeholder((samples, *x.shape[1:]), node._like.dtype) for x, node in zip(arrays, net._graph.inputs)]
         return net._graph.apply(Sketch(training=False), xs)
 
     try:
-        two, four = outputs(2), outputs(4)
+        two, four = traced(2), traced(4)
     except ShapeError:
-        check_batches(net._graph.inputs, arrays)  # another spatial size is the likelier cause, and the clearer message
+        check_batches(net._graph, arrays)  # another spatial size is the likelier cause, and the clearer message
         raise
     largest = max((math.prod(value.shape[1:]) for value in ancestors(two) if value.shape[:1] == (2,)), default=1)
     by_sample = all(a.ndim and 2 * a.shape[0] == b.shape[0] for a, b in zip(two, four))
     return _Sizing(max(1, min(MAX_DEFAULT_BATCH, MAX_DEFAULT_ACTIVATION // max(largest, 1))), by_sample)
-
-
-def classify(y: np.ndarray, node: Node, output: str) -> np.ndarray:
-    """Outputs are logits, unless the last layer says that it gives probabilities. One channel is two classes."""
-    if y.ndim < 2:
-        raise ShapeError(
-            f"output={output!r} needs a result of shape (N, classes, ...), but the network gives {y.shape}."
-        )
-    binary = y.shape[1] == 1
-    ready = node._call is not None and node._call.layer._gives_probabilities
-    if output == "labels":
-        if (broken := np.isnan(y).reshape(len(y), math.prod(y.shape[1:])).any(1)).any():
-            raise DataError(f"Sample {broken.argmax()} (counting from 0) has no label: the network gives NaN for it.")
-        return (y[:, 0] > (0.5 if ready else 0)).astype(np.int64) if binary else y.argmax(1)
-    if ready:
-        return y
-    with np.errstate(all="ignore"):
-        if binary:
-            return 1 / (1 + np.exp(-y))
-        powers = np.exp(y - y.max(1, keepdims=True))
-        return powers / powers.sum(1, keepdims=True)

@@ -50,7 +50,6 @@ class Layer:
     _settings: tuple[Any, ...] = ()  # all that plans depend on besides the config, in a form that hashes quickly
     _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
     _keeps_precision: ClassVar[bool] = False  # else results take the inputs' type
-    _gives_probabilities: ClassVar[bool] = False  # so that `predict` does not take a softmax of them again
     _registered_as: ClassVar[type["Layer"] | None] = None
 
     def __init_subclass__(cls) -> None:

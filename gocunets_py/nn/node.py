@@ -1,6 +1,7 @@
 """The joints of a network: what layers give when they are called rather than run."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,12 @@ _serials = itertools.count()
 class Node:
     """An input of a network, or an output of one of its layers."""
 
-    _preprocess: Any = None  # for the networks that start here
+    _meaning: Any = None  # for the networks that start here
     _free: Shape = ()  # axes of an input that may have any extent, besides the batch and those of space
 
     def __init__(self, like: Value, call: "Call | None" = None, position: int = 0) -> None:
         self._like, self._call, self._position = placeholder(like.shape, like.dtype), call, position
+        self._networks: weakref.WeakSet[Any] | None = None  # that start here
         self._batched: bool = call is None or all(node._batched for node in call.inputs)
 
     @property

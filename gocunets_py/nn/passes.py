@@ -1,5 +1,6 @@
 """A forward pass that runs at once, and the backward passes that may follow it."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,8 @@ from ..ir.differentiate import gradients
 from ..ir.graph import Input, Value, ancestors, placeholder
 from ..ir.matrix import Matmul
 from ..ir.reduction import Reduce
+from ..ir.elementwise import cast, where
+from ..ir.reduction import reduce
 from ..planner.lower import is_product
 from ..planner.rewrite import rewrite
 from ..support.lru import LruCache
@@ -82,6 +85,19 @@ def direct_tracer(h: Handler, layout: Layout, *, training: bool) -> Tracer:
     return Tracer(Trace(h, layout), training=training, seed=h._seed, counter=h._draw_counter())
 
 
+def _write_finite_updates(tracer: Tracer) -> None:
+    """A batch that would spoil one state leaves all of them alone."""
+    olds = {volume: tracer.trace.read(volume) for volume in tracer.updates}
+    spoilt = [
+        reduce(cast(~(abs(new) < math.inf) & (abs(olds[volume]) < math.inf), FLOAT32), "add", keepdims=False)
+        for volume, new in tracer.updates.items()
+    ]
+    while len(spoilt) > 1:  # as a tree, so that many states do not make a deep expression
+        spoilt = [*spoilt[2:], spoilt[0] + spoilt[1]]
+    for volume, new in tracer.updates.items():
+        tracer.trace.write(volume, where(spoilt[0] == 0, new, olds[volume]))
+
+
 class Pass:
     """One function on inputs of fixed forms. Forward saves what is costly; backward recomputes the rest.
 
@@ -96,7 +112,7 @@ class Pass:
         trace = tracer.trace
         xs = [trace.argument(x._form) for x in inputs]
         result = function(tracer, xs)
-        tracer.write_updates()
+        _write_finite_updates(tracer)
         ys = result if isinstance(result, list) else [result]
         self.several_outputs = isinstance(result, list)
         self.output_forms = self._forms(ys)
@@ -119,6 +135,8 @@ class Pass:
         self._trace, self._parameters = trace, list(tracer.parameters)
         self._own = list(trace.reads)  # parameters, states and what is saved
         self._forward_plans, self._backward_plans = LruCache[Plan](), LruCache[Plan]()
+        needed = set(ancestors(self._derivatives)) - set(saved.values())
+        self.weights = [volume._memory for volume, x in trace.reads.items() if x in needed]  # that backward reads
 
     def _forms(self, values: Sequence[Value]) -> list[Form]:
         return [Form.dense(x.shape, x.dtype, self._layout) for x in values]
@@ -193,11 +211,12 @@ class Pass:
 class Recording:
     """The latest forward pass, as `backward` needs it."""
 
-    __slots__ = ("_inputs", "_pass", "_several", "_versions")
+    __slots__ = ("_inputs", "_pass", "_several", "_versions", "_weights")
 
     def __init__(self, done: Pass, inputs: list[Volume], several: bool) -> None:
         self._pass, self._inputs, self._several = done, inputs, several
         self._versions = [x._memory.version for x in inputs]
+        self._weights = [memory.version for memory in done.weights]
 
     def backward(
         self, dy: Volumes, out: Volumes | None, blend: Blend, weights: Blend | None, space: Workspace
@@ -207,6 +226,11 @@ class Recording:
         require_shapes(upstream, done.output_forms, label, "dy")
         if not any(is_float(form.dtype) for form in done.output_forms):
             raise ConfigError(f"{label} gave {done.output_forms[0].dtype}, which has no gradient.")
+        if self._weights != [memory.version for memory in done.weights]:
+            raise ConfigError(
+                f"{label} has had its weights changed since forward, so backward would give a wrong gradient. "
+                "Call backward before optimizer.step, or forward again."
+            )
         results = destinations(done.h, out, done.input_forms, done._layout, blend, upstream + done._own, label)
         plan = done.backward_plan([x._form for x in upstream], [x._form for x in results], blend, weights, space)
         for position, (x, version) in enumerate(zip(self._inputs, self._versions)):

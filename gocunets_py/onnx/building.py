@@ -45,6 +45,7 @@ class Builder:
         self.problems: list[str] = []
         self._readers = Counter([*model.outputs, *(name for step in model.steps for name in step.inputs)])
         self._next = {name: step for step in model.steps for name in step.inputs}
+        self._makers = {name: step.op for step in model.steps for name in step.outputs}
         self._shared: dict[tuple[Any, ...], L.Layer] = {}
         self._names, self._used = Counter[str](), set[str]()
         self._learning: set[Node] = set()  # nodes that come after a weight
@@ -86,8 +87,21 @@ class Builder:
         results = run(step, nominal, self._model.opset, self._budget)
         if is_foldable(step, nominal) or isinstance(results[0], np.ndarray):
             self.known |= {name: Derived(y, step, position) for name, y in zip(step.outputs, results)}
+        elif self._lacks_affine(step):
+            self.known |= dict(zip(filter(None, step.outputs), ys := self._general([step], step.name)))
+            self._learning.update(ys)  # the norm's own weights may follow, as a Mul and an Add
         elif not self._built_in(step, operands, results[0].shape):
             self.known |= dict(zip(filter(None, step.outputs), self._general([step], step.name)))
+
+    def _lacks_affine(self, step: Step) -> bool:
+        """Whether a norm's ones and zeros only fill operands that ONNX requires, as in PyTorch's GroupNorm."""
+        if not step.op.endswith("Normalization") or step.op == "BatchNormalization":
+            return False
+        names = step.inputs[1:3]
+        arrays = [self._model.constants.get(name) for name in names]
+        neutral = all(array is not None and (array == number).all() for array, number in zip(arrays, (1, 0)))
+        grouped = step.op == "InstanceNormalization" and self._makers.get(step.inputs[0]) == "Reshape"
+        return neutral and (grouped or self._model.literals.issuperset(names))
 
     def _with_free_batch(self, step: Step) -> Step:
         """A constant shape that begins with the file's batch, made to begin with whatever the batch is."""
@@ -208,7 +222,8 @@ class Builder:
             slot = operator.operand(position)
             # Arithmetic before any weight is preprocessing, and a single number is part of a formula.
             late = any(x in self._learning for x in map(self.known.get, step.inputs) if isinstance(x, Node))
-            trained = position in operator.trained or (step.op in _ARITHMETIC and array.size > 1 and late)
+            is_weight = position in operator.trained and not self._lacks_affine(step)
+            trained = is_weight or (step.op in _ARITHMETIC and array.size > 1 and late)
             if trained or array.size > MAX_INLINE:
                 variable = f"input{position}" if slot.kind is slot.VAR_POSITIONAL else slot.name
                 return Constant(shape=array.shape, kind="parameter" if trained else "state", variable=variable)

@@ -12,6 +12,8 @@ import numpy as np
 from ..errors import ConfigError, ShapeError
 from ..ir.graph import Input, Value, ancestors, placeholder
 from ..ir.markers import Marker
+from ..network.meaning import Meaning
+from ..network.model_file import MeaningRecord
 from ..network.network import Network
 from ..nn.layer import Layer
 from ..support.files import write_atomically
@@ -19,7 +21,7 @@ from ..tensor.dtypes import FLOAT32, DType
 from ..tracing.context import Context, Sketch
 from ..tracing.parameter import Variable
 from .emitting import emit
-from .importing import CLASSES, PREPROCESS
+from .importing import CLASSES, MEANING, PREPROCESS, PRODUCER
 from .plain import PLAIN, Plain, Use
 from .reading import MAX_FILE_BYTES, package
 from .writer import IR_VERSION, OPSET, Writer, across, carrier
@@ -151,9 +153,11 @@ def _model(net: Network) -> Any:
         [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     opsets = [onnx.helper.make_opsetid("", OPSET)]
-    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="gocunets_py")
-    reading = net.preprocess and vars(net.preprocess) | {"mean": None, "std": None}  # those are in the graph
-    metadata = {CLASSES: net.classes, PREPROCESS: reading}
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name=PRODUCER)
+    # The means and deviations are in the graph.
+    inputs = tuple(each.changed(mean=None, std=None) if each.preprocess else each for each in net._meaning.inputs)
+    meaning = MeaningRecord.of(Meaning(inputs, net._meaning.task)).model_dump()
+    metadata = {CLASSES: net.classes, PREPROCESS: meaning["inputs"][0]["preprocess"], MEANING: meaning}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items() if value})
     return model
 

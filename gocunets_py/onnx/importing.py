@@ -11,6 +11,8 @@ from ..backends.handler import Handler, as_handler
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, Error, ShapeError
 from ..network.graph import Graph
+from ..network.meaning import InputMeaning, Meaning, from_version_1
+from ..network.model_file import MeaningRecord
 from ..network.network import Network
 from ..nn.node import NOMINAL_BATCH, DeclaredInput, Node
 from ..tensor.dtypes import FLOAT32
@@ -20,7 +22,9 @@ from .building import Builder
 from .reading import Model, Port, read
 from .steps import Budget, is_foldable, run
 
-CLASSES, PREPROCESS = "classes", "gocunets_py.preprocess"  # keys of a model's metadata, whose values are JSON
+PRODUCER = "gocunets_py"
+# Keys of a model's metadata, whose values are JSON.
+CLASSES, PREPROCESS, MEANING = "classes", f"{PRODUCER}.preprocess", f"{PRODUCER}.meaning"
 # Layers need shapes to be built with. Free axes are tried at these, for axis 1 and for those after it.
 TRIAL_EXTENTS = ((3, 224), (1, 224), (224, 224), (3, 256), (3, 32), (1, 28))
 
@@ -38,6 +42,7 @@ def load(
     (2, 10)
     """
     h = as_handler(handler)
+    source = f"'{path_or_model}'" if isinstance(path_or_model, str | os.PathLike) else "the ONNX model"
     try:
         model = _folded(_shaped(read(path_or_model), input_shapes or {}))
         inputs, builder = _built(model)
@@ -45,15 +50,28 @@ def load(
             layer._create(h, declared, FLOAT32, builder.weights[layer])
         net = Network(_ends(inputs), _ends(builder.outputs), handler=h)
     except (DataError, ShapeError) as error:
-        source = f"'{path_or_model}'" if isinstance(path_or_model, str | os.PathLike) else "the ONNX model"
         raise DataError(f"Cannot import {source}: {error}") from None
-    # Other programs may use these keys for something else.
-    with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):
+    try:
+        net._meaning = _meaning(model, inputs)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DataError(f"Cannot import {source}: its metadata on what it takes is corrupt ({error}).") from None
+    with contextlib.suppress(KeyError, ValueError, RecursionError):  # other programs may use this key for something else
         names = json.loads(model.metadata[CLASSES])
         net.classes = names if isinstance(names, list) else None
-    with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):
-        net.preprocess = Preprocess(**json.loads(model.metadata[PREPROCESS]))
     return net
+
+
+def _meaning(model: Model, inputs: Sequence[Node]) -> Meaning:
+    if MEANING in model.metadata:
+        meaning = MeaningRecord.model_validate_json(model.metadata[MEANING]).restored()
+        if len(meaning.inputs) != len(inputs):
+            raise ValueError(f"it explains {len(meaning.inputs)} of {len(inputs)} inputs")
+        return meaning
+    if model.producer != PRODUCER and PREPROCESS not in model.metadata:
+        return Meaning((InputMeaning(scale="unknown"),) * len(inputs))
+    first = json.loads(model.metadata.get(PREPROCESS, "null"))
+    options = [from_version_1(None if position else first, node.shape) for position, node in enumerate(inputs)]
+    return Meaning(tuple(InputMeaning(Preprocess(**each) if each else None) for each in options))
 
 
 def _ends(nodes: Sequence[Node]) -> Any:

@@ -64,10 +64,6 @@ class OnnxOperator(Layer):
                 raise ValueError("has an output that no step gives")
             return self
 
-    @property
-    def _gives_probabilities(self) -> bool:  # type: ignore[override]
-        return self.config.steps[-1].op == "Softmax"
-
     def apply(self, ctx: Context, *inputs: Value) -> Value | list[Value]:
         c, budget = self.config, Budget()
         if len(inputs) != len(c.inputs):

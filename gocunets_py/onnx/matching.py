@@ -104,7 +104,9 @@ def _batch_norm(a: Arguments) -> Match | None:
     weights = {name: getattr(a, name) for name in ("weight", "bias", "running_mean", "running_var")}
     if a.training_mode or rank(a.x) < 2 or not constant(*weights.values()):
         return None
-    return Match(L.BatchNorm(momentum=min(max(round(1 - a.momentum, 6), 0), 1), eps=a.epsilon), weights)
+    # Exporters write a momentum of 1 for inference. Training with it would never move the statistics.
+    momentum = min(max(round(1 - a.momentum, 6), 0), 1) or L.BatchNorm().config.momentum
+    return Match(L.BatchNorm(momentum=momentum, eps=a.epsilon), weights)
 
 
 @rule("InstanceNormalization", "GroupNormalization")

@@ -45,6 +45,8 @@ class Model:
     constants: dict[str, np.ndarray]
     steps: list[Step]  # only those that the outputs need
     metadata: dict[str, str]
+    producer: str
+    literals: frozenset[str]  # the constants that nodes give, as opposed to stored weights
 
 
 def package() -> Any:
@@ -79,10 +81,11 @@ def read(source: Any) -> Model:
         else:
             steps.append(_step(node, needed, opset, stored))
             needed.update(filter(None, steps[-1].inputs))
+    literals = frozenset(constants)
     constants |= {name: _array(tensor, folder) for name, tensor in stored.items() if name in needed}
     inputs = [_port(value) for value in graph.input if value.name not in stored]
     metadata = {entry.key: entry.value for entry in source.metadata_props}
-    return Model(opset or NEWEST_OPSET, inputs, outputs, constants, steps[::-1], metadata)
+    return Model(opset or NEWEST_OPSET, inputs, outputs, constants, steps[::-1], metadata, source.producer_name, literals)
 
 
 def _parsed(path: Path) -> Any:

@@ -1,12 +1,17 @@
 """Writing a file safely, and where cached files live."""
 
+import contextlib
 import errno
 import os
 import secrets
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
+
+# How network and shared drives say that they lack a call, such as a lock or a folder's sync.
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK)
 
 
 def cache_folder() -> Path:
@@ -36,15 +41,31 @@ def _replace(target: Path, data: bytes) -> None:
     try:
         with temporary.open("xb") as file:
             if old_mode is not None:
-                os.fchmod(file.fileno(), stat.S_IMODE(old_mode))
+                with _where_supported(errno.EPERM):  # as a drive with no modes answers
+                    os.fchmod(file.fileno(), stat.S_IMODE(old_mode))
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            with _where_supported():
+                os.fsync(file.fileno())
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
-    folder = os.open(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    with _where_supported(errno.EACCES, errno.EBADF):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextlib.contextmanager
+def _where_supported(*others: int) -> Iterator[None]:
     try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+        yield
+    except OSError as error:
+        if error.errno not in (*UNSUPPORTED, *others):
+            raise

@@ -1,0 +1,59 @@
+"""Finding the pictures in a folder."""
+
+import os
+import warnings
+from collections.abc import Iterator
+
+from ..errors import DataError
+from . import decoder
+from .targets import listed
+
+# A file with such a name is meant to be a picture, so one that cannot be read is reported as unreadable.
+_PICTURES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pnm", ".ppm")
+_PICTURES += (".pgm", ".pbm", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".tga")  # type: ignore[assignment]
+# Cameras' raw files begin as TIFFs do, with a thumbnail that Pillow would take for the picture.
+_RAW = (".dng", ".nef", ".nrw", ".cr2", ".arw", ".pef", ".srw", ".3fr", ".erf")
+# What operating systems and network drives leave in folders.
+_LITTER = {"__macosx", "__pycache__", "$recycle.bin", "recycler", "system volume information", "lost+found"}
+_LITTER |= {"@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "thumbs.db", "desktop.ini", "icon\r"}
+
+
+def is_picture(path: str) -> bool:
+    name = path.lower()
+    return name.endswith(_PICTURES) or (not name.endswith(_RAW) and decoder.is_picture(path))
+
+
+def entries(folder: str) -> tuple[list[str], list[str]]:
+    """The paths of the subfolders and of the files, sorted, without hidden ones."""
+    try:
+        with os.scandir(folder) as found:
+            shown = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _LITTER]
+        # A broken link is kept, to be reported. Opening a pipe would hang.
+        files = [x for x in shown if x.is_file() or not os.path.exists(x)]
+        return sorted(x.path for x in shown if x.is_dir()), sorted(x.path for x in files)
+    except OSError as error:
+        raise DataError(f"Cannot read '{error.filename}': {error.strerror}.") from error
+
+
+def has_own_pictures(folder: str) -> bool:
+    return any(map(is_picture, entries(folder)[1]))
+
+
+def walk(folder: str, others: list[str] | None = None) -> Iterator[str]:
+    """A folder's pictures, then each subfolder's. Links are followed, but not in circles. `others` gains the rest."""
+    waiting, seen = [folder], set()
+    while waiting:
+        if (real := os.path.realpath(current := waiting.pop())) not in seen:
+            seen.add(real)
+            folders, files = entries(current)
+            waiting += reversed(folders)
+            for path in files:
+                if is_picture(path):
+                    yield path
+                elif others is not None:
+                    others.append(path)
+
+
+def mention(others: list[str]) -> None:
+    if others:
+        warnings.warn(f"Left out {len(others):,} file(s) that are not pictures: {listed(others)}.", stacklevel=5)
