@@ -72,7 +72,9 @@ class CsvFile:
         return arrange(self._read(columns, None)[0], self._table.origin, shape, preprocess, columns=[])[0]
 
     def _numeric(self, label: int | None) -> tuple[int, ...]:
-        return tuple(i for i in self._table.columns if i not in (label, *self._table.text_columns, *self._table.identifiers))
+        return tuple(
+            i for i in self._table.columns if i not in (label, *self._table.text_columns, *self._table.identifiers)
+        )
 
     def _counting(self, columns: tuple[int, ...]) -> list[int]:
         """The one column that counts the rows, if there is one. It would give away the class of sorted rows."""

@@ -91,9 +91,7 @@ def encode(targets: Targets, classes: list[str] | None, task: Wanted = None, ign
         y, classes = _from_names(targets, y, classes)
     elif targets.names and classes and classes != numbered(len(classes)):
         y, classes = _from_names(targets, [targets.names[label] for label in y], classes)
-    elif y.ndim == 2 and y.shape[1] > 1 and task != "segment":
-        return _from_rows(targets, y, classes, task)
-    elif y.ndim > 2 and task == "multilabel":
+    elif (y.ndim == 2 and y.shape[1] > 1 and task != "segment") or (y.ndim > 2 and task == "multilabel"):
         return _from_rows(targets, y, classes, task)
     else:
         y = y.squeeze(1 if y.shape[1] == 1 else -1) if y.ndim in (2, 4) and 1 in (y.shape[1], y.shape[-1]) else y

@@ -12,13 +12,13 @@ import numpy as np
 from ..backends.handler import Handler, as_handler
 from ..data.dataset import as_classes
 from ..data.preprocess import Preprocess, as_preprocess
+from ..data.targets import as_task
 from ..errors import ConfigError, labelled
 from ..ir.graph import Value
 from ..nn.layer import Layer
 from ..nn.node import Call, Input, Node, as_nodes
 from ..nn.passes import Pass, Recording, Volumes, as_volumes, latest
 from ..support.lru import LruCache
-from ..data.targets import as_task
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
 from ..tracing.context import Sketch, Tracer, float_type
@@ -170,7 +170,9 @@ class Network:
         """With networks cut from this one before it was trained, such as an autoencoder's encoder."""
         for node, old, new in zip(self._graph.inputs, before.inputs, self._meaning.inputs):
             for other in node._networks or ():
-                if other is not self and any(layer._parameters for layer in other._graph.names.keys() & self._graph.names):
+                if other is not self and any(
+                    layer._parameters for layer in other._graph.names.keys() & self._graph.names
+                ):
                     pairs = zip(other._graph.inputs, other._meaning.inputs)
                     inputs = tuple(new if start is node and own == old else own for start, own in pairs)
                     other._graph.meaning = dataclasses.replace(other._meaning, inputs=inputs)

@@ -9,11 +9,10 @@ from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError, labelled
 from ..ir.convolution import Conv
 from ..ir.differentiate import gradients
+from ..ir.elementwise import cast, where
 from ..ir.graph import Input, Value, ancestors, placeholder
 from ..ir.matrix import Matmul
-from ..ir.reduction import Reduce
-from ..ir.elementwise import cast, where
-from ..ir.reduction import reduce
+from ..ir.reduction import Reduce, reduce
 from ..planner.lower import is_product
 from ..planner.rewrite import rewrite
 from ..support.lru import LruCache

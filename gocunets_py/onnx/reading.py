@@ -85,7 +85,9 @@ def read(source: Any) -> Model:
     constants |= {name: _array(tensor, folder) for name, tensor in stored.items() if name in needed}
     inputs = [_port(value) for value in graph.input if value.name not in stored]
     metadata = {entry.key: entry.value for entry in source.metadata_props}
-    return Model(opset or NEWEST_OPSET, inputs, outputs, constants, steps[::-1], metadata, source.producer_name, literals)
+    return Model(
+        opset or NEWEST_OPSET, inputs, outputs, constants, steps[::-1], metadata, source.producer_name, literals
+    )
 
 
 def _parsed(path: Path) -> Any:
