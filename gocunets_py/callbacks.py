@@ -29,4 +29,9 @@ def as_callbacks(given: Any, trainer: "Trainer") -> list[Listener]:
     items = list(given) if isinstance(given, Iterable) else [given]
     if any(isinstance(item, type) or not callable(getattr(item, "on_epoch_end", None)) for item in items):
         raise ConfigError(f"callbacks takes a list of objects with on_epoch_end(trainer, logs), not {given!r}.")
+    for item in items:
+        hooks = [name for name in dir(item) if name.startswith("on_") and callable(getattr(item, name))]
+        if unknown := [name for name in hooks if not hasattr(Callback, name)]:
+            known = ", ".join(name for name in vars(Callback) if name.startswith("on_"))
+            raise ConfigError(f"{type(item).__name__}.{unknown[0]} would never be called. A callback has {known}.")
     return [partial(item.on_epoch_end, trainer) for item in items]

@@ -10,7 +10,8 @@ from ..ir.indexing import take_rows
 from ..ir.markers import keep
 from ..ir.movement import flip, transpose
 from ..ir.reshaping import reshape
-from ..network.inputs import activations
+from ..network.inputs import scaled
+from ..network.meaning import InputMeaning
 from ..support.checks import check_number, whole_number
 from ..tensor.dtypes import FLOAT32, INT32
 from ..tracing.context import Sketch
@@ -83,8 +84,8 @@ class Crop(Augmentation):
                 f"{self} moves per-pixel targets with their samples, so their size, {target.shape[2:]}, must be a "
                 f"whole multiple of the samples', {x.shape[2:]}."
             )
-        scaled = [shift * (target.shape[axis] // x.shape[axis]) for shift, axis in zip(shifts, axes)]
-        return _shifted(x, shifts, 0), _shifted(target, scaled, blank)
+        moves = [shift * (target.shape[axis] // x.shape[axis]) for shift, axis in zip(shifts, axes)]
+        return _shifted(x, shifts, 0), _shifted(target, moves, blank)
 
 
 def _shifted(x: Value, shifts: list[Value], fill: int) -> Value:
@@ -139,7 +140,7 @@ class Noise(Augmentation):
     def _apply(self, tracer: Sketch, x: Value, target: Value | None, blank: int) -> tuple[Value, Value | None]:
         radius, turn = (tracer.random(x.shape) for _ in range(2))
         normal = sqrt(-2 * log1p(-radius)) * cos(2 * math.pi * turn)  # Box and Muller's
-        return activations(x, FLOAT32) + normal * self.std, target
+        return cast(scaled(x, InputMeaning()), FLOAT32) + normal * self.std, target
 
 
 def as_augmentations(given: object) -> tuple[Augmentation, ...]:

@@ -1,20 +1,21 @@
-"""The flags that name data, and loading what they name."""
+"""The flags that name data, and reading what they name."""
 
 import argparse
 import dataclasses
+import math
 import os
+from dataclasses import dataclass, field
 
 from ..data import loading
 from ..data.dataset import Dataset
-from ..data.preprocess import Preprocess
-from ..data.samples import MAX_CHANNELS
-from ..errors import ConfigError, DataError
+from ..data.decoder import FRAMINGS
+from ..data.preprocess import MAX_CHANNELS, Preprocess
+from ..data.source import Source
+from ..data.targets import TASKS, Wanted
+from ..errors import ConfigError
 from ..network.network import Network
 from ..tensor.layout import Shape
-from . import model_options, options
-from .output import note
-
-HELD_OUT = 0.1
+from . import options
 
 
 def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
@@ -22,9 +23,10 @@ def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a folder of class folders, a .csv or .npz file, a folder of IDX or npy files, fashion-mnist or "
+        help="a folder of class folders, a table, an .npz file, a folder of IDX or npy files, fashion-mnist or "
         "fashion-mnist-sample",
     )
+    group.add_argument("--task", choices=TASKS, help="what the targets are for, where they could be for several")
     add_reading(group)
     if training:
         group.add_argument("--validation", metavar="PATH", help="validation data that lies apart from --data")
@@ -32,85 +34,83 @@ def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
 
 
 def add_reading(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--label", metavar="COLUMN", help="a CSV's label column: a name, a number from 1, first or last"
-    )
-    parser.add_argument(
-        "--shape", type=options.image_shape, metavar="C,H,W", help="one sample, where the file does not tell"
-    )
+    add = parser.add_argument
+    add("--label", metavar="COLUMN", help="a table's label column: a name, a number from 1, first or last")
+    add("--columns", type=options.names, metavar="LIST", help="a table's input columns (default: those of numbers)")
+    add("--shape", type=options.image_shape, metavar="C,H,W", help="one sample, where the file does not tell")
+    add("--resize", choices=FRAMINGS, help="how a picture of other proportions fits (default: the model's, or pad)")
 
 
-def for_training(
-    args: argparse.Namespace, net: Network | None = None, default: Preprocess | None = None
-) -> tuple[Dataset, Dataset]:
-    """The training and validation sets. With `net`, one that was trained before, they are read as it needs them."""
-    shape, preprocess = reading(args, net)
-    preprocess = preprocess or default
-    if args.size:
-        preprocess = dataclasses.replace(preprocess or Preprocess(), size=args.size)
-    classes = [] if args.loss not in (None, "cross-entropy") else _classes(net) if net else None
-    train = _load(args, _path(args), "train", classes, shape, preprocess)
-    if train.classes and len(train.classes) < 2:
-        raise DataError(f"'{args.data}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
-    if train.x.ndim == 2 and net is None and model_options.is_ready(args.model):
-        raise ConfigError(
-            f"'{args.data}' has {train.x.shape[1]:,} numbers a sample, which is no square image. Give --shape: "
-            "C,H,W or HxW for an image, or C,T for a signal."
-        )
-    path = args.validation or args.data
-    if not (part := _first_part(args, path, ("val", "test", "train") if args.validation else ("val", "test"))):
-        train, validation = train.split(max(HELD_OUT, 1 / max(len(train), 2)), seed=args.seed)
-        note(f"The data has no validation part, so a tenth of it, {len(validation):,} samples, is held out as one.")
-        return train, validation
-    return train, _load(args, path, part, train.classes or [], shape or train.x.shape[1:], train.preprocess)
+@dataclass(frozen=True)
+class Reading:
+    """How a command reads data. What a model knows is never guessed again."""
+
+    label: str | None = None
+    ignored: int | None = None
+    task: Wanted = None
+    classes: list[str] | None = None
+    shape: Shape | None = None
+    preprocess: Preprocess | None = None
+    _sources: dict[str, Source] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, args: argparse.Namespace, net: Network | None, task: Wanted = None, default: Preprocess | None = None
+    ) -> "Reading":
+        """`task` is the one that the flags ask for. `default` is for a network that does not exist yet."""
+        task = task or (_task_of(net) if net else None)
+        classes = net.classes if net and task != "regress" else None
+        return cls(args.label, args.ignore_index, task, classes, *samples(args, net, default))
+
+    def like(self, train: Dataset) -> "Reading":
+        """For the other parts."""
+        shape, task = self.shape or train.x.shape[1:], train.task
+        return dataclasses.replace(self, task=task, classes=train.classes, shape=shape, preprocess=train.preprocess)
+
+    def source(self, path: str) -> Source:
+        if path not in self._sources:
+            self._sources[path] = loading.open_source(path, self.label, self.preprocess)
+        return self._sources[path]
+
+    def first_part(self, path: str, *wanted: str) -> str | None:
+        return next((part for part in wanted if part in self.source(path).parts), None)
+
+    def load(self, path: str, part: str) -> Dataset:
+        options = (self.task, self.classes, self.shape, self.preprocess, self.ignored)
+        return loading.read_part(self.source(path), path, part, *options)
 
 
-def for_evaluation(args: argparse.Namespace, net: Network) -> tuple[Dataset, str]:
-    """The part that `--part` names, else the test part, the validation part or all there is; and which that was."""
-    part = args.part or _first_part(args, _path(args), ("test", "val")) or "train"
-    return _load(args, _path(args), part, _classes(net), *reading(args, net)), part
+def _task_of(net: Network) -> Wanted:
+    if net._meaning.task or net.classes:
+        return net._meaning.task
+    kind = net._outputs()[0].kind
+    if kind == "logits" and math.prod(net._graph.outputs[0].shape) == 1:
+        return "regress"
+    return "labels" if kind == "softmax" else None
+
+
+def samples(
+    args: argparse.Namespace, net: Network | None, default: Preprocess | None = None
+) -> tuple[Shape | None, Preprocess | None]:
+    """A sample's shape, channels first, and the Preprocess to read it with."""
+    shape, rules = (net._graph.inputs[0].shape, net._meaning.inputs[0].reading) if net else (None, default)
+    changes = {name: x for name in ("size", "resize", "columns") if (x := getattr(args, name, None))}
+    if args.resize in ("pad", "stretch"):
+        changes["crop"] = 1.0
+    if args.shape and args.shape != shape:
+        shape = tuple(args.shape)
+        if len(shape) > 2 and shape[-1] <= MAX_CHANNELS < shape[0]:
+            shape, changes["interleaved"] = (shape[-1], *shape[:-1]), True
+    return shape, dataclasses.replace(rules or Preprocess(), **changes) if changes else rules
+
+
+def path(args: argparse.Namespace) -> str:
+    if args.data is None:
+        raise ConfigError("--data is needed. For a first try, use --data fashion-mnist-sample.")
+    return args.data
 
 
 def absolute_paths(args: argparse.Namespace) -> dict[str, str]:
     """For a run that may be resumed from another folder."""
     paths = {"data": args.data, "validation": args.validation}
     return {flag: os.path.abspath(path) for flag, path in paths.items() if path and path not in loading.NAMED}
-
-
-def reading(args: argparse.Namespace, net: Network | None) -> tuple[Shape | None, Preprocess | None]:
-    """A sample's shape, channels first, and the Preprocess to read it with."""
-    preprocess = net.preprocess if net else None
-    if not args.shape:
-        return net._graph.inputs[0].shape if net else None, preprocess
-    *spatial, last = args.shape
-    if len(spatial) > 1 and last <= MAX_CHANNELS < spatial[0]:
-        return (last, *spatial), dataclasses.replace(preprocess or Preprocess(), interleaved=True)
-    return tuple(args.shape), preprocess
-
-
-def _path(args: argparse.Namespace) -> str:
-    if args.data is None:
-        raise ConfigError("--data is needed. For a first try, use --data fashion-mnist-sample.")
-    return args.data
-
-
-def _first_part(args: argparse.Namespace, path: str, wanted: tuple[str, ...]) -> str | None:
-    parts = loading.open_source(path, args.label).parts
-    return next((part for part in wanted if part in parts), None)
-
-
-def _classes(net: Network) -> list[str] | None:
-    """A network of one output and no classes predicts a number."""
-    return net.classes or ([] if net._graph.outputs[0].shape == (1,) else None)
-
-
-def _load(
-    args: argparse.Namespace,
-    path: str,
-    part: str,
-    classes: list[str] | None,
-    shape: Shape | None,
-    preprocess: Preprocess | None,
-) -> Dataset:
-    flags = {"label": args.label, "ignore_index": args.ignore_index}
-    return loading.load(path, part=part, preprocess=preprocess, classes=classes, shape=shape, **flags)

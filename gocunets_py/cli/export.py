@@ -6,6 +6,7 @@ from pathlib import Path
 from .. import onnx
 from ..backends.handler import Handler
 from ..errors import ConfigError
+from ..trainers.run.folder import LATEST
 from . import model_options
 from .output import note
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         raise ConfigError(f"Give one file to write, not both '{args.file}' and --out '{args.out}'.")
     with Handler("reference") as h:  # nothing runs, so no device needs to start
         net, source = model_options.load(args, h), Path(args.model)
-        beside = source / model_options.MODEL_FILE if source.is_dir() else source
+        beside = source / LATEST if source.is_dir() else source
         target = args.file or args.out or beside.with_suffix(".onnx")
         if target.is_file() and not args.overwrite:
             raise ConfigError(f"'{target}' already exists. Name another file, or pass --overwrite.")

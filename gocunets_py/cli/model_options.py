@@ -1,16 +1,20 @@
 """From a name or a path on the command line to a network."""
 
 import argparse
-import os
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import models, onnx
 from ..backends.handler import Handler
+from ..data.held_out import Seen
 from ..errors import ConfigError, ShapeError
+from ..network.meaning import InputMeaning
 from ..network.network import Network
+from ..trainers.run.folder import BEST, LATEST, RunFolder
+from . import options, version_1
+from .output import note
 
-MODEL_FILE = "model.safetensors"
 READY = {
     name.replace("_", "-"): getattr(models, name) for name in models.__all__ if name not in ("backbone", "pretrained")
 }
@@ -33,12 +37,49 @@ def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Ha
 
 
 def add_saved(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help=f"a saved model, an .onnx file, or a folder that holds {MODEL_FILE}"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a saved model, an .onnx file, or a run's folder for its best")
+    add_scale(parser)
+
+
+def add_scale(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("pixels, for a model that does not say how it takes them").add_argument
+    add("--range", type=int, choices=(1, 255), help="they are scaled to 0..1 or to 0..255")
+    add("--mean", type=options.numbers, metavar="LIST", help="then this is taken away: one number, or one a channel")
+    add("--std", type=options.numbers, metavar="LIST", help="then they are divided by this")
 
 
 def load(args: argparse.Namespace, h: Handler) -> Network:
-    if Path(args.model).suffix.lower() == ".onnx" and not os.path.isdir(args.model):
-        return onnx.load(args.model, handler=h)
-    return Network.load(Path(args.model, MODEL_FILE) if os.path.isdir(args.model) else args.model, handler=h)
+    path = Path(args.model)
+    if path.is_dir():
+        has_best = (path / BEST).exists()
+        path /= BEST if has_best else LATEST
+        if has_best:
+            note(f"Using the run's best model, '{path}'.")
+    return with_scale(
+        onnx.load(path, handler=h) if path.suffix.lower() == ".onnx" else Network.load(path, handler=h), args
+    )
+
+
+def with_scale(net: Network, args: argparse.Namespace) -> Network:
+    if not (given := {name: x for name in ("range", "mean", "std") if (x := getattr(args, name, None))}):
+        return net
+    first = net._meaning.inputs[0]
+    rules = dataclasses.replace(first.rules, **given)
+    if first.scale == "unknown" and "range" not in given:
+        raise ConfigError("--mean and --std need --range 1 or --range 255, which says what scale they are on.")
+    if first.scale in ("pixels", "numbers") and rules != first.rules:
+        raise ConfigError(f"The model knows how it takes its inputs, so leave --{next(iter(given))} out.")
+    net._meaning = net._meaning.with_first(InputMeaning(rules, "pixels" if first.scale == "unknown" else first.scale))
+    return net
+
+
+def seen(args: argparse.Namespace) -> Seen | None:
+    """The samples that the model has seen, if it lies in its run's folder."""
+    path = Path(args.model)
+    if not path.is_dir():
+        path = path.resolve()
+        if path.with_suffix(".safetensors").name not in (BEST, LATEST):
+            return None
+        path = path.parent
+    folder = RunFolder(path)
+    return folder.read_seen() or version_1.seen(folder, args)

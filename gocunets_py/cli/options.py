@@ -25,6 +25,14 @@ def positive(text: str) -> float:
     return number
 
 
+def names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    return tuple(map(float, re.split(r"[\s,]+", text.strip("()[] "))))
+
+
 def sizes(text: str) -> tuple[int, ...]:
     parts = re.split(r"\s*[,xX]\s*", text.strip("() "))
     if not all(part.isdecimal() and int(part) for part in parts):

@@ -5,15 +5,19 @@ import math
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO, cast
+
+from ..support.remarks import Remarks
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+# Controls, line breaks, what turns the direction of the text after it, and the bytes of a name that are not text.
+_UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With escapes for what would steer a terminal, and for the bytes of a file name that are not text."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """With escapes for what would steer a terminal. Other spaces and joiners belong to names, and stay."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def cell(text: str) -> str:
@@ -23,7 +27,7 @@ def cell(text: str) -> str:
 
 
 def note(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("\n".join(map(printable, message.split("\n"))), file=cast(TextIO, Remarks(sys.stderr)), flush=True)
 
 
 def report(figures: Mapping[str, Any], *, as_json: bool) -> None:

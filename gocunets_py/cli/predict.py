@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import itertools
 import math
 import sys
 from collections.abc import Iterable
@@ -11,8 +12,8 @@ import numpy as np
 
 from ..data.inputs import read_inputs
 from ..errors import ConfigError
+from ..network import outputs
 from ..network.network import Network
-from ..network.predicting import classify
 from . import data_options, model_options, options
 from .output import cell, note
 
@@ -25,7 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         choices=["labels", "probabilities", "raw"],
-        help="labels gives the likeliest class and its probability (the default for a classifier); "
+        help="labels gives the likeliest class and its probability (the default for a classifier), or for several "
+        "labels those that apply; "
         "the others give a column for each output",
     )
     parser.add_argument("--batch-size", type=options.count, metavar="N", help="default: by the model's size")
@@ -39,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         output = _choose_output(net, args.output)
         paths: list[str] = []
         results = []
-        shape, preprocess = data_options.reading(args, net)
+        shape, preprocess = data_options.samples(args, net)
         assert shape
         for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, skip=True):
             paths += names
@@ -58,12 +60,13 @@ def run(args: argparse.Namespace) -> None:
 def _choose_output(net: Network, asked: str | None) -> str:
     if net._graph.several_inputs or net._graph.several_outputs:
         raise ConfigError(f"{net!r} has a list of inputs or outputs, which one table cannot hold. Use net.predict.")
-    shape = net._graph.outputs[0].shape
-    per_sample = math.prod(shape[1:]) == 1
-    output = asked or ("labels" if per_sample and (net.classes or math.prod(shape) > 1) else "raw")
+    shape, task = net._graph.outputs[0].shape, net.task
+    per_sample = math.prod(shape) == math.prod(shape[net._outputs()[0].axis - 1 :][:1])
+    classifies = task != "regress" and bool(task or net.classes or math.prod(shape) > 1)
+    output = asked or ("labels" if per_sample and classifies else "raw")
     if output != "raw" and not per_sample:
         raise ConfigError(f"--output {output} needs one class a sample, but the model gives {shape}. Use --output raw.")
-    if output == "labels" and not asked and not net.classes:
+    if output == "labels" and not asked and not net.classes and not task:
         note("The model names no classes, so labels are indices. If it is not a classifier, pass --output raw.")
     return output
 
@@ -72,16 +75,17 @@ def _table(net: Network, y: np.ndarray, output: str) -> tuple[list[str], Iterabl
     if output == "raw":
         y = y.reshape(len(y), -1)
         return [f"output{column}" for column in range(y.shape[1])], y
-    node = net._graph.outputs[0]
-    chances = classify(y, node, "probabilities").reshape(len(y), -1)
-    if chances.shape[1] == 1:
+    meaning, several = (net._outputs()[0], net.task), net.task == "multilabel"
+    chances = outputs.probabilities(y, *meaning).reshape(len(y), -1)
+    if chances.shape[1] == 1 and not several:
         chances = np.hstack([1 - chances, chances])
-    if net.classes and len(net.classes) != chances.shape[1]:
-        raise ConfigError(
-            f"The model names {len(net.classes)} classes, but gives {chances.shape[1]}. Use --output raw."
-        )
-    names = [cell(str(name)) for name in net.classes or range(chances.shape[1])]
+    names = net.classes or []
+    if len(names) > chances.shape[1] or (0 < len(names) < chances.shape[1] and not net.task):
+        raise ConfigError(f"The model names {len(names)} classes, but gives {chances.shape[1]}. Use --output raw.")
+    names = [*names, *map(str, range(len(names), chances.shape[1]))]
     if output == "probabilities":
-        return names, ([f"{chance:.6f}" for chance in row] for row in chances)
-    labels = classify(y, node, "labels").ravel()
-    return ["label", "probability"], ([names[label], f"{row[label]:.6f}"] for label, row in zip(labels, chances))
+        return list(map(cell, names)), ([f"{chance:.6f}" for chance in row] for row in chances)
+    labels = outputs.labels(y, *meaning).reshape(len(y), -1)
+    if several:
+        return ["labels"], ([cell(";".join(itertools.compress(names, row)))] for row in labels)
+    return ["label", "probability"], ([cell(names[i]), f"{row[i]:.6f}"] for (i,), row in zip(labels, chances))

@@ -8,6 +8,7 @@ import numpy as np
 from .. import schedules
 from ..augment import catalogue as augment
 from ..data.dataset import Dataset
+from ..data.targets import Wanted
 from ..errors import ConfigError
 from ..losses import catalogue as losses
 from ..network.network import Network
@@ -15,7 +16,13 @@ from ..optimizers import rules as optimizers
 from ..trainers.trainer import PRECISIONS, Trainer
 from . import options
 
-LOSSES = {"cross-entropy": losses.CrossEntropy, "mse": losses.MSE, "l1": losses.L1, "huber": losses.Huber}
+LOSSES: dict[str, Any] = {
+    "cross-entropy": losses.CrossEntropy,
+    "binary-cross-entropy": losses.BinaryCrossEntropy,
+    "mse": losses.MSE,
+    "l1": losses.L1,
+    "huber": losses.Huber,
+}
 OPTIMIZERS: dict[str, Any] = {"adam": optimizers.Adam, "adamw": optimizers.AdamW, "sgd": optimizers.SGD}
 SCHEDULES: dict[str, Any] = {"one-cycle": schedules.OneCycle, "cosine": schedules.Cosine, "constant": float}
 AUGMENTATIONS: dict[str, tuple[Any, Any]] = {  # each with the type of its number
@@ -34,7 +41,7 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=options.natural, default=0, metavar="N", help="for all that is random (default: 0)")
     add("--augment", metavar="LIST", help="such as flip,crop:4,cutout:8,noise:0.05; flip:-2 is top to bottom")
     add("--metrics", metavar="LIST", help="any of accuracy,top5,balanced_accuracy,iou,mae")
-    add("--loss", choices=LOSSES, help="default: cross-entropy if the data has classes, else mse")
+    add("--loss", choices=LOSSES, help="default: by the task")
     add("--label-smoothing", type=float, metavar="SHARE")
     add("--class-weights", metavar="LIST", help="a number for each class, or 'balanced'")
     add("--ignore-index", type=int, metavar="LABEL", help="a label that counts for nothing")
@@ -48,7 +55,30 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--clip-norm", type=options.positive, metavar="X", help="the most that the gradients' joint norm may be")
 
 
-def trainer(args: argparse.Namespace, net: Network, data: Dataset) -> Trainer:
+def task(args: argparse.Namespace) -> Wanted:
+    """What --task and --loss say of the targets."""
+    if args.loss is None:
+        return args.task
+    if args.loss == "binary-cross-entropy":
+        fits, implied = args.task != "regress", args.task or "multilabel"
+    elif args.loss == "cross-entropy":
+        fits, implied = args.task in (None, "classify", "segment"), args.task or "labels"
+    else:
+        fits, implied = args.task in (None, "regress"), "regress"
+    if not fits:
+        raise ConfigError(f"--loss {args.loss} is not for --task {args.task}. Leave one of the two out.")
+    return implied
+
+
+def usual_loss(net: Network, data: Dataset) -> str:
+    if not data.classes:
+        return "mse"
+    shape, axis = net._graph.outputs[0].shape, net._outputs()[0].axis
+    return "binary-cross-entropy" if data.task == "multilabel" or shape[axis - 1 : axis] == (1,) else "cross-entropy"
+
+
+def trainer(args: argparse.Namespace, net: Network, data: Dataset, *, fits: bool = True) -> Trainer:
+    """Without `fits` it only evaluates, with the same loss and metrics."""
     return Trainer(
         net,
         _loss(args, net, data),
@@ -59,8 +89,8 @@ def trainer(args: argparse.Namespace, net: Network, data: Dataset) -> Trainer:
         augment=[_augmentation(text) for text in _items(args.augment)],
         metrics=list(dict.fromkeys(["accuracy"] * bool(data.classes) + _items(args.metrics))),
         accumulate=args.accumulate,
-        run_dir=args.out,
-        distributed=args.distributed,
+        run_dir=args.out if fits else None,
+        distributed=args.distributed and fits,
     )
 
 
@@ -86,10 +116,8 @@ def _given(args: argparse.Namespace, owner: str, chosen: bool, *names: str) -> d
 
 
 def _loss(args: argparse.Namespace, net: Network, data: Dataset) -> losses.Loss:
-    name = args.loss or ("cross-entropy" if data.classes else "mse")
-    classifies, last = name == "cross-entropy", net._graph.outputs[0]._call
-    if classifies and last and last.layer._gives_probabilities:
-        raise ConfigError(f"Cross-entropy takes logits, so leave the final {type(last.layer).__name__} out.")
+    name = args.loss or usual_loss(net, data)
+    classifies = name == "cross-entropy"
     given = _given(args, "--loss cross-entropy", classifies, "label_smoothing", "ignore_index", "class_weights")
     if "class_weights" in given:
         given["weight"] = _class_weights(given.pop("class_weights"), data)

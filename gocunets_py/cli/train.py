@@ -1,30 +1,48 @@
 """Train a network into a run folder, or resume a run."""
 
 import argparse
+import contextlib
+import itertools
 import math
 import os
+import shutil
 import tempfile
 import time
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from .. import models
 from ..backends.handler import Handler
 from ..data.dataset import Dataset
-from ..errors import ConfigError, Error
+from ..data.held_out import Seen
+from ..errors import ConfigError, DataError, Error
 from ..network.network import Network
 from ..trainers.distributed.mpi import world
 from ..trainers.distributed.ranks import Ranks
 from ..trainers.run.checkpoint import Checkpoint
+from ..trainers.run.epochs import best_epoch
 from ..trainers.run.folder import BEST, LATEST, REPORT, RunFolder
-from . import data_options, importing, model_options, options, recipe_options, transfer_options
+from . import data_options, importing, model_options, options, parts, recipe_options, transfer_options, version_1
+from .data_options import Reading
 from .output import note, report
+from .parts import Parts
 from .settings import Settings, read_config
+
+RUNS = Path("runs")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add, ready = parser.add_argument, ", ".join(model_options.READY)
     add("--model", default="fashion-cnn", help=f"{ready}; a saved model; or FILE.py:FUNCTION (default: %(default)s)")
     add("--epochs", type=options.count, default=10, metavar="N", help="in the whole run (default: %(default)s)")
-    add("--out", type=Path, metavar="FOLDER", help="for models, checkpoints and the report; without it, none is saved")
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="for models, checkpoints and the report (default: a new one in runs/)",
+    )
     add("--overwrite", action="store_true", help="replace a run that is already in --out")
     add("--resume", nargs="?", const="", metavar="FOLDER", help="go on with the run there, or in --out, as it began")
     add("--config", type=Path, metavar="FILE.toml", help="more flags, such as batch_size = 64; those typed here win")
@@ -36,6 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     data_options.add(parser)
     recipe_options.add(parser)
     transfer_options.add(parser)
+    model_options.add_scale(parser)
     options.add_device(parser)
 
 
@@ -53,40 +72,60 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     settings = Settings(configure)
     args, saved = _all_flags(typed, settings, ranks)
     transfer_options.check(args)
-    if args.out and not saved and ranks.rank == 0:
+    if not saved and ranks.rank == 0:
         _check_out(args.out, overwrite=args.overwrite)
     with options.open_handler(args, args.seed) as h:
-        net, train, validation = _network_and_data(args, saved, h)
+        net, data = _resumed(args, saved, h) if saved else _begun(args, h)
         if args.freeze:
             transfer_options.freeze(net)
-        trainer = recipe_options.trainer(args, net, train)
-        if trainer._folder:
-            trainer._folder.command = settings.of(args) | data_options.absolute_paths(args)
-            trainer._folder.overwrite = args.overwrite
+        with _run_folder(args, ranks):
+            result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
-            note(
-                f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
-                f"{len(validation):,}, with the {h.backend} backend in {trainer.precision}"
-                + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
-                + (f"Follow it in {args.out / REPORT}" if args.out else "Without --out, the model is not saved.")
-            )
-        started = time.perf_counter()
-        history = trainer.fit(
-            train,
-            epochs=args.epochs,
-            validation=validation,
-            resume=args.resume is not None,
-            monitor=args.monitor,
-            patience=args.patience,
-            checkpoint_seconds=args.checkpoint_seconds,
-        )
-        result = {"backend": h.backend, "epochs": len(history["epoch"])}
-        result |= {name: values[-1] for name, values in history.items() if name.startswith(("train_", "val_"))}
-        result["seconds"] = time.perf_counter() - started
-    if args.out:
-        result |= {key: str(args.out / name) for key, name in (("model", LATEST), ("best", BEST))}
+            result |= _test(args, h, data.seen) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
+            report(result, as_json=args.json)
+
+
+def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts, ranks: Ranks) -> dict[str, Any]:
+    (train, validation, seen), backend = data, net.handler.backend
+    trainer = recipe_options.trainer(args, net, train)
+    folder = trainer._folder
+    assert folder
+    folder.command = settings.of(args) | data_options.absolute_paths(args)
+    folder.overwrite, folder.seen = args.overwrite, seen
     if ranks.rank == 0:
-        report(result, as_json=args.json)
+        note(
+            f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
+            f"{len(validation or ()):,}, with the {backend} backend in {trainer.precision}"
+            + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
+            + f"Follow it in {args.out / REPORT}"
+        )
+    started, monitor = time.perf_counter(), args.monitor if validation else args.monitor.replace("val_", "train_", 1)
+    history = trainer.fit(
+        train,
+        epochs=args.epochs,
+        validation=validation,
+        resume=args.resume is not None,
+        monitor=monitor,
+        patience=args.patience,
+        checkpoint_seconds=args.checkpoint_seconds,
+    )
+    result = {"backend": backend, "epochs": len(history["epoch"]), "best_epoch": best_epoch(monitor, history[monitor])}
+    result |= {name: values[-1] for name, values in history.items() if name.startswith(("train_", "val_"))}
+    return result | {"seconds": time.perf_counter() - started}
+
+
+def _test(args: argparse.Namespace, h: Handler, seen: Seen) -> dict[str, float]:
+    """The best model on the test part, which nothing has looked at until now."""
+    if not (args.out / BEST).exists() or not Reading(args.label).first_part(args.data, "test"):
+        return {}
+    best = Network.load(args.out / BEST, handler=h)
+    try:
+        test, _ = parts.for_evaluation(args.data, "test", Reading.of(args, best), seen)
+        figures = recipe_options.trainer(args, best, test, fits=False).evaluate(test)
+    except DataError as error:  # the run itself is whole
+        warnings.warn(f"The test part gives no figures. {error}", stacklevel=1)
+        return {}
+    return {f"test_{name}": figure for name, figure in figures.items()}
 
 
 def _all_flags(
@@ -139,32 +178,79 @@ def _checkpoint(path: Path, *, can_start: bool) -> Checkpoint | None:
     return saved
 
 
-def _network_and_data(
-    args: argparse.Namespace, saved: Checkpoint | None, h: Handler
-) -> tuple[Network, Dataset, Dataset]:
-    if saved:
-        net = saved.network(h)
-    elif args.weights:
-        return transfer_options.network_and_data(args, h)
-    elif os.path.exists(args.model) and not model_options.is_ready(args.model):
+def _resumed(args: argparse.Namespace, saved: Checkpoint, h: Handler) -> tuple[Network, Parts]:
+    net, path = model_options.with_scale(saved.network(h), args), data_options.path(args)
+    reading, identity = Reading.of(args, net, recipe_options.task(args)), saved.description.identity
+    if identity.first_version == 1:
+        if not (data := version_1.parts(saved, path, args.validation, reading, identity.settings.get("seed", 0))):
+            raise DataError(f"Cannot resume from '{saved.path}': the training data has changed since the run began.")
+        return net, data
+    seen = _record(args)
+    return net, parts.for_training(args, reading, reading.load(path, "train"), seen or Seen(), resumes=bool(seen))
+
+
+def _record(args: argparse.Namespace) -> Seen | None:
+    """Only the first rank need have the folder."""
+    return (world() if args.distributed else Ranks()).from_first("--resume", RunFolder(args.out).read_seen)
+
+
+def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts]:
+    net, seen, path = None, None, data_options.path(args)
+    if os.path.exists(args.model) and not model_options.is_ready(args.model):
         if args.model.endswith(".py"):
             raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
-        net = model_options.load(args, h)
-    else:
-        train, validation = data_options.for_training(args)
-        build = importing.build if importing.names_function(args.model) else model_options.build
-        return (
-            build(args.model, train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2]), h),
-            train,
-            validation,
+        net, seen = model_options.load(args, h), model_options.seen(args)
+        for layer in net.layers.values():
+            layer.trainable = True
+    reading = Reading.of(args, net, recipe_options.task(args), transfer_options.reading(args) if args.weights else None)
+    train = reading.load(path, "train")
+    if train.classes and len(train.classes) < 2 and train.task != "multilabel":
+        raise DataError(f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
+    net = transfer_options.with_head_for(net, train, args) if net else _new_network(args, train, h)
+    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=False)
+
+
+def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Network:
+    if train.x.ndim == 2 and model_options.is_ready(args.model):
+        raise ConfigError(
+            f"'{args.data}' has {train.x.shape[1]:,} numbers a sample, which are not plainly a square image. Give "
+            "--shape: C,H,W or HxW for an image, or C,T for a signal. For features, give a network of your own with "
+            "--model FILE.py:FUNCTION."
         )
-    return net, *data_options.for_training(args, net)
+    shape, classes = train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2])
+    if args.weights:
+        return model_options.with_scale(models.resnet18(shape, classes, weights=args.weights, handler=h), args)
+    build = importing.build if importing.names_function(args.model) else model_options.build
+    return model_options.with_scale(build(args.model, shape, classes, h), args)
 
 
-def _check_out(folder: Path, *, overwrite: bool) -> None:
+@contextlib.contextmanager
+def _run_folder(args: argparse.Namespace, ranks: Ranks) -> Iterator[None]:
+    """Gives a run with no --out a folder of its own, which goes again if the run never starts."""
+    if args.out:
+        yield
+        return
+    args.out = ranks.from_first("--out", lambda: _new_folder(Path(os.path.abspath(args.data)).stem or "run"))
+    try:
+        yield
+    finally:
+        if ranks.rank == 0 and not RunFolder(args.out).run_files():
+            shutil.rmtree(args.out, ignore_errors=True)
+
+
+def _new_folder(name: str) -> Path:
+    RUNS.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := RUNS / f"{name[:50]}-{number}").mkdir()
+            break
+    return folder
+
+
+def _check_out(out: Path | None, *, overwrite: bool) -> None:
     """Finds out before the data is read, and without making the folder, whether saving will work."""
-    run = RunFolder(folder)
-    if (files := run.run_files()) and not overwrite:
+    run = RunFolder(folder := out or RUNS)
+    if out and (files := run.run_files()) and not overwrite:
         resume = f", --resume {folder} to go on with it," if run.checkpoints() else ""
         raise ConfigError(f"'{folder}' already holds {files[0].name}. Pass another --out{resume} or --overwrite.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())

@@ -1,16 +1,13 @@
 """The flags that start training from other people's weights."""
 
 import argparse
-import dataclasses
-import math
 
-from .. import models
-from ..backends.handler import Handler
 from ..data import loading
 from ..data.class_folders import ClassFolders
 from ..data.dataset import Dataset
 from ..data.preprocess import Preprocess
-from ..errors import ConfigError
+from ..data.targets import as_number, listed
+from ..errors import ConfigError, DataError
 from ..models.weights import Weights
 from ..network.network import Network
 from . import data_options, model_options
@@ -32,20 +29,26 @@ def check(args: argparse.Namespace) -> None:
         raise ConfigError("--freeze would keep random weights. Add --weights, or give a saved model as --model.")
 
 
-def network_and_data(args: argparse.Namespace, h: Handler) -> tuple[Network, Dataset, Dataset]:
+def reading(args: argparse.Namespace) -> Preprocess | None:
     """Photographs are read as the weights expect. Arrays keep their size, unless --size says otherwise."""
-    photos = args.data and isinstance(loading.open_source(args.data, args.label), ClassFolders)
+    if not isinstance(loading.open_source(data_options.path(args), args.label), ClassFolders):
+        return None
     settings = Weights(args.weights).settings()
-    rules = Preprocess(
-        None if args.shape else PHOTO_SIZE, crop=settings["crop"], interpolation=settings["interpolation"]
+    size = None if args.shape else PHOTO_SIZE
+    return Preprocess(size, crop=settings["crop"], interpolation=settings["interpolation"])
+
+
+def with_head_for(net: Network, train: Dataset, args: argparse.Namespace) -> Network:
+    """A saved network, with an output for each class of the data."""
+    shape, names = net._graph.outputs[0].shape, train.classes
+    if net.classes or not names or not shape or (count := max(2, shape[net._outputs()[0].axis - 1])) == len(names):
+        return net
+    if not args.freeze and all(number is not None and 0 <= number < count for number in map(as_number, names)):
+        return net
+    raise DataError(
+        f"'{args.model}' has {count:,} outputs, but '{args.data}' has the {len(names):,} classes {listed(names)}. "
+        "Give the network a head of that size with --model FILE.py:FUNCTION."
     )
-    train, validation = data_options.for_training(args, default=rules if photos else None)
-    classes = train.classes or math.prod(train.y.shape[1:2])
-    net = models.resnet18(train.x.shape[1:], classes, weights=args.weights, handler=h)
-    assert net.preprocess
-    numbers = net.preprocess
-    net.preprocess = dataclasses.replace(train.preprocess or Preprocess(), mean=numbers.mean, std=numbers.std)
-    return net, train, validation
 
 
 def freeze(net: Network) -> None:

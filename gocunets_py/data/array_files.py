@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
+from ..support.quota import available_memory
 from . import storage
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -109,11 +110,12 @@ def _read(stream: Any, most_bytes: int, text: bool, plain: io.BufferedReader | N
     needed, order = math.prod(shape) * dtype.itemsize, "F" if fortran_order else "C"
     whole = isinstance(stream, io.BufferedReader) and stream.tell() + needed == most_bytes and dtype.isnative
     claim = f"its header names {shape} of {dtype.name}, which is {needed:,} bytes"
-    if needed > storage.host_memory() and not (whole and magic == _NPY_MAGIC):
-        raise DataError(f"{claim}, but the limit is this machine's memory, {storage.host_memory():,} bytes.")
+    if needed > (room := available_memory()) and not (whole and magic == _NPY_MAGIC):
+        raise DataError(f"{claim}, but the limit is the memory left to this process, {room:,} bytes.")
     if needed > most_bytes:
         raise DataError(f"{claim}, more than the file can hold. It is truncated or corrupt.")
-    if whole and needed > storage.MAX_IN_MEMORY:
+    large = needed > storage.most_in_memory()
+    if whole and large:
         return np.memmap(stream, dtype, "r", stream.tell(), shape, order)  # type: ignore[call-overload]
 
     def chunks() -> Iterator[np.ndarray]:
@@ -126,7 +128,6 @@ def _read(stream: Any, most_bytes: int, text: bool, plain: io.BufferedReader | N
         if stream.read(1):  # Reaching the end is also what makes gzip and zip check their CRC.
             raise DataError(f"{claim}, but more follow. It is corrupt, or is several files joined.")
 
-    large = needed > storage.MAX_IN_MEMORY
     if plain and large and dtype.isnative and (offset := plain.tell() + stream.tell()) % dtype.alignment == 0:
         collections.deque(chunks(), maxlen=0)  # for the CRC
         return np.memmap(plain, dtype, "r", offset, shape, order)  # type: ignore[call-overload]

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ..errors import ConfigError, DataError
+from ..support.quota import usable_cores
 from ..tensor.layout import Shape
 from . import decoder
 from .decoder import Decoded, Header, Target
@@ -137,8 +138,7 @@ def _lines(items: list[str], most: int) -> str:
 
 def _decoded(paths: Sequence[str], target: Target | None) -> Generator[Decoded, None, None]:
     """Results in order. Processes do the work, since on small images threads would mostly wait for Python's lock."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(cores, MAX_WORKERS, math.ceil(len(paths) / MAX_WITHOUT_WORKERS))
+    count = min(usable_cores(), MAX_WORKERS, math.ceil(len(paths) / MAX_WITHOUT_WORKERS))
     step = max(1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // (target.nbytes if target else 1), len(paths) // (4 * count)))
     jobs = [paths[start : start + step] for start in range(0, len(paths), step)]
     if count == 1:

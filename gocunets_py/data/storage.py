@@ -1,29 +1,33 @@
 """Arrays of any size in flat resident memory: large ones lie in a file, and are visited in pieces."""
 
 import contextlib
+import functools
 import mmap
-import os
-import resource
 import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
+from ..support.quota import available_memory
 
 MAX_IN_MEMORY = 128 << 20
 PIECE_BYTES = 4 << 20
 
 
+def most_in_memory() -> int:
+    """The bytes of the largest array that is not kept in a file. Several such are held at once."""
+    return min(MAX_IN_MEMORY, available_memory() // 4)
+
+
 def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple[int, ...] = ()) -> np.ndarray:
-    """The parts' elements, joined. Past `MAX_IN_MEMORY` they go to a file with no name, which ends with the array."""
-    held, file = bytearray(), None
+    """The parts' elements, joined. Past `most_in_memory` they go to a file with no name, which ends with the array."""
+    held, file, most = bytearray(), None, functools.cache(most_in_memory)
     with contextlib.ExitStack() as stack:
         for part in parts:
             held += part if isinstance(part, bytes) else np.asarray(part, dtype).tobytes()
-            if file or len(held) > MAX_IN_MEMORY:
+            if file or len(held) > MAX_IN_MEMORY or (len(held) > PIECE_BYTES and len(held) > most()):
                 try:
                     file = file or stack.enter_context(tempfile.TemporaryFile(buffering=0))
                     while held:
@@ -93,12 +97,3 @@ def extremes(array: np.ndarray) -> tuple[float, float]:
         return float(array.min()), float(array.max())
     lows, highs = zip(*((piece.min(), piece.max()) for _, piece in pieces(array)))
     return float(min(lows)), float(max(highs))
-
-
-def host_memory() -> int:
-    """The bytes that this process may use: the machine's, or less under a container's or a shell's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limit for limit in limits if limit > 0)

@@ -165,7 +165,7 @@ def _from_rows(targets: Targets, y: np.ndarray, classes: list[str] | None, task:
 # ---- Numbers
 
 
-def _distinct(y: np.ndarray, ignored: int | None) -> np.ndarray:
+def distinct(y: np.ndarray, ignored: int | None) -> np.ndarray:
     values = np.unique(np.concatenate([np.unique(piece) for _, piece in pieces(y)]))
     return values if ignored is None else values[values != ignored]
 
@@ -174,7 +174,7 @@ def look_like_labels(y: np.ndarray, ignored: int | None = None) -> bool | None:
     """Whether numbers are plainly labels, or plainly measurements. None where they could well be either."""
     if y.dtype.kind not in "biu" and (odd := sum(np.count_nonzero(x != np.floor(x)) for _, x in pieces(y))):
         return False if y.ndim > 1 or 2 * odd >= len(y) else None
-    values = _distinct(y, ignored).tolist() or [0]
+    values = distinct(y, ignored).tolist() or [0]
     count, low, high = len(values), values[0], values[-1]
     if count > FEW and count > 0.9 * y.size:  # classes would have one sample each
         return None if 2 * count > high - low else False
@@ -194,7 +194,7 @@ def _are_labels(targets: Targets, y: np.ndarray, ignored: int | None) -> bool:
     settle = f"Pass {flag('regress')} or {flag('classify' if y.ndim == 1 else 'segment')}."
     if y.ndim == 1 and (odd := y != np.floor(y)).any():
         raise targets.fault(int(odd.argmax()), f"has the label {y[odd][0]}, but most others are whole. {settle}")
-    values = _distinct(y, ignored)
+    values = distinct(y, ignored)
     raise DataError(
         f"The targets of {targets.origin} are {len(values):,} different whole number(s), from {values[0]:.0f} to "
         f"{values[-1]:.0f}, which could be measurements or classes. {settle}"
@@ -212,7 +212,7 @@ def _from_numbers(
                 raise targets.fault(start + int(first[0]), f"has the label {label}, but {rule}")
 
     y = y.view(np.uint8) if y.dtype.kind == "b" else y
-    values = _distinct(y, ignored)
+    values = distinct(y, ignored)
     refuse(values[(values % 1 != 0) | (np.abs(values.astype(np.float64)) >= 1e15)], "labels are whole numbers.")
     used = [int(value) for value in values] or [0]
     if not classes:

@@ -1,17 +1,20 @@
 """Losses. Each gives one number for each of its terms, and training lowers their mean."""
 
+import math
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from ..backends.handler import Handler, as_handler
+from ..data.targets import Task
 from ..errors import ConfigError, ShapeError
 from ..ir.elementwise import absolute, as_value, cast, exp, log1p, positions, relu, sigmoid, where, widen
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient
 from ..ir.reduction import fold
 from ..ir.reshaping import per_channel
+from ..network.outputs import as_logits
 from ..nn import config as configs
 from ..nn.config import register_layer
 from ..nn.layer import Layer
@@ -52,6 +55,10 @@ class Loss(Layer):
         """The label that counts for nothing, also in metrics."""
         return getattr(self.config, "ignore_index", None)
 
+    def _task(self, output: Shape) -> Task | None:
+        """What a batch of outputs of this shape is for, if the loss tells."""
+        return None
+
     def _target_type(self, shape: Shape, output: Shape) -> DType | None:
         """The type to which checked targets of this shape are converted, if there is one."""
         return None
@@ -84,6 +91,15 @@ def as_loss(loss: Any) -> Loss:
     return loss if isinstance(loss, Loss) else _LayerAsLoss(loss)
 
 
+class _Distance(Loss):
+    def _task(self, output: Shape) -> Task:
+        return "regress"
+
+
+def _labelling(output: Shape) -> Task:
+    return "segment" if math.prod(output[2:]) > 1 else "classify"
+
+
 def _difference(y: Value, target: Value) -> Value:
     if y.shape != target.shape:
         raise ShapeError(
@@ -94,7 +110,7 @@ def _difference(y: Value, target: Value) -> Value:
 
 
 @register_layer
-class MSE(Loss):
+class MSE(_Distance):
     """The mean squared difference from targets of the outputs' shape.
 
     >>> gn.losses.MSE().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
@@ -106,7 +122,7 @@ class MSE(Loss):
 
 
 @register_layer
-class L1(Loss):
+class L1(_Distance):
     """The mean absolute difference from targets of the outputs' shape.
 
     >>> gn.losses.L1().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
@@ -118,7 +134,7 @@ class L1(Loss):
 
 
 @register_layer
-class Huber(Loss):
+class Huber(_Distance):
     """Half the squared difference up to `delta`, and a straight line beyond it. Targets have the outputs' shape.
 
     >>> gn.losses.Huber().value_and_grad(h, gn.Volume.from_numpy(h, [[1.0, -3.0]]), np.zeros((1, 2)))[0]
@@ -135,7 +151,7 @@ class Huber(Loss):
 
 @register_layer
 class BinaryCrossEntropy(Loss):
-    """On logits, with targets from 0 to 1 of the same shape.
+    """On logits or a sigmoid of them, with targets from 0 to 1 of the same shape.
 
     >>> gn.losses.BinaryCrossEntropy().value_and_grad(h, gn.Volume.zeros(h, (4, 1)), np.ones((4, 1)))[0]
     0.693...
@@ -145,10 +161,13 @@ class BinaryCrossEntropy(Loss):
 
     def apply(self, ctx: Context, y: Value, target: Value) -> Value:
         _difference(y, target)
-        y = widen(y)
+        y = widen(as_logits(y, separate=True))
         terms = relu(y) - y * target + log1p(exp(-absolute(y)))
         # The derived gradient would be wrong at 0, where both kinks lie.
         return custom_gradient(terms, y, lambda dy: dy * (sigmoid(y) - target))
+
+    def _task(self, output: Shape) -> Task:
+        return "multilabel" if math.prod(output[1:2]) > 1 else _labelling(output)
 
     def _wrong_targets(self, targets: np.ndarray, output: Shape) -> tuple[np.ndarray, str]:
         return (targets < 0) | (targets > 1), "BinaryCrossEntropy needs targets from 0 to 1."
@@ -157,6 +176,8 @@ class BinaryCrossEntropy(Loss):
 @register_layer
 class CrossEntropy(Loss):
     """Softmax and its loss on logits `(N, C, *S)`, with labels `(N, *S)`, or probabilities of the logits' shape.
+
+    A network that ends in a softmax of its own gets the same loss as without it.
 
     Args:
         weight: One number for each class. The mean is then weighted by each label's.
@@ -181,6 +202,7 @@ class CrossEntropy(Loss):
                 f"needs logits (N, classes, *S) and labels (N, *S), but got {y.shape} and {target.shape}."
                 + " Drop the labels' axis of 1: y[:, 0]." * (target.shape[1:2] == (1,))
             )
+        y = as_logits(y)
         shifted, log_total = softmax_parts(y, 1)
         shares, smoothing = self._shares(y, target), self.config.label_smoothing
         if smoothing:
@@ -191,6 +213,9 @@ class CrossEntropy(Loss):
         return custom_gradient(
             terms, widen(y), lambda dy: dy * (exp(shifted - log_total) * fold("add", shares, [1]) - shares)
         )
+
+    def _task(self, output: Shape) -> Task:
+        return _labelling(output)
 
     def _shares(self, y: Value, target: Value) -> Value:
         chosen = target if target.shape == y.shape else positions(y.shape, (1,)) == target[:, None]

@@ -13,6 +13,7 @@ from ..ir.elementwise import cast, full, where, widen
 from ..ir.graph import Value
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
+from ..network.outputs import FORWARDED, Output, declared
 from ..nn.passes import as_volumes, direct_tracer
 from ..tensor.dtypes import FLOAT64, is_float
 from ..tensor.layout import Shape
@@ -108,14 +109,16 @@ def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[Lo
         Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout),
     )
 
+    kind = FORWARDED.get(y, Output())
+
     def plan() -> Plan:
         tracer = direct_tracer(h, y.layout, training=True)
         outputs, targets, mean, gradient = (tracer.trace.argument(x._form) for x in (y, target, value, dy))
-        result = score(loss, tracer, outputs, targets)
+        result = score(loss, tracer, declared(outputs, kind), targets)
         tracer.trace.write(mean, mean_loss(result.total, result.weight))
         tracer.trace.write(gradient, gradients([(result.terms, result.seed)], [outputs])[0])
         return tracer.trace.compile(loss._space)
 
     with h._turn():
-        loss._passes.get((h, y._form, y.layout, target._form), plan).run(y, target, value, dy)
+        loss._passes.get((h, y._form, y.layout, target._form, kind), plan).run(y, target, value, dy)
     return LossValue(lambda: float(value.to_numpy())), dy

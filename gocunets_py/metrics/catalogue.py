@@ -15,6 +15,7 @@ from ..ir.reduction import fold, winner
 from ..ir.reshaping import reshape
 from ..losses.catalogue import BinaryCrossEntropy, Loss
 from ..losses.scoring import everything
+from ..network.outputs import read_output
 from ..tensor.dtypes import FLOAT32, FLOAT64, INT32
 from ..tensor.layout import Shape
 
@@ -39,7 +40,8 @@ class Answers:
     def guesses(self) -> Value:
         """-1 where the output is NaN."""
         best = self.y if self.binary else fold("max", self.y, [1])
-        return where(best == best, cast(best > 0 if self.binary else winner("max", self.y, [1]), INT32), -1)
+        middle = 0 if read_output(self.y).kind == "logits" else 0.5
+        return where(best == best, cast(best > middle if self.binary else winner("max", self.y, [1]), INT32), -1)
 
     @cached_property
     def counted(self) -> Value:

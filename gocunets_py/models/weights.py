@@ -11,6 +11,7 @@ import numpy as np
 
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError, DataError, ShapeError
+from ..network.meaning import InputMeaning
 from ..network.network import Network
 from ..support import tensor_file
 from ..support.extras import require
@@ -112,7 +113,8 @@ class Weights:
         net.load_state_dict(state)
         if shape[0] == 1:
             settings |= {name: float(np.mean(settings[name])) for name in ("mean", "std")}
-        net.preprocess, net.pretrained = Preprocess(shape[1:], **settings), self.revision()
+        net._meaning = net._meaning.with_first(InputMeaning(Preprocess(shape[1:], **settings), "pixels"))
+        net.pretrained = self.revision()
 
 
 def _repository(owner: str, name: str) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ..errors import DataError, ShapeError
 from ..ir.elementwise import Constant, Map, log, maximum, widen
 from ..ir.graph import Input, Value
-from ..ir.markers import Marker
+from ..ir.markers import CustomGradient, Marker
 from ..ir.movement import Concat, View
 from ..ir.reduction import Reduce, count
 from ..ir.reshaping import Reshape, reshape
@@ -33,6 +34,16 @@ class Output(NamedTuple):
 FORWARDED: weakref.WeakKeyDictionary[Volume, Output] = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True, eq=False)
+class _Declared(CustomGradient):
+    output: Output
+
+
+def declared(y: Value, output: Output) -> Value:
+    """`y`, to be read as `output` where the operations that made it are out of sight."""
+    return y if output.kind == "logits" else _Declared(lambda dy: dy, output)(y, y)
+
+
 class _Found(NamedTuple):
     """`total` times some probabilities, or their logarithms. `logits` made them, if they have only been reshaped since."""
 
@@ -48,8 +59,9 @@ def read_output(y: Value) -> Output:
     return Output("logits" if found.logged else "softmax" if found.axis else "sigmoid", found.axis or 1)
 
 
-def as_logits(y: Value, output: Output, *, separate: bool) -> Value:
+def as_logits(y: Value, *, separate: bool = False) -> Value:
     """What a softmax, or for `separate` outputs a sigmoid, would turn into the probabilities that `y` stands for."""
+    output = read_output(y)
     if output.kind == "logits":
         return y
     found = _Reader().read(y, 0)
@@ -94,9 +106,14 @@ def _require_classes(y: np.ndarray, output: Output, task: str | None, asked: str
 # ---- Reading operations
 
 
+def _unwrapped(x: Value) -> Value:
+    same = isinstance(x.op, Marker) or (_is(x, "copy") and is_float(x.dtype) and is_float(x.inputs[0].dtype))
+    return x.inputs[0] if same else x
+
+
 def _bare(x: Value) -> Value:
-    while isinstance(x.op, Marker) or (_is(x, "copy") and is_float(x.dtype) and is_float(x.inputs[0].dtype)):
-        x = x.inputs[0]
+    while (inner := _unwrapped(x)) is not x:
+        x = inner
     return x
 
 
@@ -150,7 +167,13 @@ class _Reader:
         self._known: dict[Value, _Found | None] = {}
 
     def read(self, y: Value, depth: int) -> _Found | None:
-        if (y := _bare(y)) not in self._known:
+        while (inner := _unwrapped(y)) is not y:
+            if isinstance(y.op, _Declared):
+                return _Found(y.op.output.axis if y.op.output.kind == "softmax" else None)
+            if isinstance(y.op, CustomGradient) and len(y.inputs) == 1:  # its logits would let the gradient through
+                return (found := self.read(inner, depth)) and found._replace(logits=None)
+            y = inner
+        if y not in self._known:
             self._known[y] = self._read(y, depth + 1) if depth < MAX_DEPTH and y.inputs and y.size else None
         return self._known[y]
 

@@ -26,6 +26,7 @@ from .distributed.all_reduce import Outcome, combined
 from .distributed.ranks import Share
 from .feed.samples import output_shape
 from .feed.tables import Feed, Table
+from .meaning import augmenting, loss_input
 from .recipe import Recipe
 from .report.error_analysis import Inspector
 
@@ -137,9 +138,9 @@ class Steps:
         tracer.rows = share.rows
         *inputs, target = feed.batch(trace, len(share.rows))
         if training and recipe.augment:
-            output, ignored = output_shape(recipe.net), recipe.loss._ignored
-            inputs[0], target = augmented(tracer, recipe.augment, inputs[0], target, output, ignored)
-        (y,) = recipe.net._apply(tracer, inputs, recipe.dtype)
+            rest = (target, output_shape(recipe.net, recipe.loss), recipe.loss._ignored)
+            inputs[0], target = augmenting(recipe.net, inputs[0], lambda x: augmented(tracer, recipe.augment, x, *rest))
+        y = loss_input(recipe.net, recipe.loss, *recipe.net._apply(tracer, inputs, recipe.dtype))
         result, answers = score(recipe.loss, tracer, y, target), Answers(recipe.loss, y, target)
         totals = {"loss": result.total, "weight": result.weight} | recipe.metrics.sums(answers)
         if inspect:

@@ -8,12 +8,11 @@ import numpy as np
 
 from ..augment.catalogue import Augmentation, as_augmentations
 from ..callbacks import Callback, as_callbacks
-from ..data.dataset import Dataset
 from ..errors import ConfigError, ShapeError
 from ..losses.catalogue import Loss, as_loss
 from ..losses.scoring import CheckedVolumes, LossValue
 from ..metrics.catalogue import Metrics
-from ..network.inputs import as_samples, check_batches, each_input
+from ..network.inputs import as_samples, check_batches, check_scale, each_input
 from ..network.network import Network
 from ..nn.passes import as_volumes
 from ..optimizers.rules import Optimizer
@@ -27,6 +26,7 @@ from .distributed.ranks import Ranks
 from .feed.samples import checked_columns, checked_targets, fingerprint, output_shape
 from .feed.streaming import table_for
 from .feed.tables import Staged
+from .meaning import settle
 from .recipe import Recipe
 from .run.epochs import Goal, Run
 from .run.folder import Bystander, RunFolder
@@ -82,11 +82,16 @@ class Trainer:
             raise ConfigError(
                 "Trainer needs a network of one output. For more, loop over net.forward and net.backward."
             )
+        if type(optimizer).step is not Optimizer.step:
+            raise ConfigError(
+                f"{type(optimizer).__name__} overrides step, which a Trainer never calls, since it plans the update "
+                "with the rest of the step. Call it in a loop over net.forward and net.backward."
+            )
         if precision == "auto":
             precision = "bfloat16" if net.handler._backend.prefers_bfloat16 else "float32"
         if not isinstance(precision, str) or precision not in PRECISIONS:
             raise ConfigError(f"precision must be 'auto' or one of {', '.join(PRECISIONS)}, not {precision!r}.")
-        self._output, loss = output_shape(net), as_loss(loss)
+        self._output = output_shape(net, loss := as_loss(loss))
         self._recipe = Recipe(
             net,
             loss,
@@ -159,11 +164,12 @@ class Trainer:
                 epochs, monitor, patience, checkpoint_seconds, recipe.metrics.names, validation is not None
             )
             display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
-            train, held_out = checked_columns(net, recipe.loss, data, "the training data"), None
+            train, held_out = checked_columns(net, recipe.loss, data, "the training data", data), None
             if validation is not None:
                 held_out = checked_columns(net, recipe.loss, validation, "the validation data", data)
-            if isinstance(data, Dataset):
-                self._adopt(data)
+            settle(net, recipe.loss, self._output, data, [column.array for column in train[:-1]])
+            if self._folder:
+                self._folder.note_samples(data, validation)
             self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
             self._batches_since_update = 0
             try:
@@ -193,7 +199,8 @@ class Trainer:
         """
         recipe, steps, graph = self._recipe, self._steps, self._recipe.net._graph
         batch = [each if isinstance(each, Volume) else as_samples(each) for each in each_input(graph, x)]
-        check_batches(graph.inputs, batch)
+        check_batches(graph, batch)
+        check_scale(graph, batch)
         as_volumes(self._h, [each for each in (*batch, y) if isinstance(each, Volume)], "The trainer", "the batch")
         size = batch[0].shape[0]
         if np.shape(y)[:1] != (size,) or not size:
@@ -219,10 +226,3 @@ class Trainer:
                 agree(self._recipe, "step", {}, {})
             self._has_stepped = True
         self._recipe.ranks.note_step()
-
-    def _adopt(self, data: Dataset) -> None:
-        """Gives the network what it lacks, so that its file is all that prediction needs."""
-        net, classifies = self.net, self._recipe.metrics.classifies
-        if net.classes is None and data.classes and classifies and len(data.classes) == max((2, *self._output[1:2])):
-            net.classes = data.classes
-        net.preprocess = net.preprocess or data.preprocess

@@ -108,4 +108,4 @@ def _outline(net: Network) -> dict[str, Any]:
     outputs = graph.walk([f"input {position}" for position in range(len(graph.inputs))], step)
     shapes = {key: list(volume.shape) for key, volume in named_volumes(graph).items()}
     inputs = [list(node.shape) for node in graph.inputs]
-    return {"inputs": inputs, "layers": calls, "outputs": outputs, "shapes": shapes, "preprocess": repr(net.preprocess)}
+    return {"inputs": inputs, "layers": calls, "outputs": outputs, "shapes": shapes, "meaning": repr(net._meaning)}

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...data.dataset import Dataset, as_dataset, require_finite
-from ...data.storage import pieces
+from ...data.dataset import Dataset, as_dataset
+from ...data.storage import pieces, require_finite
 from ...errors import ConfigError, DataError, ShapeError
 from ...ir.graph import placeholder
-from ...network.inputs import check_batches, each_input
+from ...network.inputs import check_batches, check_scale, each_input
 from ...network.network import Network
 from ...nn.node import NOMINAL_BATCH
 from ...tensor.dtypes import FLOAT32, FLOAT64, DType, as_dtype, as_numbers, convert
 from ...tensor.layout import Layout, Shape
 from ...tracing.context import Sketch
+from ..meaning import class_names, loss_shape, matched
 
 if TYPE_CHECKING:
     from ...losses.catalogue import Loss
@@ -74,34 +75,33 @@ def checked_targets(loss: "Loss", targets: Any, output: Shape) -> Column:
     return column
 
 
-def output_shape(net: Network) -> Shape:
+def output_shape(net: Network, loss: "Loss") -> Shape:
+    """Of a batch of any size, as the loss gets it."""
     x, y = net._graph.inputs[0], net._graph.outputs[0]
     if not x._batched and x._like.shape[:1] != y._like.shape[:1]:
         raise ConfigError(
             f"Training needs one result a sample along the first axis, but this graph turns {x._like.shape} into "
             f"{y._like.shape}. Export it with the batch first, or loop over net.forward and net.backward."
         )
-    return (NOMINAL_BATCH, *y.shape)
+    return loss_shape(net, loss, (NOMINAL_BATCH, *y.shape))
 
 
 def checked_columns(net: Network, loss: "Loss", data: Any, what: str, training_data: Any = None) -> list[Column]:
-    """The inputs, and then the targets."""
-    graph = net._graph
+    """The inputs, and then the targets. A network with no names for its classes takes those of `training_data`."""
+    graph, output = net._graph, output_shape(net, loss)
     if graph.several_inputs and isinstance(data, tuple | list) and len(data) == 2:
         sets = [Dataset(x, data[1]) for x in each_input(graph, data[0])]
     else:
         sets = [as_dataset(each) for each in each_input(graph, data)]
-    known = net.classes or getattr(training_data, "classes", None)
-    if known and sets[0].classes and sets[0].classes != known and set(sets[0].classes) <= set(known):
-        raise DataError(
-            f"The labels of {what} index the classes {sets[0].classes}, but the network's index {known}. "
-            "Load it with classes=net.classes."
-        )
     inputs = [Column.of(each.x) for each in sets]
-    check_batches(graph.inputs, inputs)
+    check_batches(graph, inputs)
     for x in inputs:
         x.require_finite(what)
-    return [*inputs, checked_targets(loss, sets[0].y, output_shape(net))]
+    check_scale(graph, [x.array for x in inputs])
+    y = matched(sets[0], class_names(net, loss, output, training_data), loss, output, what)
+    if y.shape[1:] == graph.outputs[0].shape != output[1:]:
+        y = np.moveaxis(y, net._outputs()[0].axis, 1)
+    return [*inputs, checked_targets(loss, y, output)]
 
 
 def fingerprint(columns: Sequence[Column]) -> str:

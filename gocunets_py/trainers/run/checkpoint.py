@@ -3,6 +3,7 @@
 Its tensors are `weights/<key>`, `optimizer/<slot>/<key>`, `counters/<name>` and `draws`.
 """
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,16 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from ...backends.handler import Handler
 from ...errors import ConfigError, DataError
 from ...network import model_file
+from ...network.meaning import InputMeaning
+from ...network.nesting import Standardize
 from ...network.network import Network
+from ...nn.layer import Layer
 from ...support import tensor_file
 from ...tensor.dtypes import FLOAT64
 from ...tensor.volume import Volume
 from ..steps import Steps
 
-KIND, VERSION = "checkpoint", 1
+KIND, VERSION = "checkpoint", 2
 
 
 class _Record(pydantic.BaseModel, extra="forbid", defer_build=True):
@@ -36,6 +40,7 @@ class Position(_Record):
 class Identity(_Record):
     settings: dict[str, Any]
     data: dict[str, str | None]  # fingerprints
+    first_version: int = VERSION  # with which the run began; each held out other samples
 
 
 class _Age(_Record):
@@ -60,8 +65,9 @@ class Checkpoint(NamedTuple):
         return {key.removeprefix(f"{name}/"): x for key, x in self.tensors.items() if key.startswith(f"{name}/")}
 
     def network(self, h: Handler) -> Network:
-        net = Network(*model_file.rebuild(self.description.model, self.part("weights"), h), handler=h)
-        net.classes = self.description.model.classes
+        inputs, outputs, meaning = model_file.rebuild(self.description.model, self.part("weights"), h)
+        net = Network(inputs, outputs, handler=h)
+        net._meaning = meaning
         return net
 
 
@@ -79,16 +85,31 @@ def read(path: Path) -> Checkpoint:
     if contents.version > VERSION:
         raise TooNew(f"'{path}' has format version {contents.version}, but this release reads {VERSION}. Upgrade it.")
     try:
-        return Checkpoint(path, Description.model_validate(contents.description), contents.tensors)
+        return Checkpoint(path, Description.model_validate(_migrated(contents)), contents.tensors)
     except pydantic.ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise DataError(f"Cannot read '{path}': its description is corrupt at {where!r}.") from None
 
 
+class _Version1(pydantic.BaseModel, extra="allow", defer_build=True):
+    model: dict[str, Any]
+    identity: dict[str, Any]
+    command: dict[str, Any] | None
+
+
+def _migrated(contents: tensor_file.Contents) -> dict[str, Any]:
+    if contents.version == VERSION:
+        return contents.description
+    old = _Version1.model_validate(contents.description)
+    model = model_file.migrated(old.model, 1)
+    command = old.command and {"loss": "cross-entropy" if model["meaning"]["classes"] else "mse"} | old.command
+    return old.model_dump() | {"model": model, "identity": old.identity | {"first_version": 1}, "command": command}
+
+
 def capture(
     net: Network, steps: Steps, identity: Identity, position: Position, command: dict[str, Any] | None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    model, keys, memory = _describe(net), {p: key for key, p in net.parameters().items()}, steps.memory
+    model, keys, memory = model_file.describe(net._graph), {p: key for key, p in net.parameters().items()}, steps.memory
     if any(parameter not in keys for parameter in memory.ages):
         raise ConfigError("A checkpoint holds only the network's weights, but this loss has some. Move them there.")
     tensors = {f"counters/{name}": np.asarray(x) for name, x in steps.look().items()} | {
@@ -121,14 +142,27 @@ def restore(saved: Checkpoint, net: Network, steps: Steps, identity: Identity) -
         net.load_state_dict(saved.part("weights"))
     except (KeyError, ValueError) as error:
         raise DataError(f"Cannot resume from '{saved.path}': its tensors do not fit the run ({error}).") from None
-    for layer, record in zip(net.layers.values(), saved.description.model.layers):
+    for layer, record in zip(_layers(net), _records(saved.description.model)):
         layer.trainable = record.trainable  # a callback may have changed it
+    identity.first_version = saved.description.identity.first_version
     steps.look()
     return saved.description.position
 
 
-def _describe(net: Network) -> model_file.Description:
-    return model_file.describe(net._graph, net.classes)
+def _layers(net: Network) -> list[Layer]:
+    return [layer for layer in net.layers.values() if not isinstance(layer, Standardize)]
+
+
+def _records(model: model_file.Description) -> list[Any]:
+    return [record for record in model.layers if record.config.get("layer") != Standardize.__name__]
+
+
+def _outline(model: model_file.Description, first_version: int) -> dict[str, Any]:
+    """What decides a step's result. Version 1 kept a nested network's mean at the outer one's input."""
+    if first_version == 1:
+        return {"inputs": model.model_dump()["inputs"], "layers": [[x.name, x.config] for x in _records(model)]}
+    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "meaning": {"classes", "task"}}
+    return model.model_dump(exclude=ignored)
 
 
 def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> None:
@@ -139,12 +173,15 @@ def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> No
     for part, mark in identity.data.items():
         if same_seed and mark != then.data.get(part):
             raise DataError(f"{refusal}: the {part} data has changed since the run began. Put it back, {advice}")
-    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "classes": True}
-    old = then.settings | {"network": saved.description.model.model_dump(exclude=ignored)}
-    new = identity.settings | {"network": _describe(net).model_dump(exclude=ignored)}
+    old = then.settings | {"network": _outline(saved.description.model, then.first_version)}
+    new = identity.settings | {"network": _outline(model_file.describe(net._graph), then.first_version)}
     for name, setting in old.items():
         if found := difference(name, setting, new.get(name), "{} was {}, and is now {}"):
             raise ConfigError(f"{refusal}: {found}. Change it back, {advice}")
+    if then.first_version == 1 and len(_layers(net)) == len(net.layers):  # it goes on reading files as it began
+        inputs = zip(saved.description.model.meaning.restored().inputs, net._meaning.inputs)
+        kept = tuple(InputMeaning(began.preprocess, now.scale) for began, now in inputs)
+        net._meaning = dataclasses.replace(net._meaning, inputs=kept)
 
 
 def difference(name: str, old: Any, new: Any, wording: str) -> str | None:

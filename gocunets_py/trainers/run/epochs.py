@@ -27,6 +27,12 @@ from .orders import Orders, SharedOrders
 from .progress import Progress
 
 
+def best_epoch(monitor: str, figures: Sequence[float]) -> int:
+    """Counted from 1: the first of the best. It is 0 while no figure is a number."""
+    signed = np.array(figures) * (1 if lower_is_better(monitor) else -1)
+    return 0 if np.isnan(signed).all() else int(np.nanargmin(signed)) + 1
+
+
 class Goal(NamedTuple):
     epochs: int
     monitor: str
@@ -49,9 +55,7 @@ class Goal(NamedTuple):
         return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds))
 
     def best_epoch(self, history: Sequence[dict[str, Any]]) -> int:
-        """Counted from 1: the first of the best. It is 0 while no figure is a number."""
-        figures = np.array([line[self.monitor] for line in history]) * (1 if lower_is_better(self.monitor) else -1)
-        return 0 if np.isnan(figures).all() else int(np.nanargmin(figures)) + 1
+        return best_epoch(self.monitor, [line[self.monitor] for line in history])
 
     def lost_patience(self, history: Sequence[dict[str, Any]]) -> bool:
         return self.patience is not None and len(history) - self.best_epoch(history) >= self.patience
@@ -96,8 +100,8 @@ class Run:
             self._steps.counters.set(planned_updates=planned_updates)
             self._plans()  # a run that cannot take a step leaves nothing in the way of the next try
             with self._interrupts:
-                self._checkpoint()
-                folder.save_model(self._recipe.net, LATEST)
+                folder.start(self._recipe.net, *self._captured())
+                self.orders.checkpoint_written()
                 folder.write_history(self._at.history)
                 self._report("Running")
                 try:
@@ -123,6 +127,8 @@ class Run:
         self._identity = Identity(settings=settings, data=self._fingerprints)
         self._folder = folder
         self._steps.inspector.forget()
+        if not folder.has_lock:
+            self._display.say(f"The drive of '{folder.path}' has no locks, so nothing keeps a second run out of it.")
         if saved := self._ranks.from_first("fit", lambda: folder.begin(resume=resume)):
             self._at = checkpoint.restore(saved, self._recipe.net, self._steps, self._identity)
             self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
@@ -201,12 +207,15 @@ class Run:
             self._checkpoint()
             folder.save_model(self._recipe.net, LATEST)
 
+    def _captured(self) -> tuple[int, dict[str, Any], dict[str, np.ndarray]]:
+        assert self._folder
+        net, step = self._recipe.net, len(self._at.history) * len(self._sizes) + self._at.batch
+        with net.handler._turn():
+            return step, *checkpoint.capture(net, self._steps, self._identity, self._at, self._folder.command)
+
     def _checkpoint(self) -> None:
         assert self._folder
-        step = len(self._at.history) * len(self._sizes) + self._at.batch
-        with self._recipe.net.handler._turn():
-            contents = checkpoint.capture(self._recipe.net, self._steps, self._identity, self._at, self._folder.command)
-        self._folder.save_checkpoint(step, *contents)
+        self._folder.save_checkpoint(*self._captured())
         self.orders.checkpoint_written()
 
     def _report(self, state: str) -> None:

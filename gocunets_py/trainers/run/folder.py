@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from ...data.held_out import Seen
 from ...errors import ConfigError, DataError
 from ...network.network import Network
-from ...support.files import write_atomically
-from . import checkpoint
+from ...support.files import UNSUPPORTED, sync_folder, write_atomically
+from . import checkpoint, seen
 from .checkpoint import Checkpoint
 
 LATEST, BEST, HISTORY, REPORT = "model.safetensors", "best.safetensors", "history.jsonl", "report.html"
+SAMPLES = "samples.safetensors"
+# A run that replaces another is written into the first of these folders, which becomes the second once it is whole.
+_UNFINISHED, _SUCCESSOR = ".new-run.tmp", ".new-run"
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)\.safetensors")
 _HALF_WRITTEN = f".{'[0-9a-f]' * 16}.tmp"  # by write_atomically, in a process that was killed
 
@@ -30,7 +35,9 @@ class RunFolder:
             raise ConfigError(f"run_dir must be a folder's path, not {path!r}.")
         self.path = Path(path)
         self.command: dict[str, Any] | None = None  # the command line's options, for it to resume with
-        self.overwrite = False
+        self.overwrite, self.has_lock = False, True
+        self.seen: Seen | None = None  # by the model, earlier runs included; without it `fit`'s own data is recorded
+        self._data: tuple[Any, Any] = (None, None)
         self._good: list[Path] = []  # the last two checkpoints that were read or written
 
     @contextmanager
@@ -48,10 +55,17 @@ class RunFolder:
                 raise ConfigError(
                     f"'{self.path}' is in use by another run. Stop that, or use another folder."
                 ) from None
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+                self.has_lock = False
             try:
+                self._finish_replacing()
                 yield
             finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child would hold it on
+                self._data = (None, None)
+                if self.has_lock:
+                    fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child would hold it on
 
     def checkpoints(self) -> list[Path]:
         """The newest first."""
@@ -59,7 +73,7 @@ class RunFolder:
         return [path for _, path in sorted(found, reverse=True)]
 
     def run_files(self) -> list[Path]:
-        named = [self.path / name for name in (LATEST, BEST, HISTORY, REPORT)]
+        named = [self.path / name for name in (LATEST, BEST, HISTORY, REPORT, SAMPLES)]
         return [path for path in named if os.path.lexists(path)] + self.checkpoints()
 
     def newest_checkpoint(self) -> Checkpoint | None:
@@ -94,12 +108,53 @@ class RunFolder:
             path.unlink()
         return saved
 
+    def note_samples(self, train: Any, validation: Any) -> None:
+        self._data = (train, validation)
+
+    def read_seen(self) -> Seen | None:
+        return seen.read(self.path / SAMPLES) if (self.path / SAMPLES).exists() else None
+
+    def start(self, net: Network, step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+        """Writes the first files. A run that was here stands until all of them are on the disk."""
+        if self._good:  # it resumes
+            if not (self.path / SAMPLES).exists():
+                seen.write(self.path / SAMPLES, self._seen())
+            self.save_checkpoint(step, description, tensors)
+            self.save_model(net, LATEST)
+            return
+        new = self.path / _UNFINISHED
+        try:
+            seen.write(new / SAMPLES, self._seen())
+            checkpoint.write(new / _checkpoint_name(0), description, tensors)
+            net.save(new / LATEST)
+            os.replace(new, self.path / _SUCCESSOR)
+        finally:
+            shutil.rmtree(new, ignore_errors=True)
+        self._finish_replacing()
+        self._good = [self.path / _checkpoint_name(0)]
+
+    def _seen(self) -> Seen:
+        return self.seen or Seen().adding(*map(seen.keys_of, self._data))
+
+    def _finish_replacing(self) -> None:
+        """Any step may be repeated, so that the next run in this folder finishes what a kill has left."""
+        shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
+        new, kept = self.path / _SUCCESSOR, (SAMPLES, LATEST, _checkpoint_name(0))
+        if not new.is_dir() or new.is_symlink():
+            return
+        sync_folder(self.path)
+        for name in kept:
+            if (new / name).exists():
+                os.replace(new / name, self.path / name)
+        for old in self.run_files():
+            if old.name not in kept:
+                old.unlink()
+        sync_folder(self.path)
+        shutil.rmtree(new)
+
     def save_checkpoint(self, step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """Older ones go only once the new one is on the disk."""
-        if not self._good:  # the run that is overwritten goes as late as it can
-            for old in self.run_files():
-                old.unlink()
-        path = self.path / f"checkpoint-{step:012}.safetensors"
+        path = self.path / _checkpoint_name(step)
         checkpoint.write(path, description, tensors)
         self._good = [*(old for old in self._good if old != path), path][-2:]
         for old in set(self.checkpoints()) - set(self._good):
@@ -126,11 +181,15 @@ class Bystander(RunFolder):
     def _leave_to_rank_0(self, *_: Any, **__: Any) -> None:
         pass
 
-    save_checkpoint = save_model = write_history = add_to_history = write_report = _leave_to_rank_0
+    start = save_checkpoint = save_model = write_history = add_to_history = write_report = _leave_to_rank_0
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         yield
+
+
+def _checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step:012}.safetensors"
 
 
 def _as_json(line: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C and SIGTERM until a checkpoint is written."""
+"""Putting off Ctrl-C, SIGTERM and SIGHUP until a checkpoint is written."""
 
 import signal
 import threading
@@ -9,7 +9,8 @@ ECHO_SECONDS = 1  # a launcher passes on a signal that its ranks may also have h
 
 
 class Interrupts:
-    """While it is entered, the first signal is only noted, and raises on leaving. A second acts at once.
+    """While it is entered, the first signal is only noted, and raises on leaving. A second acts at once,
+    unless it is a hang-up, which both a closing terminal and its shell send.
 
     With `shared`, a signal is only `noted` until the ranks have agreed that it is `received`.
     """
@@ -21,7 +22,7 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # the only one that Python gives signals
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._earlier[number] = signal.signal(number, self._note)
         return self
@@ -33,14 +34,15 @@ class Interrupts:
 
     def _note(self, number: int, _: object) -> None:
         if not self._shared:
-            self.received = number
-            self._restore()
+            self.received = self.received or number
+            self._restore(signal.SIGINT, signal.SIGTERM)
         elif not self.noted:
             self.noted, self._noted_at = number, time.monotonic()
-        elif time.monotonic() > self._noted_at + ECHO_SECONDS:
+        elif number != signal.SIGHUP and time.monotonic() > self._noted_at + ECHO_SECONDS:
             self._restore()
             signal.raise_signal(number)
 
-    def _restore(self) -> None:
+    def _restore(self, *only: int) -> None:
         for number, handler in self._earlier.items():
-            signal.signal(number, handler)
+            if number in only or not only:
+                signal.signal(number, handler)

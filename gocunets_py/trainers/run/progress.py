@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import ConfigError
+from ...support.remarks import Remarks
 
 SECONDS_BETWEEN_LINES = 60
 
@@ -20,12 +21,13 @@ class Progress:
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._lines, self._has_bar, self._epochs = bool(mode), watched if mode == "auto" else bool(mode), epochs
         # A notebook paints standard error as a warning.
-        self._stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+        self._stream: Any = Remarks(sys.stdout if "ipykernel" in sys.modules else sys.stderr)
         self._bar: Any = None
 
     def say(self, text: str) -> None:
         if self._lines:
-            print(text, file=self._stream, flush=True)
+            self._stream.write(text + "\n")
+            self._stream.flush()
 
     def start(self, epoch: int, steps: int, done: int) -> None:
         self._title, self._steps = f"epoch {epoch + 1}/{self._epochs}", steps

@@ -1,0 +1,181 @@
+"""Training settles what a network's inputs and outputs mean, and all data is then matched to that."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..data.dataset import Dataset
+from ..data.preprocess import Preprocess
+from ..data.storage import collect, pieces
+from ..data.targets import as_number, distinct, labels_of, listed, numbered, relabelled
+from ..errors import DataError
+from ..ir.graph import Value
+from ..ir.movement import transpose
+from ..network.inputs import scaled
+from ..network.meaning import InputMeaning, Meaning, Scale
+from ..network.nesting import Standardize
+from ..network.network import Network
+from ..tensor.dtypes import is_float
+from ..tensor.layout import Shape
+
+if TYPE_CHECKING:
+    from ..losses.catalogue import Loss
+
+_FRAMING = ("size", "resize", "interpolation", "background", "depth")
+# Pictures whose deviation lies outside these bounds train slowly or not at all.
+_FAINT, _HARSH = 0.02, 4
+
+
+# ---- In a step
+
+
+def _class_axis(net: Network, loss: "Loss") -> int:
+    return net._outputs()[0].axis if loss._classifies else 1
+
+
+def loss_shape(net: Network, loss: "Loss", output: Shape) -> Shape:
+    """Of `loss_input`."""
+    axis = _class_axis(net, loss)
+    return output if axis == 1 else (output[0], output[axis], *output[1:axis], *output[axis + 1 :])
+
+
+def loss_input(net: Network, loss: "Loss", y: Value) -> Value:
+    """The output with its classes on axis 1, where losses and metrics look for them."""
+    axis = _class_axis(net, loss)
+    return y if axis == 1 else transpose(y, (0, axis, *range(1, axis), *range(axis + 1, y.ndim)))
+
+
+def augmenting(net: Network, x: Value, change: Callable[[Value], tuple[Value, Value]]) -> tuple[Value, Value]:
+    """`change` takes integers for pixels, which it may scale to 0..1, whatever they are to the network."""
+    meaning = net._meaning.inputs[0]
+    x = scaled(x, meaning) if meaning.scale == "numbers" else x
+    changed, target = change(x)
+    rescaled = is_float(changed.dtype) and not is_float(x.dtype) and meaning.rules.range != 1
+    return changed * meaning.rules.range if rescaled else changed, target
+
+
+# ---- Labels
+
+
+def class_names(net: Network, loss: "Loss", output: Shape, data: Any) -> list[str] | None:
+    """The network's, or else those that training on `data` gives it."""
+    if net.classes or not isinstance(data, Dataset) or not data.classes or len(output) < 2:
+        return net.classes
+    count = max(2, output[1])
+    if len(data.classes) > count or (loss._task(output) == "regress" and data.y.shape[1:] != output[1:]):
+        return None
+    return numbered(count) if len(data.classes) < count and _are_outputs(data.classes, count) else data.classes
+
+
+def _are_outputs(names: Sequence[str], count: int) -> bool:
+    return all(number is not None and 0 <= number < count for number in map(as_number, names))
+
+
+def matched(data: Dataset, known: list[str] | None, loss: "Loss", output: Shape, what: str) -> np.ndarray:
+    """The targets as the loss takes them, for outputs that stand for the classes `known`."""
+    y, names, task = data.y, data.classes, loss._task(output)
+    if not names or len(output) < 2:
+        return y
+    are_labels, count = y.shape[1:] == output[2:], max(2, output[1])
+    if task == "regress":
+        return _as_measurements(y, names) if are_labels and output[1] == 1 else y
+    if known is None and _are_outputs(names, count):
+        known = numbered(count)
+    elif known is None and len(names) < count and loss._classifies:
+        raise DataError(
+            f"The network has {count:,} outputs and no names for them, so nothing says which are the classes of "
+            f"{what}, {listed(names)}. Set net.classes."
+        )
+    if known and names != known:
+        y = _by_name(y, names, known, are_labels or output[1] == 1, loss._ignored, what)
+    if are_labels and task == "multilabel":
+        classes = np.arange(count).reshape(count, *[1] * (y.ndim - 1))
+        return collect((piece[:, None] == classes for _, piece in pieces(y)), np.float32, output[1:])
+    return y[:, None] if are_labels and output[1] == 1 else y
+
+
+def _as_measurements(y: np.ndarray, names: list[str]) -> np.ndarray:
+    """Whole numbers that a reader took for classes."""
+    numbers = list(map(as_number, names))
+    return (y if None in numbers else np.array(numbers, np.float32)[y])[:, None]
+
+
+def _by_name(
+    y: np.ndarray, names: list[str], known: list[str], are_labels: bool, ignored: int | None, what: str
+) -> np.ndarray:
+    if names == numbered(len(names)) and None in map(as_number, known):
+        return y  # data without names of its own holds indices
+    places = labels_of(names, known)
+    used = [int(x) for x in distinct(y, ignored) if 0 <= x < len(names)] if are_labels else list(range(len(names)))
+    if unknown := [names[label] for label in used if places[label] < 0]:
+        raise DataError(
+            f"The network lacks the class(es) {listed(unknown)} of {what}. Its own are {listed(known)}. To train its "
+            "outputs for other classes, set net.classes to those first."
+        )
+    if are_labels:
+        return relabelled(y, np.array(used), places[used]) if places[used].tolist() != used else y
+    if len(names) != len(known) or y.shape[1:2] != (len(names),):
+        raise DataError(f"The targets of {what} are for {listed(names)}, but the network gives {listed(known)}.")
+    return collect((piece[:, np.argsort(places)] for _, piece in pieces(y)), y.dtype, y.shape[1:])
+
+
+# ---- The record
+
+
+def settle(net: Network, loss: "Loss", output: Shape, data: Any, inputs: Sequence[np.ndarray]) -> None:
+    """Records what the network is about to be trained on, so that its file is all that prediction needs."""
+    before, given = net._meaning, data if isinstance(data, Dataset) else None
+    meanings = [
+        _input(net, meaning, x, None if position else given) if is_float(node._like.dtype) else meaning
+        for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, before.inputs, inputs))
+    ]
+    # A loss of the user's may well fit probabilities to floats, so those alone do not make a regression.
+    shown = given and (given._task or (given.task if given.task != "regress" else None))
+    task = loss._task(output) or before.task or shown or None
+    net._meaning = Meaning(tuple(meanings), task, class_names(net, loss, output, data))
+    net._share_inputs(before)
+
+
+def _input(net: Network, meaning: InputMeaning, x: np.ndarray, data: Dataset | None) -> InputMeaning:
+    own, read = meaning.preprocess, data.preprocess if data else None
+    scale = meaning.scale if meaning.scale in ("pixels", "numbers") else _scale(x, own, read)
+    if read is None:
+        return InputMeaning(own, scale)
+    if own:
+        taken = ("crop", "interleaved", *_FRAMING * bool(read.size), *["columns"] * bool(read.columns))
+        return InputMeaning(dataclasses.replace(own, **{name: getattr(read, name) for name in taken}), scale)
+    settled = InputMeaning(read, scale)
+    if any(isinstance(layer, Standardize) for layer in net._graph.names):  # a network inside has its own
+        return settled.changed(mean=None, std=None)
+    is_deep = x.ndim > 3 and (x.dtype == np.uint16 or (x.dtype.kind == "f" and bool(data and data.paths)))
+    return _with_contrast(settled, x) if is_deep and meaning.scale is None and not settled.standardises else settled
+
+
+def _scale(x: np.ndarray, own: Preprocess | None, read: Preprocess | None) -> Scale:
+    stated = own.pixels if own else None
+    if x.dtype.kind in "biu":
+        return "numbers" if (read.pixels if read and stated is None else stated) is False else "pixels"
+    return "pixels" if stated or (read and read.pixels) or (stated is None and _is_divided(x)) else "numbers"
+
+
+def _is_divided(x: np.ndarray) -> bool:
+    """Whether floats are plainly 8-bit pixels that were divided by 255."""
+    if x.ndim < 3 and math.prod(x.shape[1:]) < 64:
+        return False
+    levels = next(pieces(x))[1].astype(np.float32) * 255
+    whole = np.rint(levels)
+    fits = whole.min() >= 0 and whole.max() <= 255 and np.abs(levels - whole).max() < 1e-3
+    return bool(fits and len(np.unique(whole)) > 16)
+
+
+def _with_contrast(meaning: InputMeaning, x: np.ndarray) -> InputMeaning:
+    """Instruments often use a small part of 16 bits, and floats come on any scale."""
+    mean = sum(piece.sum(dtype=np.float64) for _, piece in pieces(x)) / x.size
+    std = math.sqrt(sum(np.square(piece - mean).sum() for _, piece in pieces(x)) / x.size)
+    full = 65535 / meaning.rules.range if x.dtype == np.uint16 and meaning.scale == "pixels" else 1
+    if _FAINT <= std / full <= _HARSH or not 1e-20 < std < 1e20:
+        return meaning
+    return meaning.changed(mean=float(mean / full), std=std / full)
