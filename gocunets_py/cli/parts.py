@@ -49,9 +49,7 @@ def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, see
         return Parts(train, validation._subset(~trained), seen.adding(validated=own[~trained]))
     held = ~seen.was_trained(keys) if resumes else _hold_out(train, keys, seen, args.seed)
     if held.all():
-        raise DataError(
-            f"Cannot resume: '{args.data}' has none of the run's samples, so its training data has changed."
-        )
+        raise DataError(f"Cannot resume: the training data has changed. '{args.data}' has none of its samples.")
     if not held.any():
         note("Nothing validates: each sample is needed for its class, or has been trained on. Pass --validation.")
         return Parts(train, None, seen.adding(keys))

@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="FOLDER",
-        help="for models, checkpoints and the report (default: a new one in runs/)",
+        help="for models, checkpoints and the report (default: new, in runs/)",
     )
     add("--overwrite", action="store_true", help="replace a run that is already in --out")
     add("--resume", nargs="?", const="", metavar="FOLDER", help="go on with the run there, or in --out, as it began")
@@ -81,7 +81,7 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
         with _run_folder(args, ranks):
             result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
-            result |= _test(args, h, data.seen) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
+            result |= _test(args, h, data) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
             report(result, as_json=args.json)
 
 
@@ -114,14 +114,14 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
     return result | {"seconds": time.perf_counter() - started}
 
 
-def _test(args: argparse.Namespace, h: Handler, seen: Seen) -> dict[str, float]:
+def _test(args: argparse.Namespace, h: Handler, data: Parts) -> dict[str, float]:
     """The best model on the test part, which nothing has looked at until now."""
     if not (args.out / BEST).exists() or not Reading(args.label).first_part(args.data, "test"):
         return {}
     best = Network.load(args.out / BEST, handler=h)
     try:
-        test, _ = parts.for_evaluation(args.data, "test", Reading.of(args, best), seen)
-        figures = recipe_options.trainer(args, best, test, fits=False).evaluate(test)
+        test, _ = parts.for_evaluation(args.data, "test", Reading.of(args, best), data.seen)
+        figures = recipe_options.trainer(args, best, data.train, fits=False).evaluate(test)
     except DataError as error:  # the run itself is whole
         warnings.warn(f"The test part gives no figures. {error}", stacklevel=1)
         return {}

@@ -82,8 +82,6 @@ def seen(folder: RunFolder, args: argparse.Namespace) -> Seen | None:
     problem = f"The run in '{folder.path}' is older than the record of samples, and its data has changed or gone"
     validates = hasattr(args, "validation") and not validation_part(args.data, args.validation, reading)
     if validates and command.data and os.path.realpath(args.data) == os.path.realpath(command.data):
-        raise DataError(
-            f"{problem}, so nothing tells which samples it was trained on. Pass --validation with new ones."
-        )
+        raise DataError(f"{problem}, so nothing tells what it was trained on. Pass --validation with new samples.")
     warnings.warn(f"{problem}, so samples that it has seen cannot be told from new ones.", stacklevel=1)
     return None

@@ -89,7 +89,7 @@ def choose(
 ) -> np.ndarray:
     """A mask of samples to hold out: the first of `order`, as many of each class as the mask `like` has.
 
-    Samples of one of `groups` stay together, and each class keeps one for training. The mask is empty if nothing can go.
+    Samples of one of `groups` stay together, and each class keeps one for training. So the mask may be empty.
     """
     groups = np.unique(groups, return_inverse=True)[1]
     by_label = task == "classify" and y.size == len(y)

@@ -125,8 +125,8 @@ def open_source(
     else:
         problem = f"'{path}' is not a data set"
     raise DataError(
-        f"{problem}. Data is a folder with a folder of images for each class, a table such as a .csv file, an .npz file, a folder of IDX "
-        f"files or of x.npy and y.npy, or a name: {' or '.join(NAMED)}. Pickles are never loaded."
+        f"{problem}. Data is a folder with a folder of images for each class, a table such as a .csv file, an .npz "
+        f"file, a folder of IDX files or of x.npy and y.npy, or a name: {' or '.join(NAMED)}. Pickles are never loaded."
     )
 
 

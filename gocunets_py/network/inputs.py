@@ -61,7 +61,7 @@ def check_batches(graph: Graph, batches: Sequence[Any], *, any_size: bool = Fals
 
 
 def check_scale(graph: Graph, arrays: Sequence[Any]) -> None:
-    """A model of pixels takes floats as already scaled. Volumes are passed over, since a look would wait for the device."""
+    """A model of pixels takes floats as already scaled. Volumes pass, since a look would wait for the device."""
     for meaning, x in zip(graph.meaning.inputs, arrays):
         if meaning.scale == "pixels" and isinstance(x, np.ndarray) and x.dtype.kind not in "biu" and x.size:
             low, high = extremes(x)

@@ -1,4 +1,4 @@
-"""What a network's inputs and outputs mean. It is settled when the network is trained or imported, and saved with it."""
+"""What a network's inputs and outputs mean. Training or importing settles it, and it is saved."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _PLAIN = Preprocess()
 
 @dataclass(frozen=True)
 class InputMeaning:
-    """`scale` is what the input was trained on. It is "unknown" for a foreign model, and None where there is no record."""
+    """`scale` is what the input was trained on. It is "unknown" for a foreign model, and None with no record."""
 
     preprocess: Preprocess | None = None
     scale: Scale | None = None

@@ -24,7 +24,7 @@ NEGLIGIBLE = 1e-3
 
 
 class Output(NamedTuple):
-    """A "softmax" sums to 1 along `axis`, the classes'. A "sigmoid" is any probabilities that stand each on their own."""
+    """A "softmax" sums to 1 along `axis`, the classes'. A "sigmoid" is any probabilities that each stand alone."""
 
     kind: Literal["logits", "softmax", "sigmoid"] = "logits"
     axis: int = 1
@@ -45,7 +45,7 @@ def declared(y: Value, output: Output) -> Value:
 
 
 class _Found(NamedTuple):
-    """`total` times some probabilities, or their logarithms. `logits` made them, if they have only been reshaped since."""
+    """`total` times some probabilities, or their logarithms. `logits` made them, if they were only reshaped since."""
 
     axis: int | None
     logits: Value | None = None

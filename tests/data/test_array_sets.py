@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import gocunets_py as gn
 from gocunets_py.data import Dataset, load, storage
-from gocunets_py.data.dataset import require_finite
+from gocunets_py.data.storage import require_finite
 
 IMAGES = np.arange(4 * 5 * 6, dtype=np.uint8).reshape(4, 5, 6)
 LABELS = np.array([2, 0, 1, 0])
@@ -171,7 +171,7 @@ class TestLargeData:
     def test_a_plain_npy_may_be_larger_than_memory(self, tmp_path, monkeypatch):
         np.save(tmp_path / "x.npy", IMAGES)
         np.save(tmp_path / "y.npy", LABELS)
-        monkeypatch.setattr(storage, "host_memory", lambda: 100)
+        monkeypatch.setattr("gocunets_py.data.array_files.available_memory", lambda: 100)
         assert_array_equal(load(tmp_path).x[:, 0], IMAGES)
 
     @pytest.mark.parametrize("mode", ["c", "r+"])

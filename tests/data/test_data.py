@@ -16,10 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from gocunets_py.data import Dataset, download, fashion, fashion_mnist, inputs, load, storage
+from gocunets_py.data import Dataset, download, fashion, fashion_mnist, inputs, load
 from gocunets_py.data.array_files import read_array
-from gocunets_py.data.dataset import as_dataset, require_finite
+from gocunets_py.data.dataset import as_dataset
 from gocunets_py.data.loading import open_source
+from gocunets_py.data.storage import require_finite
 from gocunets_py.errors import ConfigError, DataError
 
 IDX_TYPES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
@@ -213,7 +214,7 @@ class TestArrayFiles:
         assert peak_memory(read) < 1e6
 
     def test_a_whole_file_larger_than_memory_is_refused(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(storage, "host_memory", lambda: 100)
+        monkeypatch.setattr("gocunets_py.data.array_files.available_memory", lambda: 100)
         with pytest.raises(DataError, match="120 bytes, but the limit is this machine's memory, 100"):
             read_array(put(tmp_path / "file", idx(IMAGES)))
 

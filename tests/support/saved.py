@@ -1,7 +1,7 @@
-"""Writes the saved sample of this checkout's file formats into tests/saved: `python -m tests.saved_files`.
+"""Writes the saved sample of this checkout's file formats into tests/saved: `python -m tests.support.saved`.
 
 Run it again after changing a format that has not been released. A released version's folder is never written anew,
-since it stands for the files that users have kept. This file runs unchanged on each release, so that each wrote its own.
+since it stands for the files that users have kept. This file runs on each release, so that each wrote its own.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from gocunets_py import layers as L
 from gocunets_py.cli import main
 from gocunets_py.network.model_file import VERSION
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parents[1] / "saved"
 BACKEND = ("--backend", "reference")
 RUNS = {"photos": ("--data", "photos", "--size", 3), "parts": ("--data", "parts.npz"), "table": ("--data", "table.csv")}
 LINEAR = """
