@@ -79,6 +79,9 @@ def for_evaluation(path: str, asked: str | None, reading: Reading, seen: Seen | 
         return untouched(data, trained | validated, path), "test"
     if stored == "train" and not asked and not (trained | validated).any():
         return data, "train"
+    if trained.all() and not asked:
+        note("The model was trained on every one of these samples, so the figures say nothing about new ones.")
+        return data, "train"
     if trained.all():
         raise DataError(
             f"The model was trained on every sample in the {stored} part of '{path}', so none is held out. "

@@ -178,6 +178,8 @@ def look_like_labels(y: np.ndarray, ignored: int | None = None) -> bool | None:
     count, low, high = len(values), values[0], values[-1]
     if count > FEW and count > 0.9 * y.size:  # classes would have one sample each
         return None if 2 * count > high - low else False
+    if low == -1 and (high > 1 or y.ndim > 1) and count <= FEW:  # it often marks what has no label
+        return None
     if -1 <= low <= 3 and (high <= FEW or 2 * count > high):
         return None if y.ndim > 1 and count > 200 else True  # so many may be a picture's shades
     if 1 < count <= FEW // 2 and y.size >= 3 * count:
@@ -195,6 +197,7 @@ def _are_labels(targets: Targets, y: np.ndarray, ignored: int | None) -> bool:
     if y.ndim == 1 and (odd := y != np.floor(y)).any():
         raise targets.fault(int(odd.argmax()), f"has the label {y[odd][0]}, but most others are whole. {settle}")
     values = distinct(y, ignored)
+    settle += " If -1 stands for no class, pass --ignore-index=-1 (ignore_index=-1)." * int(values[0] == -1)
     raise DataError(
         f"The targets of {targets.origin} are {len(values):,} different whole number(s), from {values[0]:.0f} to "
         f"{values[-1]:.0f}, which could be measurements or classes. {settle}"

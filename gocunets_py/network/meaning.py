@@ -43,6 +43,7 @@ class Meaning:
     inputs: tuple[InputMeaning, ...]
     task: Task | None = None
     classes: list[str] | None = None
+    pretrained: str | None = None
 
     def with_first(self, first: InputMeaning) -> "Meaning":
         return dataclasses.replace(self, inputs=(first, *self.inputs[1:]))

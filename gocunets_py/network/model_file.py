@@ -90,6 +90,7 @@ class MeaningRecord(_Record):
     inputs: list[_InputMeaning]
     task: Task | None
     classes: list[str] | None
+    pretrained: str | None = None
 
     @classmethod
     def of(cls, meaning: Meaning) -> "MeaningRecord":
@@ -97,7 +98,7 @@ class MeaningRecord(_Record):
 
     def restored(self) -> Meaning:
         inputs = [InputMeaning(x.preprocess and Preprocess(**dict(x.preprocess)), x.scale) for x in self.inputs]
-        return Meaning(tuple(inputs), self.task, self.classes)
+        return Meaning(tuple(inputs), self.task, self.classes, self.pretrained)
 
 
 class Description(_Record):

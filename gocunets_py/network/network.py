@@ -143,6 +143,17 @@ class Network:
         self._meaning = dataclasses.replace(self._meaning, task=as_task(task))
 
     @property
+    def pretrained(self) -> str | None:
+        """The published weights that it started from, as `<name>@<revision>`. That is saved with it."""
+        return self._meaning.pretrained
+
+    @pretrained.setter
+    def pretrained(self, source: str | None) -> None:
+        if not isinstance(source, str | None):
+            raise ConfigError(f"pretrained must be a name or None, not {source!r}.")
+        self._meaning = dataclasses.replace(self._meaning, pretrained=source)
+
+    @property
     def preprocess(self) -> Preprocess | None:
         """What is done to the first input. It is saved, and passes to new networks that start where this one does."""
         return self._meaning.inputs[0].preprocess

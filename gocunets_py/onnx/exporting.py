@@ -156,7 +156,7 @@ def _model(net: Network) -> Any:
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name=PRODUCER)
     # The means and deviations are in the graph.
     inputs = tuple(each.changed(mean=None, std=None) if each.preprocess else each for each in net._meaning.inputs)
-    meaning = MeaningRecord.of(Meaning(inputs, net._meaning.task)).model_dump()
+    meaning = MeaningRecord.of(Meaning(inputs, net._meaning.task, pretrained=net.pretrained)).model_dump()
     metadata = {CLASSES: net.classes, PREPROCESS: meaning["inputs"][0]["preprocess"], MEANING: meaning}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items() if value})
     return model

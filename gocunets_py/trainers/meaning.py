@@ -15,7 +15,7 @@ from ..errors import DataError
 from ..ir.graph import Value
 from ..ir.movement import transpose
 from ..network.inputs import scaled
-from ..network.meaning import InputMeaning, Meaning, Scale
+from ..network.meaning import InputMeaning, Scale
 from ..network.nesting import Standardize
 from ..network.network import Network
 from ..tensor.dtypes import is_float
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _FRAMING = ("size", "resize", "interpolation", "background", "depth")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
 _FAINT, _HARSH = 0.02, 4
+_LOOKED_AT = 1 << 16  # numbers, to tell pixels that were divided by 255
 
 
 # ---- In a step
@@ -135,7 +136,8 @@ def settle(net: Network, loss: "Loss", output: Shape, data: Any, inputs: Sequenc
     # A loss of the user's may well fit probabilities to floats, so those alone do not make a regression.
     shown = given and (given._task or (given.task if given.task != "regress" else None))
     task = loss._task(output) or before.task or shown or None
-    net._meaning = Meaning(tuple(meanings), task, class_names(net, loss, output, data))
+    classes = class_names(net, loss, output, data)
+    net._meaning = dataclasses.replace(before, inputs=tuple(meanings), task=task, classes=classes)
     net._share_inputs(before)
 
 
@@ -165,7 +167,7 @@ def _is_divided(x: np.ndarray) -> bool:
     """Whether floats are plainly 8-bit pixels that were divided by 255."""
     if x.ndim < 3 and math.prod(x.shape[1:]) < 64:
         return False
-    levels = next(pieces(x))[1].astype(np.float32) * 255
+    levels = x[: 1 + _LOOKED_AT // x[0].size].astype(np.float32) * 255
     whole = np.rint(levels)
     fits = whole.min() >= 0 and whole.max() <= 255 and np.abs(levels - whole).max() < 1e-3
     return bool(fits and len(np.unique(whole)) > 16)

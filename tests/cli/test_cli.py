@@ -57,6 +57,10 @@ def gocunets(capsys, tmp_path, monkeypatch):
     return run
 
 
+def noise(count):
+    return np.random.default_rng(count).integers(0, 256, (count, 4, 4), np.uint8)
+
+
 def write_idx(path, array):
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes())
@@ -65,8 +69,8 @@ def write_idx(path, array):
 def write_part(folder, stem, samples):
     """Class 1 is bright and class 0 dark."""
     labels = np.arange(samples) % 2
-    noise = np.random.default_rng(samples).integers(0, 50, (samples, 4, 4))
-    write_idx(folder / f"{stem}-images-idx3-ubyte", noise + 200 * labels[:, None, None])
+    faint = np.random.default_rng(samples).integers(0, 50, (samples, 4, 4))
+    write_idx(folder / f"{stem}-images-idx3-ubyte", faint + 200 * labels[:, None, None])
     write_idx(folder / f"{stem}-labels-idx1-ubyte", labels)
 
 
@@ -98,16 +102,16 @@ def test_the_sample_trains_and_the_saved_model_scores_the_same(gocunets, backend
     assert 0 < figures["train_loss"] < 0.6 and figures["seconds"] > 0
     assert trained.out.count("\n") == 1 and "epoch 2/2" in trained.err
 
-    measured = gocunets("evaluate", "runs/a/model.safetensors", *data).json
+    measured = gocunets("evaluate", "runs/a", *data).json
     assert (measured["part"], measured["samples"]) == ("test", 1000)
-    assert measured["accuracy"] == pytest.approx(figures["val_accuracy"], abs=0.003)
-    assert measured["loss"] == pytest.approx(figures["val_loss"], rel=0.01)
+    assert measured["accuracy"] == pytest.approx(figures["test_accuracy"], abs=0.003)
+    assert measured["loss"] == pytest.approx(figures["test_loss"], rel=0.01)
 
     test = gn.data.load("fashion-mnist-sample", part="test")
     np.save("images.npy", test.x[:, 0])
     rows = gocunets("predict", "runs/a", "images.npy", "--backend", backend).rows[1:]
     right = np.mean([row[1] == test.classes[label] for row, label in zip(rows, test.y, strict=True)])
-    assert right == pytest.approx(figures["val_accuracy"], abs=0.01)
+    assert right == pytest.approx(figures["test_accuracy"], abs=0.01)
 
 
 def test_the_seed_decides_the_run(gocunets, digits):
@@ -156,11 +160,13 @@ def test_evaluate_gives_the_mean_loss_of_one_logit_or_two(gocunets, digits, weig
 
 
 def write_photos(folder, count):
-    """Red and blue ones, of mixed sizes."""
+    """Red and blue ones, of mixed sizes, and unlike those of any other folder."""
+    shade = sum(str(folder).encode()) % 20
     for name in ("red", "blue"):
         (folder / name).mkdir(parents=True)
         for number in range(count):
-            Image.new("RGB", (12 + number, 20), name).save(folder / name / f"{number:02}.jpg")
+            colour = (255 - 4 * number, 4 * shade, 0)[:: 1 if name == "red" else -1]
+            Image.new("RGB", (12 + number, 20), colour).save(folder / name / f"{number:02}.jpg")
 
 
 def test_a_folder_of_photos_becomes_a_model_that_labels_new_ones(gocunets):
@@ -201,7 +207,7 @@ def test_training_validates_on_val_and_evaluation_measures_test(gocunets):
 def test_a_spreadsheet_trains_with_a_label_and_a_shape(gocunets, flags, shape):
     header = ";".join([*(f"p{n}" for n in range(30)), "Kind", *(f"q{n}" for n in range(30))])
     for name, count in (("a.csv", 12), ("b.csv", 3)):
-        rows = [";".join([*[str(n)] * 30, "ab"[n % 2], *["7"] * 30]) for n in range(count)]
+        rows = [";".join([*[str(n + 100 * (count == 3))] * 30, "ab"[n % 2], *["7"] * 30]) for n in range(count)]
         Path(name).write_text("\n".join([header, *rows]))
     command = ("train", "--data", "a.csv", "--label", "kind", *QUICK)
     assert "--shape" in gocunets(*command).err
@@ -212,7 +218,7 @@ def test_a_spreadsheet_trains_with_a_label_and_a_shape(gocunets, flags, shape):
 
 
 def test_targets_that_are_not_labels_train_a_regression(gocunets):
-    np.savez("a.npz", x=np.ones((20, 4, 4), np.uint8), y=np.full((20, 3), 0.5))
+    np.savez("a.npz", x=noise(20), y=np.full((20, 3), 0.5))
     figures = gocunets("train", "--data", "a.npz", *QUICK, "--out", "run", "--json").json
     assert "val_accuracy" not in figures
     measured = gocunets("evaluate", "run", "--data", "a.npz", *QUICK[:2], "--json").json
@@ -220,8 +226,8 @@ def test_targets_that_are_not_labels_train_a_regression(gocunets):
 
 
 def test_a_loss_for_numbers_makes_whole_targets_a_regression(gocunets):
-    np.savez("a.npz", x=np.ones((20, 4, 4), np.uint8), y=np.full(20, -3))
-    assert "label -3" in gocunets("train", "--data", "a.npz", *QUICK).err
+    np.savez("a.npz", x=noise(20), y=np.full(20, -3))
+    assert "--task regress" in gocunets("train", "--data", "a.npz", *QUICK).err
     figures = gocunets("train", "--data", "a.npz", *QUICK, "--loss", "mse", "--out", "run", "--json").json
     measured = gocunets("evaluate", "run", "--data", "a.npz", *QUICK[:2], "--json").json
     assert measured["loss"] == pytest.approx(figures["val_loss"], rel=1e-4)
@@ -229,7 +235,7 @@ def test_a_loss_for_numbers_makes_whole_targets_a_regression(gocunets):
 
 @pytest.mark.parametrize("void", [255, -1])
 def test_an_ignored_label_in_masks_is_no_class(gocunets, void):
-    np.savez("a.npz", x=np.ones((10, 4, 4), np.uint8), y=np.broadcast_to([0, 1, 1, void], (10, 4, 4)))
+    np.savez("a.npz", x=noise(10), y=np.broadcast_to([0, 1, 1, void], (10, 4, 4)))
     flags = ("--data", "a.npz", *QUICK[:2], f"--ignore-index={void}", "--json")
     figures = gocunets("train", *flags, "--model", "unet", "--epochs", 1, "--out", "run").json
     assert "2 classes: 0, 1" in gocunets("summary", "run").out

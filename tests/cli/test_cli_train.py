@@ -39,9 +39,6 @@ def elsewhere(input_shape, classes, *, handler):
 
 def broken(input_shape, classes, *, handler):
     return 1 / 0
-
-def soft(input_shape, classes, *, handler):
-    return gn.Network.chain(input_shape, [L.Flatten(), L.Dense(2), L.Softmax()], handler=handler)
 """
 
 
@@ -100,9 +97,9 @@ def test_resuming_checks_the_data_and_the_flags(gocunets, digits):
         assert refused.status == 2 and words in refused.err
     digits.rename("moved")
     assert gocunets("train", "--resume", "run", "--data", "moved").status == 0
-    write_part(Path("moved"), "t10k", 12)
+    write_part(Path("moved"), "train", 42)
     refused = gocunets("train", "--resume", "run")
-    assert refused.status == 2 and "validation data has changed" in refused.err
+    assert refused.status == 2 and "data has changed" in refused.err
 
 
 def test_overwriting_leaves_nothing_of_the_old_run_and_keeps_other_files(gocunets, digits):
@@ -141,9 +138,9 @@ def test_a_config_gives_flags_and_typed_ones_win(gocunets, digits):
 
 
 def test_balanced_class_weights(gocunets, digits):
-    write_part(digits, "train", 5)
+    write_part(digits, "train", 7)
     gocunets(*START, "--epochs", 1, "--class-weights", "balanced", "--out", "run")
-    assert settings("run")["loss"]["weight"] == pytest.approx([2.5 / 3, 2.5 / 2])
+    assert settings("run")["loss"]["weight"] == pytest.approx([3 / 4, 3 / 2])
 
 
 @pytest.mark.parametrize(
@@ -185,7 +182,6 @@ def test_python_runs_only_when_the_command_line_names_it(gocunets, digits):
         ("--model own.py:absent", "absent(input_shape, classes, *, handler)"),
         ("--model own.py:elsewhere", "handler=handler"),
         ("--model own.py:broken", "line 19: ZeroDivisionError"),
-        ("--model own.py:soft", "final Softmax"),
         ("--model absent.py:small", "no Python file"),
         ("--import absent", "No module named"),
         ("--import bad.py", "SyntaxError"),

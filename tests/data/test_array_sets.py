@@ -62,7 +62,7 @@ def test_the_usual_names_are_read(store, names):
         (np.array(list("caba"), "S"), LABELS, "abc"),
         (IMAGES[..., None] % 2, IMAGES % 2, "01"),
         (LABELS + 0.5, LABELS[:, None] + 0.5, None),
-        (LABELS[:, None] * 1.0, LABELS[:, None], None),
+        (LABELS[:, None] * 1.0, LABELS, "012"),
         (IMAGES[:, 0], IMAGES[:, 0], None),
     ],
 )
@@ -89,10 +89,10 @@ def test_a_shape_settles_what_the_file_leaves_open(store):
 
 def test_a_size_applies_to_stored_images_too(store):
     colour = np.stack([IMAGES, IMAGES + 1, IMAGES + 2], -1)[:, :4]
-    data = load(store(x=np.tile(colour, (1, 2, 1, 1)), y=LABELS), preprocess=gn.Preprocess((4, 6)))
+    data = load(store(x=np.tile(colour, (1, 2, 1, 1)), y=LABELS), preprocess=gn.Preprocess((4, 6), resize="crop"))
     assert_array_equal(data.x, np.moveaxis(colour, -1, 1)[:, :, [2, 3, 0, 1]])
-    with pytest.raises(gn.DataError, match="Only 8-bit"):
-        load(store(x=IMAGES / 2, y=LABELS), preprocess=gn.Preprocess(4))
+    floats = load(store(x=IMAGES / 2, y=LABELS), preprocess=gn.Preprocess((7, 6))).x
+    assert_array_equal(floats[:, 0], np.pad(IMAGES / 2, [(0, 0), (1, 1), (0, 0)]))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_size_applies_to_stored_images_too(store):
         ({"x": IMAGES}, "no train labels, such as y or y_train"),
         ({"x": IMAGES, "x_train": IMAGES, "y": LABELS}, "more than one data set"),
         ({"x": IMAGES, "y": LABELS[:3]}, "3 labels, but there are 4 samples"),
-        ({"x": IMAGES, "y": LABELS - 1}, "Sample 1 .* label -1"),
+        ({"x": IMAGES, "y": [2, -1, 1, 0]}, "--ignore-index=-1"),
         ({"x": IMAGES, "y": LABELS.astype(object)}, "pickled"),
         ({"x": np.where(IMAGES == 70, np.nan, 0), "y": LABELS}, "Sample 2 .* holds nan"),
         ({"x": IMAGES, "y": [[0.5], [np.inf], [0], [0]]}, "Sample 1 .* holds inf"),
@@ -149,7 +149,7 @@ def test_a_header_is_held_against_the_processs_memory_limit(tmp_path):
             np.lib.format.write_array_header_1_0(member, {"descr": "u1", "fortran_order": False, "shape": (4, 2**30)})
     code = "import gocunets_py as gn, resource as r; r.setrlimit(r.RLIMIT_AS, (3 << 30,) * 2); gn.data.load(input())"
     result = subprocess.run([sys.executable, "-c", code], input=str(tmp_path / "a.npz"), capture_output=True, text=True)
-    assert "4,294,967,296 bytes, but the limit is this machine's memory, 3,221,225,472" in result.stderr
+    assert "4,294,967,296 bytes, but the limit is the memory left to this process, 3,221,225,472" in result.stderr
 
 
 class TestLargeData:

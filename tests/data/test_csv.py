@@ -101,11 +101,11 @@ def test_every_form_gives_the_same_data(file, form):
         (PLAIN.replace("cat", "NaN"), "Line 3 .* has no label"),
         (EUROPEAN.replace("8", "8.5"), "line 4 .* '8.5', but elsewhere the decimal mark is ','"),
         ('label,a\n0,"1,234"\n1,5\n', "Line 2 .* decimals or thousands"),
-        ("label,a\n0,5\n1,5\n-1,5\n", "Line 4 .* label -1, but"),
+        ("label,a\n0,5\n2,5\n-1,5\n", "from -1 to 2, .*--ignore-index"),
         ("label,a\n0,5\n1.5,5\n1,5\n", "Line 3 .* label 1.5, but"),
-        ("label,a\n0,5\n1e9,5\n1,5\n", "Line 3 .* label 1000000000, but"),
+        ("label,a\n0,5\n1e9,5\n1,5\n", "to 1000000000, which could be"),
         ("label,a\n0,5\none,5\n1,5\n", "Line 3 .* label 'one', but the others are numbers"),
-        ("label,Label,a\n0,1,5\n", "2 columns called 'label'"),
+        ("label,Label,a\n0,1,5\n", "column 1 .* or column 2 .* could be the label"),
         ("0,5,1\n1,5,0\n1,5,1\n", "could be first or last.*--label"),
         ("label,a\ntea,1\ncafé,2\n".encode("cp1252"), "Line 3 .* not UTF-8"),
         ("label;a\n0;1\n1;2\xa0000\n".encode("cp1252"), "line 3 .* not UTF-8"),
@@ -150,8 +150,7 @@ def test_labels_are_numbers_names_or_measurements(file):
     assert read("0,5", "-1,25", 3) == ([[0.5], [-1.25], [3]], None)
     assert read(10, 2, classes=["1", "10", "2"])[0] == [1, 2]
     assert read(1, 0, classes=["cat", "dog"])[0] == [1, 0]
-    with pytest.warns(UserWarning, match="301 classes, but only 3"):
-        read(0, 1, 300)
+    assert read(0, 1, 300, task="classify") == ([0, 1, 2], ["0", "1", "300"])
     with pytest.raises(gn.DataError, match=r"Line 3 .* label 2, but there are only 2 classes"):
         read(1, 2, classes=["0", "1"])
     with pytest.raises(gn.DataError, match=r"Line 2 .* label 0, but the classes are '1', '2'"):
@@ -161,7 +160,9 @@ def test_labels_are_numbers_names_or_measurements(file):
 
 
 def test_columns_become_images(file):
-    assert_array_equal(load(file("a,0,51,102,255\n")).x, np.uint8([[[[0, 51], [102, 255]]]]), strict=True)
+    assert_array_equal(
+        load(file("px1,px2,px3,px4,label\n0,51,102,255,a\n")).x, np.uint8([[[[0, 51], [102, 255]]]]), strict=True
+    )
     path = file("a,11,12,13,14,15,16\n")
     assert load(path).x.shape == (1, 6)
     assert load(path, shape=(3, 1, 2)).x[0, :, 0].tolist() == [[11, 12], [13, 14], [15, 16]]
@@ -173,11 +174,11 @@ def test_columns_become_images(file):
 
 
 def test_other_files_are_scaled_as_the_training_file_was(file):
-    pixels, numbers = (load(file(f"a,0,1,2,{last}\n")).preprocess for last in (255, 300))
+    pixels, numbers = (load(file(f"a,0,1,2,{last}\n"), shape=(1, 2, 2)).preprocess for last in (255, 300))
     assert identity((1, 2, 2), pixels).predict(file("0,0,0,255\n")).max() == 1
     assert identity((1, 2, 2), numbers).predict(file("0,0,0,255\n")).max() == 255
-    with pytest.raises(gn.DataError, match=r"holds 0\.5, but the training data were pixels"):
-        identity((1, 2, 2), pixels).predict(file("0,0,0,0.5\n"))
+    with pytest.raises(gn.DataError, match=r"holds 7\.5, but the training data were pixels"):
+        identity((1, 2, 2), pixels).predict(file("0,0,0,7.5\n"))
 
 
 def test_other_files_are_read_by_the_training_files_column_names(file, tmp_path):

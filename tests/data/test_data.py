@@ -123,13 +123,16 @@ class TestDataset:
     def test_a_split_is_an_ordered_stratified_partition(self, labels, fraction, seed):
         data = Dataset(np.arange(len(labels)), labels, list("abcdef"))
         rest, held_out = data.split(fraction, seed=seed)
-        assert len(held_out) == round(fraction * len(data))
+        assert set(rest.y) == set(labels)
         assert sorted([*rest.x, *held_out.x]) == list(data.x)
         for part in (rest, held_out):
             assert list(part.x) == sorted(part.x) and part.classes == data.classes
             assert_array_equal(part.y, data.y[part.x])
-        shares = np.bincount(labels, minlength=6) * len(held_out) / len(data)
-        assert np.abs(np.bincount(held_out.y, minlength=6) - shares).max() < 1
+        counts, wanted = np.bincount(labels, minlength=6), round(fraction * len(data))
+        shares = counts * wanted / len(data)
+        assert len(held_out) <= wanted
+        if (np.ceil(shares) < counts)[counts > 0].all():  # every class can give its share, and keep a sample
+            assert len(held_out) == wanted and np.abs(np.bincount(held_out.y, minlength=6) - shares).max() < 1
 
     @pytest.mark.parametrize("y", [np.arange(100) % 2, np.ones((100, 3))])
     def test_the_seed_decides_a_split(self, y):
@@ -195,10 +198,10 @@ class TestArrayFiles:
             (zipped(idx(IMAGES))[:-8] + bytes(8), "gzip data is truncated or corrupt"),
             (idx_header((0, 2**32 - 1)), "no samples"),
             (idx_header((1,) * 9) + b"\0", "9 axes"),
-            (idx_header((2**32 - 1,) * 3), "this machine's memory"),
+            (idx_header((2**32 - 1,) * 3), "the memory left to this process"),
             (idx_header((10_000, 10_000)), "more than the file can hold"),
             (zipped(idx_header((10_000, 10_000))), "more than the file can hold"),
-            (npy_header((2**70, 2)), "this machine's memory"),
+            (npy_header((2**70, 2)), "the memory left to this process"),
             (npy_header((10_000, 10_000)), "more than the file can hold"),
             (npy_header((-1, -1)) + b"\0", "no samples"),
             (npy(np.array([{}])), "pickled Python objects"),
@@ -215,7 +218,7 @@ class TestArrayFiles:
 
     def test_a_whole_file_larger_than_memory_is_refused(self, tmp_path, monkeypatch):
         monkeypatch.setattr("gocunets_py.data.array_files.available_memory", lambda: 100)
-        with pytest.raises(DataError, match="120 bytes, but the limit is this machine's memory, 100"):
+        with pytest.raises(DataError, match="120 bytes, but the limit is the memory left to this process, 100"):
             read_array(put(tmp_path / "file", idx(IMAGES)))
 
     @pytest.mark.filterwarnings("ignore")  # NumPy warns about some damaged headers before it refuses them.
@@ -277,11 +280,11 @@ class TestLoad:
         ("images", "labels", "cause"),
         [
             (IMAGES, LABELS[:3], "labels-idx1-ubyte' holds 3 labels, but there are 4 samples"),
-            (IMAGES, np.int8([0, 1, -1, 0]), "Sample 2 .*labels-idx1-ubyte' has the label -1"),
-            (IMAGES, np.int32([0, 2**31 - 1, 0, 0]), "label 2147483647"),
+            (IMAGES, np.int8([0, 2, -1, 0]), "labels-idx1-ubyte' are 3 .* from -1 to 2"),
+            (IMAGES, np.int32([0, 2**31 - 1, 0, 0]), "to 2147483647, which could be"),
             (IMAGES, np.float32([0, 1, 1.5, 0]), "label 1.5"),
             (IMAGES, np.float32([0, 1, np.nan, 0]), "Sample 2 .* holds nan"),
-            (LABELS, IMAGES, "Is it a file of labels"),
+            (LABELS, IMAGES % 2, "Is it a file of labels"),
             (LABELS, LABELS, "must hold images"),
             (np.where(IMAGES == 70, np.inf, 0), LABELS, "Sample 2 .*images-idx3-ubyte' holds inf"),
             (np.zeros((4, 3, 8, 3)), LABELS, "is ambiguous"),

@@ -49,8 +49,10 @@ def test_networks_that_start_at_the_same_place_inherit_it():
     net = flat(gn.Handler("reference"))
     net.preprocess = gn.Preprocess((1, 2), mean=NORMAL.mean, std=NORMAL.std)
     cut, around = gn.Network(net.inputs, L.ReLU()(net.outputs)), gn.Network.chain((2, 1, 2), [net, L.ReLU()])
-    assert cut.preprocess == around.preprocess == net.preprocess
-    assert gn.Network.chain((2, 3, 3), [net]).preprocess == gn.Preprocess(3, mean=NORMAL.mean, std=NORMAL.std)
+    assert cut.preprocess == net.preprocess
+    assert around.preprocess == gn.Preprocess((1, 2)), "the mean stays with the inner network"
+    assert_allclose(around.predict(PIXELS), np.maximum(NORMALISED, 0), atol=1e-5)
+    assert gn.Network.chain((2, 3, 3), [net]).preprocess == gn.Preprocess(3)
     assert gn.Network.chain((2, 1, 2), [L.ReLU(), net]).preprocess is None
     cut.preprocess = None
     assert_allclose(net.predict(PIXELS), NORMALISED, atol=1e-5)

@@ -57,9 +57,9 @@ INPUTS = [np.linspace(-1, 1, 96).reshape(3, 2, 4, 4), np.linspace(0, 1, 9).resha
 
 def rewrite(path, change):
     """Edits a file as someone would who knows its format, and so makes a fitting checksum."""
-    contents = tensor_file.read(path, kind="model", newest_version=1)
+    contents = tensor_file.read(path, kind="model", newest_version=2)
     change(contents.description, contents.tensors)
-    tensor_file.write(path, kind="model", version=1, description=contents.description, tensors=contents.tensors)
+    tensor_file.write(path, kind="model", version=2, description=contents.description, tensors=contents.tensors)
 
 
 def test_a_network_comes_back_whole_on_any_backend(h, handler, path):
@@ -186,7 +186,7 @@ def places(value):
 
 def test_any_edited_description_loads_or_gives_our_error(h, path, monkeypatch):
     tangle(h).save(path)
-    good, generator, loaded = tensor_file.read(path, kind="model", newest_version=1), random.Random(0), 0
+    good, generator, loaded = tensor_file.read(path, kind="model", newest_version=2), random.Random(0), 0
     values = [None, True, -1, 0, 1, 2, 7, 2**31, 10**400, 0.5, float("nan"), "", "Add", "\ud800", [], [0], [[1]], {}]
     for _ in range(600):
         description = copy.deepcopy(good.description)

@@ -93,7 +93,7 @@ def _command_lines():
         yield f"gocunets {name}"
         for action in parser._actions:
             choices = [choice for choice in action.choices or () if choice != "emulated"]  # the tests' own backend
-            words = [", ".join(action.option_strings) or f"<{action.dest}>", "|".join(choices)]
+            words = [", ".join(action.option_strings) or f"<{action.dest}>", "|".join(map(str, choices))]
             words += [f"= {action.default!r}"] * (action.default is not False and action.default not in NO_DEFAULT)
             yield "    " + " ".join(filter(None, words))
 

@@ -205,7 +205,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(backend, tmp_path, da
 @pytest.mark.parametrize(
     ("edit", "text"),
     [
-        (lambda file: file.update(version=2), "Upgrade"),
+        (lambda file: file.update(version=3), "Upgrade"),
         (lambda file: file["tensors"].pop("draws"), "do not fit"),
         (lambda file: file["tensors"].update({"optimizer/mean/dense1.weight": np.zeros(3)}), "do not fit"),
     ],
@@ -213,7 +213,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(backend, tmp_path, da
 def test_a_whole_checkpoint_that_cannot_be_used_is_left_alone(backend, tmp_path, edit, text):
     fit(backend, tmp_path, stop_at(1))
     newest = max(tmp_path.glob("checkpoint-*"))
-    edit(file := dict(vars(tensor_file.read(newest, kind="checkpoint", newest_version=1))))
+    edit(file := dict(vars(tensor_file.read(newest, kind="checkpoint", newest_version=2))))
     tensor_file.write(newest, kind="checkpoint", **file)
     before = contents(tmp_path)
     with pytest.raises(gn.DataError, match=text):

@@ -205,7 +205,7 @@ def test_patience_stops_a_run_that_no_longer_improves(handler, monitor, epochs):
 def test_the_network_takes_over_the_datas_classes_and_preprocess(handler):
     trainer, shifted = classifier(handler), gn.Preprocess(mean=1)
     trainer.fit(gn.data.Dataset(*blobs(8), ["a", "b", "c"], preprocess=shifted), epochs=1, progress=False)
-    trainer.fit(gn.data.Dataset(*blobs(8), ["x", "y", "z"], preprocess=gn.Preprocess()), epochs=1, progress=False)
+    trainer.fit(gn.data.Dataset(*blobs(8), ["c", "a", "b"], preprocess=gn.Preprocess()), epochs=1, progress=False)
     assert (trainer.net.classes, trainer.net.preprocess) == (["a", "b", "c"], shifted)
 
 

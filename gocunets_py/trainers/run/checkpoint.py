@@ -161,7 +161,7 @@ def _outline(model: model_file.Description, first_version: int) -> dict[str, Any
     """What decides a step's result. Version 1 kept a nested network's mean at the outer one's input."""
     if first_version == 1:
         return {"inputs": model.model_dump()["inputs"], "layers": [[x.name, x.config] for x in _records(model)]}
-    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "meaning": {"classes", "task"}}
+    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "meaning": {"classes", "task", "pretrained"}}
     return model.model_dump(exclude=ignored)
 
 
