@@ -57,6 +57,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 def task(args: argparse.Namespace) -> Wanted:
     """What --task and --loss say of the targets."""
+    implied: Wanted
     if args.loss is None:
         return args.task
     if args.loss == "binary-cross-entropy":

@@ -52,10 +52,10 @@ class Seen(NamedTuple):
         return Seen(np.union1d(self.trained, trained.ravel()), np.union1d(self.validated, validated.ravel()))
 
     def was_trained(self, keys: np.ndarray) -> np.ndarray:
-        return np.isin(keys, self.trained).any(1)
+        return np.isin(keys, self.trained).sum(1) > 0
 
     def was_validated(self, keys: np.ndarray) -> np.ndarray:
-        return np.isin(keys, self.validated).any(1)
+        return np.isin(keys, self.validated).sum(1) > 0
 
 
 def count_of(fraction: float, total: int) -> int:

@@ -50,7 +50,8 @@ def read_images(
     def target_for(headers: Collection[Header]) -> Target:
         depth = 8 if rules.depth == 8 else max((header.depth for header in headers), default=8)
         options = (rules.crop, rules.interpolation, rules.resize, rules.background, depth, rules.pixels is False)
-        return Target(*_shape_for(spread if like else headers, wanted, rules, side), *options)
+        channels, height, width = _shape_for(spread if like else headers, wanted, rules, side)
+        return Target(channels, height, width, *options)
 
     # A colour picture of an odd size has the last word, whatever the others are.
     if like and _shape_for(spread, wanted, rules, side) != _shape_for([*spread, _ODD], wanted, rules, side):

@@ -97,7 +97,9 @@ class MeaningRecord(_Record):
         return cls.model_validate(dataclasses.asdict(meaning))
 
     def restored(self) -> Meaning:
-        inputs = [InputMeaning(x.preprocess and Preprocess(**dict(x.preprocess)), x.scale) for x in self.inputs]
+        inputs = [
+            InputMeaning(Preprocess(**dict(x.preprocess)) if x.preprocess else None, x.scale) for x in self.inputs
+        ]
         return Meaning(tuple(inputs), self.task, self.classes, self.pretrained)
 
 
