@@ -138,9 +138,9 @@ def test_a_config_gives_flags_and_typed_ones_win(gocunets, digits):
 
 
 def test_balanced_class_weights(gocunets, digits):
-    write_part(digits, "train", 7)
+    write_part(digits, "train", 6)
     gocunets(*START, "--epochs", 1, "--class-weights", "balanced", "--out", "run")
-    assert settings("run")["loss"]["weight"] == pytest.approx([3 / 4, 3 / 2])
+    assert sorted(settings("run")["loss"]["weight"]) == pytest.approx([2.5 / 3, 2.5 / 2]), "one of six is held out"
 
 
 @pytest.mark.parametrize(

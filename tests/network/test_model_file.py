@@ -195,7 +195,7 @@ def test_any_edited_description_loads_or_gives_our_error(h, path, monkeypatch):
             del holder[key]
         else:
             holder[key] = generator.choice(values)
-        monkeypatch.setattr(tensor_file, "read", lambda *_, d=description, **__: type(good)(1, d, good.tensors))
+        monkeypatch.setattr(tensor_file, "read", lambda *_, d=description, **__: type(good)(2, d, good.tensors))
         try:
             gn.Network.load(path, handler=h).summary()
             loaded += 1
