@@ -1,5 +1,20 @@
-"""Random changes to each training sample, for a Trainer's `augment`."""
+"""Random changes to each training sample, for a Trainer's `augment`. One of your own subclasses `Augmentation`."""
 
-from .catalogue import Crop, Cutout, Flip, Noise
+from .augmentation import Augmentation, Context
+from .geometry import Affine, Crop, Flip, ResizedCrop
+from .mixing import CutMix, Mixup
+from .pixels import ColorJitter, Cutout, Noise
 
-__all__ = ["Crop", "Cutout", "Flip", "Noise"]
+__all__ = [
+    "Affine",
+    "Augmentation",
+    "ColorJitter",
+    "Context",
+    "Crop",
+    "CutMix",
+    "Cutout",
+    "Flip",
+    "Mixup",
+    "Noise",
+    "ResizedCrop",
+]

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import schedules
-from ..augment import catalogue as augment
+from .. import augment, losses, schedules
 from ..data.dataset import Dataset
 from ..data.targets import Wanted
 from ..errors import ConfigError
-from ..losses import catalogue as losses
 from ..network.network import Network
 from ..optimizers import rules as optimizers
 from ..trainers.trainer import PRECISIONS, Trainer

@@ -109,7 +109,8 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
         patience=args.patience,
         checkpoint_seconds=args.checkpoint_seconds,
     )
-    result = {"backend": backend, "epochs": len(history["epoch"]), "best_epoch": best_epoch(monitor, history[monitor])}
+    best = best_epoch(history[monitor], monitor.endswith(("loss", "mae")))
+    result = {"backend": backend, "epochs": len(history["epoch"]), "best_epoch": best}
     result |= {name: values[-1] for name, values in history.items() if name.startswith(("train_", "val_"))}
     return result | {"seconds": time.perf_counter() - started}
 

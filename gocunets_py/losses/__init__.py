@@ -1,5 +1,7 @@
 """What training lowers. A loss of your own subclasses `Loss`."""
 
-from .catalogue import L1, MSE, BinaryCrossEntropy, CrossEntropy, Huber, Loss
+from .classification import BinaryCrossEntropy, CrossEntropy, Dice, Focal, KLDivergence
+from .loss import Loss
+from .regression import L1, MSE, Huber
 
-__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Huber", "Loss"]
+__all__ = ["L1", "MSE", "BinaryCrossEntropy", "CrossEntropy", "Dice", "Focal", "Huber", "KLDivergence", "Loss"]

@@ -1,7 +1,9 @@
 """From a loss's terms to its mean, for a trainer and for a loop of your own."""
 
+import functools
+import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from ..errors import ConfigError, ShapeError
 from ..ir.differentiate import gradients
 from ..ir.elementwise import cast, full, where, widen
 from ..ir.graph import Value
+from ..ir.markers import custom_gradient, stop_gradient
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
 from ..network.outputs import FORWARDED, Output, declared
@@ -23,7 +26,7 @@ from ..tracing.trace import Plan
 from ..trainers.feed.samples import checked_targets
 
 if TYPE_CHECKING:
-    from .catalogue import Loss
+    from .loss import Loss
 
 
 class LossValue:
@@ -57,6 +60,22 @@ class Score(NamedTuple):
     seed: Value
     total: Value
     weight: Value
+    parts: tuple["Score", ...] = ()  # of a sum of losses, each times its factor
+
+    @property
+    def mean(self) -> Value:
+        """To differentiate. Its gradient does not pass through the float64 sum."""
+        value = cast(mean_loss(self.total, self.weight), self.terms.dtype)
+        return custom_gradient(value, self.terms, lambda dy: dy * self.seed)
+
+    def scaled(self, factor: float) -> "Score":
+        return self if factor == 1 else self._replace(terms=self.terms * factor, total=self.total * factor)
+
+    def by_sample(self, samples: int) -> Value:
+        """One term for each sample, with the same mean."""
+        if self.terms.shape[:1] != (samples,):
+            return broadcast(self.mean, (samples,))
+        return reduce(self.terms * self.seed, "add", range(1, self.terms.ndim), keepdims=False) * samples
 
 
 def mean_loss(total: Value, weight: Value) -> Value:
@@ -68,17 +87,47 @@ def everything(x: Value) -> Value:
 
 
 def score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
-    terms = tracer.apply(loss, [widen(y), target])
+    scores = [_score(part, tracer, widen(y), widen(target)).scaled(factor) for factor, part in loss._parts()]
+    return added(scores, y.shape[0] if y.ndim else 1)
+
+
+def added(scores: Sequence[Score], samples: int) -> Score:
+    """The sum of the means."""
+    if len(scores) == 1:
+        return scores[0]
+    terms = functools.reduce(operator.add, [each.by_sample(samples) for each in scores])
+    return _evenly(terms, samples)._replace(parts=tuple(part for each in scores for part in each.parts or [each]))
+
+
+def _score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
+    leaves_out = loss._ignored is not None and not loss._ignores_itself
+    if leaves_out and (reached := counted_cells(target, loss._ignored, y)) is not None:
+        y = custom_gradient(y, y, lambda dy: where(reached, dy, 0))
+    terms = tracer.apply(loss, [y, target])
     if not isinstance(terms, Value) or not is_float(terms.dtype):
         raise ConfigError(f"{loss._label()} must return one floating-point value from apply, but gave {terms!r}.")
-    total, weights = everything(terms), loss._weights(y, target)
+    weights = loss._weights(y, target)
+    if leaves_out and (counted := counted_cells(target, loss._ignored, terms)) is not None:
+        terms, weights = where(counted, terms, 0), broadcast(cast(counted, terms.dtype), terms.shape)
     if weights is None:
-        # Weighted by sample, whether the loss gives a term for each cell or has taken the mean itself.
-        samples, count = y.shape[0] if y.ndim else 1, max(terms.size, 1)
-        seed = full(terms.shape, 1 / count, terms.dtype)
-        return Score(terms, seed, total * (samples / count), full((), samples, FLOAT64))
-    weight = everything(weights)
-    return Score(terms, broadcast(cast(where(weight == 0, 0, 1 / weight), terms.dtype), terms.shape), total, weight)
+        return _evenly(terms, y.shape[0] if y.ndim else 1)
+    weight = stop_gradient(everything(weights))
+    seed = broadcast(cast(where(weight == 0, 0, 1 / weight), terms.dtype), terms.shape)
+    return Score(terms, seed, everything(terms), weight)
+
+
+def _evenly(terms: Value, samples: int) -> Score:
+    """Weighted by sample, whether the loss gives a term for each cell or has taken the mean itself."""
+    count = max(terms.size, 1)
+    seed = full(terms.shape, 1 / count, terms.dtype)
+    return Score(terms, seed, everything(terms) * (samples / count), full((), samples, FLOAT64))
+
+
+def counted_cells(target: Value, ignored: int | None, like: Value) -> Value | None:
+    """Where the target is not `ignored`, to broadcast against `like`; or None, if their cells do not match."""
+    if like.shape == target.shape:
+        return target != ignored
+    return target[:, None] != ignored if like.shape[:1] + like.shape[2:] == target.shape else None
 
 
 class CheckedVolumes:

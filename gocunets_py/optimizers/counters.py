@@ -21,6 +21,7 @@ class Counters:
 
     def __init__(self, h: Handler, *scalars: str, **shapes: Shape) -> None:
         self._places, self._cells, end = {}, {}, 0
+        self._h, self.added = h, dict[str, Volume]()
         shapes = dict.fromkeys(scalars, ()) | shapes
         self._block = Volume.zeros(h, (sum(map(math.prod, shapes.values())),), dtype=FLOAT64)
         for name, shape in shapes.items():
@@ -32,17 +33,25 @@ class Counters:
     def __getitem__(self, name: str) -> Volume:
         return self._cells[name]
 
+    def add(self, name: str, shape: Shape) -> None:
+        """One more, outside the block, whose shape is known only once a step is traced."""
+        if name not in self._cells:
+            self._cells[name] = self.added[name] = Volume.zeros(self._h, shape, dtype=FLOAT64)
+
     def set(self, **numbers: Any) -> None:
         for name, number in numbers.items():
+            self.add(name, np.shape(number))
             self._cells[name].copy_from(np.broadcast_to(number, self._cells[name].shape))
 
     def clear(self) -> None:
         self._block.copy_from(np.zeros(self._block.shape))
+        self.set(**dict.fromkeys(self.added, 0))
 
     def read(self) -> dict[str, Any]:
         """It waits for the device."""
         numbers = self._block.to_numpy()
-        return {name: numbers[place] for name, place in self._places.items()}
+        added = {name: volume.to_numpy()[()] for name, volume in self.added.items()}
+        return {name: numbers[place] for name, place in self._places.items()} | added
 
 
 class Watch:

@@ -8,7 +8,7 @@ from ..errors import ConfigError
 from ..ir.elementwise import sqrt
 from ..ir.graph import Value
 from ..ir.markers import keep
-from ..schedules.catalogue import Schedule
+from ..schedules.rates import Rate, checked_rate
 from ..support.checks import check_number
 from ..tracing.parameter import Parameter
 from .own_loop import OwnLoop
@@ -20,7 +20,7 @@ class Optimizer:
     """`rate` is a number or a schedule. Gradients are first scaled so that their joint norm is at most `clip_norm`;
     then `l1 * sign(w) + l2 * w` is added."""
 
-    rate: float | Schedule
+    rate: Rate
     _: KW_ONLY
     l1: float = 0.0
     l2: float = 0.0
@@ -28,8 +28,7 @@ class Optimizer:
     _loop: OwnLoop = field(default_factory=OwnLoop, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rate, Schedule):
-            check_number(self, "rate (unless it is a schedule)", self.rate)
+        checked_rate(self.rate)
         check_number(self, "l1", self.l1)
         check_number(self, "l2", self.l2)
         if self.clip_norm is not None:

@@ -11,7 +11,7 @@ from ..ir.elementwise import cast, expm1, full, minimum, sign, sqrt, where, wide
 from ..ir.graph import Value
 from ..ir.markers import keep
 from ..ir.reduction import reduce
-from ..schedules.catalogue import Schedule
+from ..schedules.rates import needs_steps, rate_at
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.volume import Volume
 from ..tracing.parameter import Parameter
@@ -60,7 +60,7 @@ class Step:
 
 def check_steps_known(optimizer: "Optimizer", counters: Counters) -> None:
     """Outside `fit`, a schedule that spans the run must say how long that is."""
-    if getattr(optimizer.rate, "steps", 0) is None and not counters.read()["planned_updates"]:
+    if needs_steps(optimizer.rate) and not counters.read()["planned_updates"]:
         raise ConfigError(f"{optimizer.rate} needs steps=, the run's length, which only fit can supply.")
 
 
@@ -85,12 +85,7 @@ def write_update(
     updates = trace.read(counters["updates"])
     trace.write(updates, where(finite, updates + 1, updates))
 
-    if isinstance(schedule := optimizer.rate, Schedule):
-        steps = getattr(schedule, "steps", None)
-        rate = schedule._rate(updates, full((), steps, FLOAT64) if steps else trace.read(counters["planned_updates"]))
-    else:
-        rate = full((), schedule, FLOAT64)
-
+    rate = rate_at(optimizer.rate, updates, trace.read(counters["planned_updates"]))
     for parameter, gradient in gradients.items():
         weight = widen(trace.read(parameter.value))
         gradient = cast(gradient, weight.dtype)

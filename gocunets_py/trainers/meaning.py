@@ -12,6 +12,7 @@ from ..data.preprocess import Preprocess
 from ..data.storage import collect, pieces
 from ..data.targets import as_number, distinct, labels_of, listed, numbered, relabelled
 from ..errors import DataError
+from ..ir.elementwise import widen
 from ..ir.graph import Value
 from ..ir.movement import transpose
 from ..network.inputs import scaled
@@ -22,7 +23,7 @@ from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
 
 if TYPE_CHECKING:
-    from ..losses.catalogue import Loss
+    from ..losses.loss import Loss
 
 _FRAMING = ("size", "resize", "interpolation", "background", "depth")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
@@ -49,13 +50,14 @@ def loss_input(net: Network, loss: "Loss", y: Value) -> Value:
     return y if axis == 1 else transpose(y, (0, axis, *range(1, axis), *range(axis + 1, y.ndim)))
 
 
-def augmenting(net: Network, x: Value, change: Callable[[Value], tuple[Value, Value]]) -> tuple[Value, Value]:
-    """`change` takes integers for pixels, which it may scale to 0..1, whatever they are to the network."""
+def augmenting(net: Network, x: Value, change: Callable[[Value], tuple[Value, Any]]) -> tuple[Value, Any]:
+    """`change` gets pixels from 0 to 1, whatever their range is to the network."""
+    if not is_float(net._graph.inputs[0]._like.dtype):
+        return change(x)
     meaning = net._meaning.inputs[0]
-    x = scaled(x, meaning) if meaning.scale == "numbers" else x
-    changed, target = change(x)
-    rescaled = is_float(changed.dtype) and not is_float(x.dtype) and meaning.rules.range != 1
-    return changed * meaning.rules.range if rescaled else changed, target
+    span = 1 if meaning.scale == "numbers" else meaning.rules.range
+    changed, target = change(scaled(x, meaning) if span == 1 else widen(scaled(x, meaning)) / span)
+    return changed if span == 1 else changed * span, target
 
 
 # ---- Labels

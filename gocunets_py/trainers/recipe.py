@@ -4,11 +4,13 @@ import dataclasses
 import json
 from typing import Any
 
-from ..augment.catalogue import Augmentation
-from ..losses.catalogue import Loss
-from ..metrics.catalogue import Metrics
+from ..augment.augmentation import Augmentation
+from ..losses.loss import Loss
+from ..metrics.figures import Metrics
 from ..network.network import Network
+from ..nn.configurable import Configurable, described
 from ..optimizers.rules import Optimizer
+from ..schedules.rates import described_rate
 from ..tensor.dtypes import DType
 from .distributed.ranks import Ranks
 
@@ -38,6 +40,10 @@ class Recipe:
 
 
 def _plain(part: Any) -> Any:
+    if isinstance(part, Configurable):
+        return described(part)
+    if callable(part):
+        return described_rate(part)
     if not dataclasses.is_dataclass(part):
         return float(part)  # one of NumPy's numbers
     return {"kind": type(part).__name__} | {f.name: getattr(part, f.name) for f in dataclasses.fields(part) if f.init}

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..augment.catalogue import augmented
+from ..augment.batch import Role, augmented
 from ..errors import ConfigError
 from ..ir.differentiate import gradients
 from ..ir.elementwise import cast, copy, maximum, minimum, positions, where, widen
 from ..ir.graph import Value
 from ..ir.markers import keep
 from ..losses.scoring import LossValue, Score, mean_loss, score
-from ..metrics.catalogue import Answers
+from ..metrics.metric import Context
 from ..optimizers import update
 from ..optimizers.counters import MAX_SKIPPED, Counters, Watch
 from ..support.lru import LruCache
@@ -46,9 +46,9 @@ class Steps:
         self._plans, self._watch, self._slot = LruCache[Plan](), Watch(), 0
         self._waiting: weakref.WeakValueDictionary[int, LossValue] = weakref.WeakValueDictionary()
         self.memory, self.inspector = update.Memory(h), Inspector(h, recipe.metrics.classifies)
-        names = (*update.COUNTERS, "skipped", "loss_scale", "steps_at_scale", "accumulated", "slot")
-        self.counters = Counters(h, *names, **recipe.metrics.shapes, recent=(RECENT_LOSSES,))
-        self._evaluation = Counters(h, **recipe.metrics.shapes)
+        names = (*update.COUNTERS, "skipped", "loss_scale", "steps_at_scale", "accumulated", "slot", "epoch")
+        self.counters = Counters(h, *names, recent=(RECENT_LOSSES,))
+        self._evaluation = Counters(h, "weight")
         self.draws, self._evaluation_draws = (Volume.zeros(h, (), dtype=UINT32) for _ in range(2))
         self.restart(0)
 
@@ -65,7 +65,7 @@ class Steps:
     def clear_totals(self) -> None:
         if self._waiting:  # from a callback's own steps
             self._settle()
-        self.counters.set(**dict.fromkeys((*self._recipe.metrics.shapes, "skipped"), 0))
+        self.counters.set(**dict.fromkeys((*self.counters.added, "skipped"), 0))
 
     def latest_loss(self) -> LossValue:
         """Of the step that has just been queued, and not yet counted."""
@@ -93,7 +93,7 @@ class Steps:
         self._waiting.clear()
         return totals
 
-    def evaluate(self, table: Table, *, inspect: bool = False) -> dict[str, float]:
+    def evaluate(self, table: Table, *, inspect: bool = False, per_class: bool = False) -> dict[str, Any]:
         """With `inspect`, the inspector also sees each sample's answer."""
         ranks, sizes = self._recipe.ranks, self._recipe.batch_sizes(table.size)
         shares, batches = {size: ranks.share(size) for size in sizes}, zip(itertools.accumulate([0, *sizes]), sizes)
@@ -111,7 +111,8 @@ class Steps:
             if inspect:
                 self.inspector.merge(ranks)
             parts = ranks.gather("the end of an evaluation", self._evaluation.read())
-            return self._recipe.metrics.values({name: sum(part[name] for part in parts) for name in parts[0]})
+        metrics, totals = self._recipe.metrics, {name: sum(part[name] for part in parts) for name in parts[0]}
+        return metrics.values(totals) | ({"per_class": metrics.per_class(totals)} if per_class else {})
 
     # ---- Planning
 
@@ -136,13 +137,24 @@ class Steps:
         rank = recipe.ranks.rank
         share = size if isinstance(size, Share) else Share(range(rank * size, (rank + 1) * size))
         tracer.rows = share.rows
-        *inputs, target = feed.batch(trace, len(share.rows))
-        if training and recipe.augment:
-            rest = (target, output_shape(recipe.net, recipe.loss), recipe.loss._ignored)
-            inputs[0], target = augmenting(recipe.net, inputs[0], lambda x: augmented(tracer, recipe.augment, x, *rest))
+        *inputs, target, indices = feed.batch(trace, len(share.rows))
+        if recipe.augment:
+            epoch = trace.read(self.counters["epoch"])
+            if training and not isinstance(feed, Table):
+                trace.write(epoch, epoch + 1)
+            roles, space = (
+                [Role(recipe.loss, output_shape(recipe.net, recipe.loss))],
+                recipe.net._graph.inputs[0].shape[1:],
+            )
+            rest = ([target], roles, space, cast(epoch, INT32), indices)
+            inputs[0], (target,) = augmenting(
+                recipe.net, inputs[0], lambda x: augmented(tracer, recipe.augment, x, *rest)
+            )
         y = loss_input(recipe.net, recipe.loss, *recipe.net._apply(tracer, inputs, recipe.dtype))
-        result, answers = score(recipe.loss, tracer, y, target), Answers(recipe.loss, y, target)
-        totals = {"loss": result.total, "weight": result.weight} | recipe.metrics.sums(answers)
+        result, answers = score(recipe.loss, tracer, y, target), Context(recipe.loss, y, target)
+        totals = recipe.metrics.sums(y, target, result)
+        for name, amount in totals.items():
+            counters.add(name, amount.shape)
         if inspect:
             self.inspector.write(trace, answers, result.terms)
         finite = None

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..augment.catalogue import Augmentation, as_augmentations
+from ..augment.augmentation import Augmentation
+from ..augment.batch import as_augmentations
 from ..callbacks import Callback, as_callbacks
 from ..errors import ConfigError, ShapeError
-from ..losses.catalogue import Loss, as_loss
+from ..losses.loss import Loss, as_loss
 from ..losses.scoring import CheckedVolumes, LossValue
-from ..metrics.catalogue import Metrics
+from ..metrics.figures import Metrics
+from ..metrics.metric import Metric
 from ..network.inputs import as_samples, check_batches, check_scale, each_input
 from ..network.network import Network
 from ..nn.passes import as_volumes
@@ -68,7 +70,7 @@ class Trainer:
         precision: str = "auto",
         seed: int = 0,
         augment: Sequence[Augmentation] = (),
-        metrics: str | Sequence[str] = "auto",
+        metrics: str | Metric | Sequence[str | Metric] = "auto",
         accumulate: int = 1,
         run_dir: str | os.PathLike[str] | None = None,
         distributed: bool = False,
@@ -96,7 +98,7 @@ class Trainer:
             net,
             loss,
             optimizer,
-            Metrics(metrics, loss, self._output),
+            Metrics(metrics, loss),
             as_augmentations(augment),
             PRECISIONS[precision],
             whole_number("batch_size", batch_size, 1),
@@ -160,9 +162,7 @@ class Trainer:
                 raise ConfigError("This trainer is already in fit. A callback may call evaluate and stop, but not fit.")
             if resume and not self._folder:
                 raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
-            goal = Goal.checked(
-                epochs, monitor, patience, checkpoint_seconds, recipe.metrics.names, validation is not None
-            )
+            goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds, recipe.metrics, validation is not None)
             display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
             train, held_out = checked_columns(net, recipe.loss, data, "the training data", data), None
             if validation is not None:
@@ -183,13 +183,16 @@ class Trainer:
         if run := self._run:
             run.orders.stopped = True
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """`loss` and the metrics, with each sample counted once. Accuracies are from 0 to 1."""
+    def evaluate(self, data: Any, *, per_class: bool = False) -> dict[str, Any]:
+        """`loss` and the metrics, with each sample counted once. Accuracies are from 0 to 1.
+
+        With `per_class`, the entry of that name holds a list for each metric that is a mean over the classes.
+        """
         with self._recipe.ranks.together():
             columns = checked_columns(self.net, self._recipe.loss, data, "the data")
             if self._recipe.ranks.distributed:
                 agree(self._recipe, "evaluate", {}, {"evaluation": fingerprint(columns)})
-            return self._steps.evaluate(table_for(self._h, columns, self._recipe.batch_size))
+            return self._steps.evaluate(table_for(self._h, columns, self._recipe.batch_size), per_class=per_class)
 
     def step(self, x: Any, y: Any) -> LossValue:
         """One update on a batch of arrays or Volumes. `float()` of the result is the loss before it.

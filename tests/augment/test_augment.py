@@ -1,5 +1,6 @@
 """Augmentations, seen by a layer and a loss that keep what the step gave them."""
 
+import colorsys
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ from gocunets_py import layers as L
 from tests.support.training import classifier
 
 Crop, Cutout, Flip, Noise = gn.augment.Crop, gn.augment.Cutout, gn.augment.Flip, gn.augment.Noise
+Affine, ColorJitter, ResizedCrop = gn.augment.Affine, gn.augment.ColorJitter, gn.augment.ResizedCrop
 BATCH = 200
 
 
@@ -142,3 +144,164 @@ def test_bad_augmentations(handler):
         seen(handler, [Crop(4)], counting(1, 4, 4), 0)
     with pytest.raises(gn.ShapeError, match="whole multiple"):
         seen(handler, [Crop(1)], counting(1, 4, 4), counting(1, 2, 2), L.MaxPool(2))
+
+
+def test_crop_may_mirror_at_the_edges(handler):
+    x = counting(2, 3, 4)
+    xs, labels = seen(handler, [Crop(2, mode="reflect")], x, x[0].astype(int), ignore_index=-1)
+    padded = np.pad(x, [(0, 0), (2, 2), (2, 2)], mode="reflect")
+    assert distinct(xs) == distinct(padded[:, a : a + 3, b : b + 4] for a, b in np.ndindex(5, 5))
+    np.testing.assert_array_equal(labels, xs[:, 0])
+
+
+def epochs_seen(h, augment, x, epochs):
+    trainer, look = trainer_for(h, x.shape[1:], augment)
+    found = []
+
+    class Look(gn.Callback):
+        def on_epoch_end(self, trainer, logs):
+            xs, numbers = look()
+            found.append(xs[np.argsort(numbers)])
+
+    trainer.fit((x, np.arange(BATCH)), epochs=epochs, callbacks=[Look()], progress=False)
+    return np.array(found)
+
+
+def test_alternating_flips_show_each_sample_both_ways_in_two_epochs(handler):
+    x = np.tile(counting(1, 1, 1, 2), (BATCH, 1, 1, 1))
+    mirrored = epochs_seen(handler, [Flip(alternate=True)], x, 3)[:, :, 0, 0, 0] == 2
+    assert (mirrored[0] != mirrored[1]).all() and (mirrored[0] == mirrored[2]).all()
+    assert 40 < mirrored[0, ::2].sum() < 60 and 40 < mirrored[0, 1::2].sum() < 60
+
+
+class Stamp(gn.augment.Augmentation):
+    class Config(L.Config):
+        step: float
+
+    def apply(self, ctx, x, y):
+        return x + ctx.indices[:, None] + ctx.epoch * self.config.step, y
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["resident", "streamed on a host"])
+def test_your_own_gets_scaled_pixels_the_epoch_and_the_samples_numbers(handler, order):
+    found = epochs_seen(handler, [Stamp(1000)], np.full((BATCH, 2), 255, "uint8")[::order], 2)
+    np.testing.assert_array_equal(found[:, :, 0], 1 + np.arange(BATCH) + [[0], [1000]])
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda x, y: x, "must return the pair"),
+        (lambda x, y: (x, None), "must return the pair"),
+        (lambda x, y: (x > 0, y), "must return x as floats"),
+        (lambda x, y: (x[:1], y), "may change only the spatial size"),
+        (lambda x, y: (x, y[:1]), "must keep the shape of y"),
+    ],
+)
+def test_a_wrong_result_is_refused_by_name(handler, change, text):
+    class Mine(gn.augment.Augmentation):
+        def __init__(self):
+            self.change = change
+
+        def apply(self, ctx, x, y):
+            return self.change(x, y)
+
+    with pytest.raises(gn.Error, match=rf"Mine\(\) {text}"):
+        seen(handler, [Mine()], counting(1, 4, 4), 0)
+
+
+def ramps(height, width):
+    """Each pixel holds its own row and column, so what is read shows from where."""
+    return np.float32(np.indices((height, width)))
+
+
+def test_resized_crop_draws_windows_of_the_right_areas_and_ratios(handler):
+    x = ramps(24, 32)
+    xs, masks = seen(handler, [ResizedCrop(scale=(0.2, 0.6), ratio=(0.5, 2))], x, x)
+    heights, widths = (xs[:, 0, 13, 0] - xs[:, 0, 9, 0]) * 6, (xs[:, 1, 0, 17] - xs[:, 1, 0, 13]) * 8
+    for found, low, high in (heights * widths / 768, 0.2, 0.6), (widths / heights, 0.5, 2):
+        assert low - 1e-3 < found.min() < low * 1.2 and high / 1.1 < found.max() < high + 1e-3
+    tops = xs[:, 0, 9, 0] + 0.5 - 9.5 * heights / 24
+    assert -1e-3 < tops.min() < 0.5 and 23.5 < (tops + heights).max() < 24 + 1e-3
+    assert (masks == masks.round()).all() and abs(masks - xs).max() < 0.5 + 1e-4
+
+
+@pytest.mark.parametrize(
+    ("affine", "move"),
+    [
+        (Affine(), lambda x: x),
+        (Affine(degrees=(90, 90)), lambda x: np.pad(np.rot90(x[..., 1:5], -1, (1, 2)), [(0, 0), (0, 0), (1, 1)])),
+        (Affine(degrees=(180, 180)), lambda x: x[:, ::-1, ::-1]),
+    ],
+    ids=["none", "clockwise", "half"],
+)
+def test_affine_turns(handler, affine, move):
+    x = counting(2, 4, 6)
+    xs, labels = seen(handler, [affine], x, x[0].astype("uint8"), ignore_index=-1)
+    np.testing.assert_allclose(xs[0], move(x), atol=1e-4)
+    np.testing.assert_array_equal(labels[0], np.where(move(x)[0], move(x)[0], -1))
+
+
+def test_affine_zooms_and_shifts(handler):
+    x = ramps(21, 21)
+    xs, _ = seen(handler, [Affine(scale=2, translate=(0.1, 0))], x, 0)
+    zooms = 1 / (xs[:, 0, 11, 10] - xs[:, 0, 10, 10])
+    down, across = (10 - xs[:, :, 10, 10]).T * zooms
+    assert [zooms.min(), zooms.max(), across.min(), across.max()] == pytest.approx([0.5, 2, -2.1, 2.1], abs=0.1)
+    assert abs(down).max() < 1e-4
+
+
+def test_color_jitter(handler):
+    x = np.random.default_rng(0).random((3, 2, 4), "float32")
+    x[:, 0, 0] = 0.5
+    xs, _ = seen(handler, [ColorJitter((1.2, 1.2), (0.5, 0.5), (1.8, 1.8), (-0.3, -0.3))], x, 0)
+    pixels, luma = np.clip(x.reshape(3, -1).T * 1.2, 0, 1), [0.299, 0.587, 0.114]
+    pixels = (pixels + (pixels @ luma).mean()) / 2
+    pixels = np.clip(1.8 * pixels - 0.8 * (pixels @ luma)[:, None], 0, 1)
+    expected = [colorsys.hsv_to_rgb((h - 0.3) % 1, s, v) for h, s, v in (colorsys.rgb_to_hsv(*rgb) for rgb in pixels)]
+    np.testing.assert_allclose(xs[0].reshape(3, -1).T, expected, atol=1e-5)
+    grey, _ = seen(handler, [ColorJitter(0.4, saturation=1, hue=0.5)], np.full((1, 2, 2), 0.5, "float32"), 0)
+    assert [grey.min(), grey.max()] == pytest.approx([0.3, 0.7], abs=0.02)
+
+
+@pytest.mark.parametrize("mixing", [gn.augment.Mixup(0.4), gn.augment.CutMix(1)], ids=repr)
+def test_labels_are_mixed_as_their_pictures_are(handler, mixing):
+    labels = np.arange(BATCH) % 3
+    trainer, look = trainer_for(handler, (3, 6, 8), [mixing], L.Reduce("avg", axes=(2, 3), keepdims=False))
+    trainer.step(np.eye(3, dtype="float32")[labels, :, None, None] * np.ones((6, 8), "float32"), labels)
+    xs, shares = look()
+    np.testing.assert_allclose(shares, xs.mean((2, 3)), atol=1e-6)
+    own = shares[np.arange(BATCH), labels][labels != labels[::-1]]
+    if isinstance(mixing, gn.augment.Mixup):  # the variance of Beta(a, a) is 1 / (8a + 4)
+        assert [own.mean(), own.var()] == pytest.approx([0.5, 1 / 7.2], rel=0.2)
+    else:
+        assert set(xs.flat) == {0, 1} and own.min() < 0.4 and own.max() > 0.95
+
+
+def test_cutmix_pastes_masks_whole(handler):
+    x = counting(BATCH, 1, 4, 4)
+    trainer, look = trainer_for(handler, (1, 4, 4), [gn.augment.CutMix(1)])
+    trainer.step(x, x[:, 0].astype(int))
+    xs, labels = look()
+    assert (xs != x).any() and (labels == xs[:, 0]).all()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        gn.losses.CrossEntropy(ignore_index=9, label_smoothing=0.1),
+        gn.losses.Focal(ignore_index=9) + gn.losses.Dice(),
+        gn.losses.BinaryCrossEntropy(ignore_index=9),
+    ],
+    ids=["CrossEntropy", "sum", "binary"],
+)
+def test_mixing_equal_samples_changes_no_figure_and_keeps_cells_ignored(handler, loss):
+    x, labels = np.random.default_rng(0).normal(size=(1, 3, 5)), np.array([[0, 9, 2, 1, 9]])
+    if isinstance(loss, gn.losses.BinaryCrossEntropy):
+        labels = np.array([[[0, 9, 1, 1, 0]] * 3])
+    data, net = (x.repeat(4, 0), labels.repeat(4, 0)), gn.Network.chain((3, 5), [Spy()], handler=handler)
+    trainer = gn.Trainer(net, loss, gn.optimizers.SGD(0), precision="float32", augment=[gn.augment.Mixup(1)])
+    history = trainer.fit(data, epochs=1, validation=data, progress=False)
+    for name in "loss", "accuracy":
+        assert history[f"train_{name}"] == pytest.approx(history[f"val_{name}"], rel=1e-5)

@@ -144,3 +144,150 @@ def test_bad_targets(handler, loss, y, target, error, text):
 def test_bad_options(options):
     with pytest.raises(gn.ConfigError, match=next(iter(options))):
         losses.CrossEntropy(**options)
+
+
+def softmax(logits):
+    return [math.exp(each) / sum(map(math.exp, logits)) for each in logits]
+
+
+def sigmoid(x):
+    return 1 / (1 + math.exp(-x))
+
+
+def focal(y, labels, gamma=2):
+    rights = [softmax(y[n, :, i])[labels[n, i]] for n, i in np.ndindex(labels.shape) if labels[n, i] != 255]
+    return np.mean([-((1 - p) ** gamma) * math.log(p) for p in rights])
+
+
+def dice(p, wanted, counted):
+    """All are `(N, C, cells)`."""
+    terms = []
+    for n, c in np.ndindex(p.shape[:2]):
+        if cells := [(a, b) for a, b, counts in zip(p[n, c], wanted[n, c], counted[n, c]) if counts]:
+            terms.append(1 - (2 * sum(a * b for a, b in cells) + 1) / (sum(a + b for a, b in cells) + 1))
+    return np.mean(terms)
+
+
+def label_dice(y, labels):
+    spread = labels[:, None].repeat(y.shape[1], 1)
+    return dice(np.apply_along_axis(softmax, 1, y), spread == np.arange(y.shape[1])[:, None], spread != 255)
+
+
+class PickedLogit(losses.Loss):
+    """It knows nothing of ignored labels, and is NaN at them."""
+
+    def apply(self, ctx, y, target):
+        picked = gn.ops.reduce(y * (gn.ops.positions(y.shape, 1) == target[:, None]), "add", 1)
+        return picked[:, 0] * gn.ops.gather(gn.ops.full((y.shape[1],), 1), target)
+
+
+def picked_logit(y, labels):
+    return np.mean([y[n, labels[n, i], i] for n, i in np.ndindex(labels.shape) if labels[n, i] != 255])
+
+
+@pytest.mark.parametrize(
+    ("loss", "mean"),
+    [
+        (losses.Focal(ignore_index=255), focal),
+        (losses.Focal(0, ignore_index=255), lambda y, t: cross_entropy(y, t, ignore_index=255)),
+        (losses.Dice(ignore_index=255), label_dice),
+        (PickedLogit(ignore_index=255), picked_logit),
+        (
+            (losses.Dice() + losses.CrossEntropy(ignore_index=255) * 3) / 2 + 0.25 * PickedLogit(),
+            lambda y, t: label_dice(y, t) / 2 + 1.5 * cross_entropy(y, t, ignore_index=255) + picked_logit(y, t) / 4,
+        ),
+    ],
+    ids=["Focal", "plain Focal", "Dice", "own", "sum"],
+)
+def test_losses_on_labels_of_which_some_are_ignored(handler, loss, mean):
+    random = np.random.default_rng(2)
+    y, labels = random.normal(0, 2, (3, 3, 5)), random.integers(3, size=(3, 5))
+    labels[0, :2] = labels[2] = 255
+    value, dy = run(handler, loss, y, labels)
+    assert value == pytest.approx(mean(y, labels), rel=1e-5)
+    np.testing.assert_allclose(dy, slopes(lambda y: mean(y, labels), y), atol=1e-6)
+
+
+def each_cell(term):
+    return lambda y, t: np.mean([term(sigmoid(y[at]), t[at], at[1]) for at in np.ndindex(t.shape) if t[at] != 255])
+
+
+@pytest.mark.parametrize(
+    ("loss", "mean"),
+    [
+        (
+            losses.BinaryCrossEntropy(pos_weight=[3, 0.5], ignore_index=255),
+            each_cell(lambda p, t, channel: -[3, 0.5][channel] * math.log(p) if t else -math.log(1 - p)),
+        ),
+        (
+            losses.Focal(1.5, alpha=0.25, ignore_index=255),
+            each_cell(lambda p, t, _: -0.25 * (1 - p) ** 1.5 * math.log(p) if t else -0.75 * p**1.5 * math.log(1 - p)),
+        ),
+        (losses.Dice(ignore_index=255), lambda y, t: dice(1 / (1 + np.exp(-y)), t, t != 255)),
+        (losses.MSE(ignore_index=255), lambda y, t: np.mean((y - t)[t != 255] ** 2)),
+    ],
+    ids=["pos_weight", "Focal", "Dice", "MSE"],
+)
+def test_losses_on_yes_or_no_of_which_some_are_ignored(handler, loss, mean):
+    random = np.random.default_rng(3)
+    y, target = random.normal(0, 2, (3, 2, 5)), random.integers(2, size=(3, 2, 5))
+    target[0, 0, :2], target[2, 1], y[1, 0, 0] = 255, 255, 0
+    value, dy = run(handler, loss, y, target.astype("uint8"))
+    assert value == pytest.approx(mean(y, target), rel=1e-5)
+    np.testing.assert_allclose(dy, slopes(lambda y: mean(y, target), y), atol=1e-6)
+
+
+def test_kl_divergence(handler):
+    value, dy = run(handler, losses.KLDivergence(), [[0, math.log(3)], [5, 5]], [[0.5, 0.5], [0, 1]])
+    assert value == pytest.approx((0.5 * math.log(2) + 0.5 * math.log(2 / 3) + math.log(2)) / 2)
+    np.testing.assert_allclose(dy, [[-0.125, 0.125], [0.25, -0.25]], atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", [losses.Focal(0.5), losses.Dice(), losses.Focal(0.5, multilabel=False)], ids=repr)
+def test_certain_answers_have_finite_gradients(handler, loss):
+    value, dy = run(handler, loss, [[200, -200]], [[1.0, 0.0]])
+    assert value == pytest.approx(0, abs=1e-6) and abs(dy).max() < 1e-6
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.CrossEntropy(weight=[1, 2, 3], label_smoothing=0.1),
+        losses.BinaryCrossEntropy(pos_weight=2),
+        losses.KLDivergence(),
+        losses.Focal(),
+        losses.Focal(multilabel=False),
+        losses.Dice() + 2 * losses.Huber(),
+    ],
+    ids=repr,
+)
+def test_a_gradient_reaches_the_target(handler, loss):
+    y, target = np.random.default_rng(4).uniform(0.1, 0.9, (2, 2, 3))
+
+    def total(target):
+        return loss.forward(
+            handler, [gn.Volume.from_numpy(handler, x, dtype="float64") for x in (y, target)]
+        ).to_numpy()
+
+    expected = slopes(lambda target: total(target).sum(), target)
+    ones = gn.Volume.from_numpy(handler, np.ones_like(total(target)))
+    np.testing.assert_allclose(loss.backward(handler, ones)[1].to_numpy(), expected, atol=1e-6)
+
+
+@pytest.mark.only("reference")
+def test_bad_sums(handler):
+    with pytest.raises(gn.ConfigError, match="share one ignore_index"):
+        losses.CrossEntropy(ignore_index=1) + losses.Dice(ignore_index=2)
+    with pytest.raises(gn.ConfigError, match="finite number"):
+        losses.MSE() * losses.L1()
+    with pytest.raises(gn.DataError, match="from 0 to 1"):
+        run(handler, sum([losses.Dice(), losses.CrossEntropy()]), np.zeros((1, 2)), [2])
+
+
+def test_ignore_index_comes_after_the_options_of_a_subclass():
+    class Tilted(losses.Huber):
+        class Config(losses.Huber.Config):
+            tilt: float = 0
+
+    assert dict(Tilted(2, 3).config) == {"delta": 2, "tilt": 3, "ignore_index": None}

@@ -5,6 +5,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from tests.support.training import line
 
 
 class Scale(L.Layer):
@@ -73,13 +74,120 @@ def test_nan_is_never_right(handler):
 @pytest.mark.parametrize(
     ("loss", "metric", "error", "text"),
     [
-        (gn.losses.CrossEntropy(), "f1", gn.ConfigError, "balanced_accuracy"),
+        (gn.losses.CrossEntropy(), "f2", gn.ConfigError, "balanced_accuracy"),
         (gn.losses.CrossEntropy(), "top0", gn.ConfigError, "no metric"),
         (gn.losses.CrossEntropy(), ["iou"], gn.ConfigError, "no metric"),
         (gn.losses.CrossEntropy(), "mae", gn.ShapeError, "outputs' shape"),
-        (gn.losses.BinaryCrossEntropy(), "top2", gn.ConfigError, "several classes"),
     ],
 )
 def test_bad_metrics(handler, loss, metric, error, text):
     with pytest.raises(error, match=text):
         measured(handler, loss, [metric], LOGITS, LABELS)
+
+
+def evaluated(h, loss, metrics, outputs, targets, **options):
+    net = gn.Network.chain(np.shape(outputs)[1:], [Scale()], handler=h)
+    trainer = gn.Trainer(net, loss, gn.optimizers.SGD(0), batch_size=4, metrics=metrics, precision="float32")
+    return trainer.evaluate((np.float32(outputs), np.asarray(targets)), **options)
+
+
+def test_means_over_the_classes_and_their_parts(handler):
+    logits = np.pad(LOGITS, [(0, 0), (0, 1)], constant_values=-9)  # a fifth class that never occurs
+    expected = {
+        "precision": [2 / 4, 1, 0, 0, np.nan],
+        "recall": [2 / 3, 1 / 2, 0, 0, np.nan],
+        "f1": [4 / 7, 2 / 3, 0, 0, np.nan],
+        "dice": [4 / 7, 2 / 3, 0, 0, np.nan],
+    }
+    found = evaluated(handler, gn.losses.CrossEntropy(), ["accuracy", *expected], logits, LABELS, per_class=True)
+    assert found["per_class"].keys() == expected.keys()
+    for name, figures in expected.items():
+        np.testing.assert_allclose(found["per_class"][name], figures)
+        assert found[name] == pytest.approx(sum(figures[:4]) / 4)
+
+
+def test_each_yes_or_no_output_is_a_class_and_may_be_ignored(handler):
+    logits, targets = [[2, -1], [0, 3], [-1, 1], [5, 5], [5, -5]], [[1, 1], [0, 0], [0, 1], [9, 9], [0, 9]]
+    names, loss = ["accuracy", "precision", "recall", "f1", "iou"], gn.losses.BinaryCrossEntropy(ignore_index=9)
+    expected = [4 / 7, (1 / 2 + 1 / 2) / 2, (1 + 1 / 2) / 2, (2 / 3 + 2 / 4) / 2, 2 / 5]
+    assert measured(handler, loss, names, logits, targets, 3) == pytest.approx(dict(zip(names, expected)))
+
+
+def ranked_right(scores, chosen):
+    return np.mean([(a > b) + (a == b) / 2 for a in scores[chosen] for b in scores[~chosen]])
+
+
+@pytest.mark.parametrize("spread", [0.01, 4])
+def test_auc_is_the_share_of_pairs_in_the_right_order(handler, spread):
+    random = np.random.default_rng(0)
+    labels = random.integers(3, size=120)
+    logits = spread * (random.normal(size=(120, 3)) + np.eye(3)[labels])
+    p = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    for loss, scores, targets in (gn.losses.CrossEntropy(), p, labels), (gn.losses.Focal(), logits, np.eye(3)[labels]):
+        found = evaluated(handler, loss, "auc", logits, targets, per_class=True)
+        expected = [ranked_right(scores[:, k], labels == k) for k in range(3)]
+        assert found["per_class"]["auc"] == pytest.approx(expected, abs=1e-3)
+        assert found["auc"] == pytest.approx(np.mean(expected), abs=1e-3)
+
+
+def test_auc_of_ties_and_ignored_cells(handler):
+    loss = gn.losses.BinaryCrossEntropy(ignore_index=7)
+    assert evaluated(handler, loss, "auc", [[1], [1], [2], [0], [9]], [[0], [1], [1], [0], [7]])["auc"] == 3.5 / 4
+
+
+class Bias(gn.metrics.Metric):
+    name, lower_is_better = "bias", True
+
+    class Config(L.Config):
+        column: int = 0
+
+    def apply(self, ctx, y, target):
+        return {"error": gn.ops.reduce(y - target, "add", 0, keepdims=False), "count": y.shape[0]}
+
+    def value(self, sums):
+        return sums["error"][self.config.column] / sums["count"]
+
+
+def test_a_metric_of_your_own_beside_one_with_a_sum_of_the_same_name(handler):
+    outputs = [[1, 2], [3, -4], [5, 6], [7, 8], [9, -2]]
+    assert measured(handler, gn.losses.MSE(), [Bias(1), "mae"], outputs, np.zeros((5, 2)), 3) == {"bias": 2, "mae": 4.7}
+
+
+@pytest.mark.only("reference")
+def test_a_metric_says_which_way_is_better(handler):
+    trainer = line(handler, gn.optimizers.SGD(0.1), metrics=Bias())
+    data = np.ones((4, 1), "float32"), np.zeros((4, 1))
+    assert len(trainer.fit(data, epochs=4, monitor="train_bias", patience=1, progress=False)["epoch"]) == 4
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(
+    ("members", "text"),
+    [
+        ({"apply": lambda self, ctx, y, target: y}, "'bias' must return a dict"),
+        ({"apply": lambda self, ctx, y, target: {"error": y}}, "'bias' gives the sum 'error' .* depends on the batch"),
+        ({"value": lambda self, sums: sums["error"]}, "'bias' must return one number"),
+        ({"name": "loss"}, "needs a name"),
+        ({"name": "mae"}, "needs a name"),
+    ],
+)
+def test_a_wrong_metric_is_refused_by_name(handler, members, text):
+    with pytest.raises(gn.Error, match=text):
+        evaluated(handler, gn.losses.MSE(), ["mae", type("Bad", (Bias,), members)()], LOGITS, LOGITS)
+
+
+@pytest.mark.only("reference")
+def test_top_needs_classes(handler):
+    with pytest.raises(gn.ConfigError, match="'top2' needs several classes"):
+        evaluated(handler, gn.losses.BinaryCrossEntropy(), "top2", [[1, 2]], [[0, 1]])
+
+
+def test_the_parts_of_a_sum_each_count_their_own_cells_over_all_batches(handler):
+    random = np.random.default_rng(0)
+    logits, labels = random.normal(size=(6, 3, 5)), random.integers(3, size=(6, 5))
+    labels[:4, 1:] = 255
+    parts = gn.losses.CrossEntropy(ignore_index=255), gn.losses.Dice(ignore_index=255)
+    each = [float(part.value_and_grad(handler, gn.Volume.from_numpy(handler, logits), labels)[0]) for part in parts]
+    found = evaluated(handler, parts[0] + 2 * gn.losses.Dice(), "auto", logits, labels)
+    assert found["loss"] == pytest.approx(each[0] + 2 * each[1])
+    assert found["accuracy"] == pytest.approx((logits.argmax(1) == labels).sum() / 14)

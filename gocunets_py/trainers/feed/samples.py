@@ -20,7 +20,7 @@ from ...tracing.context import Sketch
 from ..meaning import class_names, loss_shape, matched
 
 if TYPE_CHECKING:
-    from ...losses.catalogue import Loss
+    from ...losses.loss import Loss
 
 
 class Column(NamedTuple):

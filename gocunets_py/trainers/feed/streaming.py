@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ...backends.handler import Handler
+from ...tensor.dtypes import INT32
 from ...tensor.volume import Form, Volume
 from .samples import Column
 from .tables import Resident, Table, lies_in_place
@@ -30,7 +31,8 @@ class Streamed(Table):
         self._batches = max(1, WINDOW_BYTES // (batch_size * sum(column.row_bytes for column in columns)))
         rows = min(columns[0].shape[0], self._batches * batch_size)
         tables = [Volume._empty(h, Form.dense((rows, *x.shape[1:]), x.dtype, x.layout), x.layout) for x in columns]
-        super().__init__(h, columns, tables)
+        self._numbers = Volume.zeros(h, (rows,), dtype=INT32)  # of the samples in the window
+        super().__init__(h, columns, [*tables, self._numbers])
         with h._turn() as backend:
             self._pinned = [backend.pinned(table._form.nbytes) for table in tables]
 
@@ -39,11 +41,12 @@ class Streamed(Table):
         windows = np.split(order, np.cumsum([sum(part) for part in parts], dtype=int))  # and one that is left over
         with ThreadPoolExecutor(1) as thread:
             gathering = thread.submit(self._gather, windows[0])
-            for part, following in zip(parts, windows[1:]):
+            for part, window, following in zip(parts, windows, windows[1:]):
                 gathering.result()
                 with self._h._turn() as backend:
                     for table, pinned, column in zip(self._tables, self._pinned, self.columns):
                         backend.upload(table._pointer, pinned[: sum(part) * column.row_bytes])
+                    self._numbers[: len(window)].copy_from(window)
                     self.start(np.arange(self._order.shape[0]))
                     backend.synchronize()
                 gathering = thread.submit(self._gather, following)

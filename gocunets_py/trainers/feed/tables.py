@@ -24,7 +24,7 @@ class Feed(Protocol):
     key: Hashable  # feeds with equal keys can share plans
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
-        """The inputs, then the target."""
+        """The inputs, the target, and the samples' numbers."""
 
 
 class Table:
@@ -50,7 +50,8 @@ class Table:
             check_limits((size, *table.shape[1:]))
         trace.write(position, position + size)
         rows = take_rows(order, cast(position + positions((size,), (0,)), INT32))
-        return [cast(take_rows(table, rows), column.dtype) for table, column in zip(tables, self.columns)]
+        batch = [cast(take_rows(table, rows), column.dtype) for table, column in zip(tables, self.columns)]
+        return [*batch, take_rows(tables[-1], rows) if len(tables) > len(batch) else rows]
 
 
 class Resident(Table):
@@ -109,4 +110,4 @@ class Staged:
         return trace.compile()
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
-        return [trace.argument(volume._form) for volume in self.volumes]
+        return [*(trace.argument(volume._form) for volume in self.volumes), positions((size,), 0)]

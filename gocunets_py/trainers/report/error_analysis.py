@@ -10,7 +10,7 @@ from ...backends.handler import Handler
 from ...ir.elementwise import where
 from ...ir.graph import Value
 from ...ir.reduction import reduce
-from ...metrics.catalogue import Answers
+from ...metrics.metric import Context
 from ...tensor.volume import Volume
 from ...tracing.trace import Trace
 from ..distributed.ranks import Ranks
@@ -41,8 +41,8 @@ class Inspector:
         self.confusion: Counter[tuple[int, int]] = Counter()  # by label and guess
         self.worst: list[Mistake] = []
 
-    def write(self, trace: Trace, answers: Answers, terms: Value) -> None:
-        size, values = answers.y.shape[0], {}
+    def write(self, trace: Trace, answers: Context, terms: Value) -> None:
+        size, values = answers._y.shape[0], {}
         if terms.shape[:1] == (size,):  # a loss of the user's may have taken the batch's mean itself
             values["loss"] = reduce(terms, "avg", range(1, terms.ndim), keepdims=False)
         if self._classifies:

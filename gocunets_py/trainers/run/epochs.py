@@ -11,7 +11,7 @@ import numpy as np
 
 from ...callbacks import Listener
 from ...errors import ConfigError, DataError
-from ...metrics.catalogue import lower_is_better
+from ...metrics.figures import Metrics
 from ...support.checks import whole_number
 from ...tracing.trace import Plan
 from ..distributed.agreement import agree
@@ -27,9 +27,9 @@ from .orders import Orders, SharedOrders
 from .progress import Progress
 
 
-def best_epoch(monitor: str, figures: Sequence[float]) -> int:
+def best_epoch(figures: Sequence[float], lower_is_better: bool) -> int:
     """Counted from 1: the first of the best. It is 0 while no figure is a number."""
-    signed = np.array(figures) * (1 if lower_is_better(monitor) else -1)
+    signed = np.array(figures) * (1 if lower_is_better else -1)
     return 0 if np.isnan(signed).all() else int(np.nanargmin(signed)) + 1
 
 
@@ -38,24 +38,26 @@ class Goal(NamedTuple):
     monitor: str
     patience: int | None
     checkpoint_seconds: float
+    lower_is_better: bool
 
     @classmethod
     def checked(
-        cls, epochs: Any, monitor: Any, patience: Any, seconds: Any, names: list[str], validates: bool
+        cls, epochs: Any, monitor: Any, patience: Any, seconds: Any, metrics: Metrics, validates: bool
     ) -> "Goal":
         if monitor == "val_loss" and not validates and patience is None:
             monitor = "train_loss"
-        known = [f"{part}_{name}" for part in ["val"] * validates + ["train"] for name in names]
+        known = [f"{part}_{name}" for part in ["val"] * validates + ["train"] for name in metrics.names]
         if monitor not in known:
             advice = "" if validates else " Figures that begin with val_ need validation data."
             raise ConfigError(f"monitor must be one of {', '.join(known)}, not {monitor!r}.{advice}")
         if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
             raise ConfigError(f"checkpoint_seconds must be a number, 0 or more, not {seconds!r}.")
         patience = None if patience is None else whole_number("patience", patience, 1)
-        return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds))
+        lower = metrics.lower_is_better(monitor.partition("_")[2])
+        return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds), lower)
 
     def best_epoch(self, history: Sequence[dict[str, Any]]) -> int:
-        return best_epoch(self.monitor, [line[self.monitor] for line in history])
+        return best_epoch([line[self.monitor] for line in history], self.lower_is_better)
 
     def lost_patience(self, history: Sequence[dict[str, Any]]) -> bool:
         return self.patience is not None and len(history) - self.best_epoch(history) >= self.patience
@@ -159,6 +161,7 @@ class Run:
         order = np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(table.size)
         if not at.batch:
             self._steps.clear_totals()
+        self._steps.counters.set(epoch=len(at.history))
         display.start(len(at.history), len(self._sizes), at.batch)
         try:
             for stretch in table.stretches(
