@@ -17,7 +17,7 @@ import sys as _sys
 if _sys.platform == "win32":
     raise ImportError("gocunets_py needs Linux or macOS. On Windows, run it under WSL 2: start with `wsl --install`.")
 
-from . import augment, data, layers, losses, metrics, models, onnx, ops, optimizers, schedules, testing
+from . import augment, data, layers, losses, metrics, models, onnx, ops, optimizers, schedules, testing, torch
 from .backends.handler import Handler
 from .callbacks import Callback
 from .data.preprocess import Preprocess
@@ -59,4 +59,5 @@ __all__ = [
     "register_layer",
     "schedules",
     "testing",
+    "torch",
 ]

@@ -31,7 +31,7 @@ from .inputs import check_batches, each_input, first_activations
 from .meaning import InputMeaning, Meaning
 from .nesting import entering
 from .outputs import FORWARDED, Output, read_output
-from .state import fitting, named_volumes
+from .state import fitting, listed_volumes, named_volumes
 from .summary import summarise
 
 ACCUMULATE = Blend(1, 1)
@@ -221,7 +221,11 @@ class Network:
 
     def parameters(self) -> dict[str, Parameter]:
         """Every parameter, frozen or not, keyed `<layer>.<parameter>`."""
-        return {f"{name}.{key}": p for layer, name in self._graph.names.items() for key, p in layer._parameters.items()}
+        return {
+            layer._keys(name, key, unlisted=True)[0]: parameter
+            for layer, name in self._graph.names.items()
+            for key, parameter in layer._parameters.items()
+        }
 
     def freeze(self, *, keep: Iterable[str] = ()) -> None:
         """Freezes all layers but those in `keep`, where "stage2" also stands for every `stage2.<layer>`."""
@@ -241,11 +245,11 @@ class Network:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and running statistics, keyed `<layer>.<parameter>`."""
         with self._handler._turn():
-            return {key: volume.to_numpy() for key, volume in named_volumes(self._graph).items()}
+            return {key: volume.to_numpy() for key, volume in listed_volumes(self._graph).items()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Sets all of them, or on an error none. Without `strict`, keys may be missing or extra."""
-        volumes = named_volumes(self._graph)
+        volumes = listed_volumes(self._graph)
         arrays = fitting({key: volume.shape for key, volume in volumes.items()}, state, strict=strict)
         with self._handler._turn():
             for key, array in arrays.items():

@@ -23,12 +23,24 @@ def named_volumes(graph: Graph) -> dict[str, Volume]:
     return result
 
 
+def listed_volumes(graph: Graph, *, unlisted: bool = False) -> dict[str, Volume]:
+    """As a `state_dict` has them. The keys differ from the saved ones only for an imported module's own."""
+    return {
+        key: volume
+        for layer, name in graph.names.items()
+        for variable, volume in layer._variables.items()
+        for key in layer._keys(name, variable, unlisted=unlisted)
+    }
+
+
 def _listed(title: str, items: Collection[str]) -> str:
     more = f", and {len(items) - MAX_LISTED} more" if len(items) > MAX_LISTED else ""
     return f" {title}: {', '.join(list(items)[:MAX_LISTED])}{more}." if items else ""
 
 
-def fitting(shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bool) -> dict[str, np.ndarray]:
+def fitting(
+    shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bool, owner: str = "network"
+) -> dict[str, np.ndarray]:
     """The arrays of `state` that `shapes` asks for. If any is amiss, one error lists them all."""
     if not isinstance(state, Mapping):
         raise ConfigError(f"A state is a dictionary of arrays by name, not a {type(state).__name__}.")
@@ -43,7 +55,7 @@ def fitting(shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bo
     misshapen = [f"{key!r} is {x.shape}, not {shapes[key]}" for key, x in arrays.items() if x.shape != shapes[key]]
     if missing or extra or misshapen:
         raise (ShapeError if misshapen else DataError)(
-            "The weights do not fit the network."
+            f"The weights do not fit the {owner}."
             + _listed("Missing", missing)
             + _listed("Extra", extra)
             + _listed("Misshapen", misshapen)

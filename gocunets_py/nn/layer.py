@@ -138,6 +138,10 @@ class Layer:
         name = name or self.name
         return f"{type(self).__name__} {name!r}" if name else repr(self)
 
+    def _keys(self, name: str, variable: str, *, unlisted: bool = False) -> Sequence[str]:
+        """A variable's keys in the `state_dict` of a network that calls this layer `name`."""
+        return [f"{name}.{variable}"]
+
     def parameters(self) -> dict[str, Parameter]:
         """The layer's parameters by name. It is empty until the layer is built."""
         return dict(self._parameters)

@@ -29,7 +29,7 @@ ORDER = [
     "data",
     "network",
 ]
-ORDER += ["trainers", "augment", "losses", "optimizers", "schedules", "models", "onnx", "testing", "cli"]
+ORDER += ["trainers", "augment", "losses", "optimizers", "schedules", "models", "onnx", "torch", "testing", "cli"]
 ORDER += ["__init__", "__main__"]
 
 

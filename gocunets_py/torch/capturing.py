@@ -1,0 +1,173 @@
+"""Running `torch.export` on a module: in one mode, leaving it as it was, and refusing what export would get wrong."""
+
+import contextlib
+import logging
+import os
+import random
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as trees
+
+from ..errors import DataError
+
+PREFIX = "module"  # of every path in the exported graph
+CUMULATIVE = -1.0  # stands for a norm's momentum=None, whose own code would read a tensor's number
+
+
+class Capture(NamedTuple):
+    exported: Any
+    outputs: list[str]  # where each lies in what the module returns, such as "['out']"
+    frozen: set[int]  # the ids of the parameters that need no gradient
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """Export loses track of `x.data`, and would keep a constant in its place."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function == torch.Tensor.data.__get__:
+            return arguments[0].detach()
+        if function == torch.Tensor.data.__set__:
+            arguments[0].detach().copy_(arguments[1].detach())
+            return None
+        return function(*arguments, **options or {})
+
+
+class _Flat(torch.nn.Module):
+    """From tensors to tensors, whatever holds them."""
+
+    def __init__(self, module: Any, examples: Sequence[Any], notes: dict[str, Any]) -> None:
+        super().__init__()
+        self.add_module(PREFIX, module)
+        self.leaves, self.note = lambda: trees.tree_flatten(tuple(examples)), notes.update
+
+    def forward(self, *tensors: Any) -> Any:
+        (leaves, layout), given = self.leaves(), iter(tensors)
+        arguments = trees.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], layout)
+        with _DataAsDetach():
+            outputs = dict(_places(self.get_submodule(PREFIX)(*arguments), ""))
+        self.note(outputs=list(outputs), functions=_own_functions(outputs.values()))
+        return tuple(outputs.values())
+
+
+def _places(result: Any, place: str) -> Iterator[tuple[str, Any]]:
+    if torch.is_tensor(result):
+        yield place, result
+    elif isinstance(result, list | tuple):
+        for position, part in enumerate(result):
+            yield from _places(part, f"{place}[{position}]")
+    elif isinstance(result, dict) or hasattr(result, "__dataclass_fields__"):
+        for key, part in (result if isinstance(result, dict) else vars(result)).items():
+            yield from _places(part, f"{place}[{key!r}]")
+
+
+def _own_functions(outputs: Any) -> list[str]:
+    """The autograd.Functions behind `outputs`. Export keeps only their forward passes."""
+    seen, waiting = set(), [y.grad_fn for y in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return sorted({node._forward_cls.__name__ for node in seen if hasattr(node, "_forward_cls")})
+
+
+@contextlib.contextmanager
+def _restored(module: Any) -> Iterator[None]:
+    """Puts back modes, counters and caches, all of which `train` and `forward` may set."""
+    attributes = [vars(each) for each in module.modules()]
+    containers = [x for own in attributes for x in (own, *own.values()) if isinstance(x, dict | list)]
+    saved = [(x, list(x.items() if isinstance(x, dict) else x)) for x in containers]
+    flags = [(x, x.requires_grad) for x in module.parameters()]
+    try:
+        yield
+    finally:
+        for container, contents in saved:
+            container.clear()
+            container.update(dict(contents)) if isinstance(container, dict) else container.extend(contents)
+        for parameter, flag in flags:
+            parameter.requires_grad = flag
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Export prints the graph so far when it fails, and warns of attributes that `_restored` takes care of."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _generators() -> tuple[Any, ...]:
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), *rest
+
+
+def _where(error: BaseException) -> str:
+    """The last line outside PyTorch."""
+    own = (os.path.dirname(torch.__file__), os.path.dirname(__file__), contextlib.__file__)
+    lines = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(own)]
+    return f" at {lines[-1].filename}:{lines[-1].lineno} (`{lines[-1].line}`)" if lines else ""
+
+
+def tensors_of(examples: Sequence[Any]) -> list[Any]:
+    return [x for x in trees.tree_leaves(tuple(examples)) if torch.is_tensor(x)]
+
+
+def as_examples(examples: Sequence[Any]) -> tuple[Any, ...]:
+    return trees.tree_map_only(np.ndarray, lambda x: torch.from_numpy(x.copy()), tuple(examples))
+
+
+def _stand_ins(module: Any, examples: Sequence[Any], batch: int | None) -> tuple[Any, ...]:
+    """They take no memory, and have the module's device and float type."""
+    like = next((x for x in [*module.parameters(), *module.buffers()] if x.is_floating_point()), torch.empty(0))
+    shapes = [(x.shape if batch is None else (batch, *x.shape[1:]), x.dtype) for x in tensors_of(examples)]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return tuple(
+            torch.empty(shape, dtype=like.dtype if dtype.is_floating_point else dtype, device=like.device)
+            for shape, dtype in shapes
+        )
+
+
+def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training: bool) -> Capture:
+    """A module that is in training mode keeps the modes of its parts, such as a batch norm that was set to `eval`."""
+    notes: dict[str, Any] = {}
+    with _restored(module), _quietly(), torch.inference_mode(False), torch.enable_grad():
+        if not (training and module.training):
+            module.train()  # even before `eval`, since it empties the caches that some modules keep for that
+            module.train(training)
+        for each in module.modules():
+            if isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.momentum is None:
+                each.momentum = CUMULATIVE
+        frozen, before = {id(x) for x in module.parameters() if not x.requires_grad}, _generators()
+        try:
+            flat = _Flat(module, examples, notes)
+            exported = torch.export.export(flat, _stand_ins(module, examples, batch), strict=False)
+        except GuardOnDataDependentSymNode as error:
+            raise DataError(
+                f"its control flow, or a shape, depends on the data{_where(error)}. A network is one fixed graph: "
+                "compute both branches, and choose with torch.where."
+            ) from None
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise DataError(f"it fails on the example{_where(error)}, with {type(error).__name__}: {cause}") from error
+    if _generators() != before:
+        raise DataError("it draws from Python's or NumPy's random numbers, and one draw would be kept. Use torch.rand.")
+    if training and notes["functions"]:
+        raise DataError(
+            f"it has backward passes of its own, which torch.export drops: {', '.join(notes['functions'])}. Remove "
+            "backward hooks, and write an autograd.Function with detach, as in `x + (x.round() - x).detach()`."
+        )
+    if not notes["outputs"]:
+        raise DataError("it returns no tensor.")
+    return Capture(exported, notes["outputs"], frozen)

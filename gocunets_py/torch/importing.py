@@ -1,0 +1,108 @@
+"""From a PyTorch module to a Network."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..backends.handler import Handler, as_handler
+from ..errors import ConfigError, DataError
+from ..network.network import Network
+from ..nn.node import DeclaredInput, Node
+from ..tensor.dtypes import FLOAT32, as_dtype
+from .building import Builder
+from .inventory import Held, inventory, require_module
+from .merging import LARGE, SMALL, FixedBatch, both_modes, merged, with_free_batch
+from .program import Program
+
+
+def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network:
+    """A `torch.nn.Module` as an ordinary Network, whose `state_dict` has the module's keys. The module is not changed.
+
+    `examples` are the arguments of its `forward`. Of a tensor or an array only the type and the shape count, and the
+    first axis is the batch, which may later be any. Anything else is fixed as given. Several tensors, in or out,
+    become a list, in the order of their tuples and dictionaries.
+
+    Batch norm, dropout and stochastic depth train as they do in PyTorch, and `requires_grad=False` is kept. A part
+    that is set to `eval()` stays so only if the module itself is in training mode.
+
+    >>> net = gn.torch.load(torch.nn.Conv2d(3, 8, 3), images)  # doctest: +SKIP
+    """
+    require_module(module, "gn.torch.load")
+    from .capturing import as_examples, tensors_of  # these need PyTorch
+    from .reading import folded
+
+    h, examples = as_handler(handler), as_examples(examples)
+    if not tensors_of(examples):
+        raise ConfigError("gn.torch.load needs an example of each input, such as torch.zeros(1, 3, 224, 224).")
+    try:
+        held = inventory(module)
+        if hooked := [key for key, each in held.items() if each.tensor._backward_hooks]:
+            raise DataError(f"its {hooked[0]!r} has a hook on its gradient, which would be lost.")
+        exports = _Exports(module, examples, held)
+        modes, fixed = exports.both()
+        program, spare = merged(*modes)
+        program = folded(program, held)
+        inputs: list[Node] = [
+            DeclaredInput(x.kind.shape, (), as_dtype(x.kind.dtype), not fixed) for x in program.inputs
+        ]
+        builder = Builder(program, held, inputs)
+    except DataError as error:
+        raise DataError(f"Cannot import {type(module).__name__}: {error}") from error.__cause__
+    for layer, declared in builder.sketch.declared.items():
+        layer._create(h, declared, FLOAT32, builder.weights[layer])
+        for name, parameter in layer.parameters().items():
+            parameter._trainable = id(builder.sources[layer][name].tensor) not in exports.frozen
+    if fixed:
+        warnings.warn(f"The network takes only the example's own batch, since {fixed}.", stacklevel=2)
+    if spare:
+        warnings.warn(
+            f"{type(module).__name__} gives the outputs {', '.join(spare)} only in training mode, and the network leaves "
+            "them out. To train on them, return them in evaluation mode too.",
+            stacklevel=2,
+        )
+    return Network(_ends(inputs), _ends(builder.outputs), handler=h)
+
+
+def _ends(nodes: Sequence[Node]) -> Any:
+    return nodes[0] if len(nodes) == 1 else list(nodes)
+
+
+class _Exports:
+    def __init__(self, module: Any, examples: Sequence[Any], held: Mapping[str, Held]) -> None:
+        self._module, self._examples, self._held = module, examples, held
+        self.frozen: set[int] = set()
+
+    def _program(self, batch: int | None, *, training: bool) -> Program:
+        from .capturing import capture
+        from .reading import read
+
+        found = capture(self._module, self._examples, batch, training=training)
+        self.frozen = found.frozen if training else self.frozen
+        return read(found, self._held)
+
+    def both(self) -> tuple[tuple[Program, Program], str]:
+        """Training and evaluation; and why they hold only for the example's batch, if that is so."""
+        try:
+            return self._free(), ""
+        except DataError as error:
+            reason = (
+                str(error)
+                if isinstance(error, FixedBatch)
+                else f"with another batch {error}".replace(" on the example", "")
+            )
+        return (self._program(None, training=True), self._program(None, training=False)), reason.rstrip(".")
+
+    def _free(self) -> tuple[Program, Program]:
+        from .capturing import tensors_of
+
+        batches = {x.shape[:1] for x in tensors_of(self._examples)}
+        if len(batches) > 1 or () in batches:
+            raise FixedBatch("the examples do not share a first axis")
+        training, evaluation = self._program(SMALL, training=True), self._program(LARGE, training=False)
+        try:
+            return both_modes(training, evaluation)
+        except FixedBatch:
+            return (
+                with_free_batch(training, self._program(LARGE, training=True)),
+                with_free_batch(self._program(SMALL, training=False), evaluation),
+            )

@@ -1,0 +1,6 @@
+"""PyTorch's operators as functions of symbolic values. None of this needs PyTorch."""
+
+from . import arithmetic, networks, recurrent, shapes
+from .table import OPERATORS, run
+
+__all__ = ["OPERATORS", "arithmetic", "networks", "recurrent", "run", "shapes"]
