@@ -162,22 +162,20 @@ class _Reader:
         name = name.strip("_").removeprefix("i") if name in ("__iand__", "__ior__") else name.strip("_")
         step = self._simplified(name, terms, examples)
         if step is None:
-            keywords = {x.name: x.default_value for x in schema if x.kwarg_only}
-            unset = {key for key, default in keywords.items() if terms[key] == default}
+            unset = {x.name for x in schema if x.is_out or (x.kwarg_only and terms[x.name] == x.default_value)}
             kept = {key: x for key, x in terms.items() if key not in _STORAGE | unset}
             step = self._add(name, kept, examples)
-            step.keywords = frozenset(keywords)
-            if torch.Tag.nondeterministic_seeded not in target.tags:
+            step.keywords = frozenset(x.name for x in schema if x.kwarg_only)
+            if torch.Tag.nondeterministic_seeded not in target.tags and not any(x.is_out for x in schema):
                 step.evaluate = functools.partial(_call, target, terms)
             if kept.get("momentum") == CUMULATIVE:
                 self._average(step)
-        if "out" in step.keywords:
-            raise DataError(f"{step.label()} writes to out=, which is not supported. Use its result.")
         if in_place and torch.Tag.inplace_view in target.tags:  # such as `squeeze_`, which changes no memory
             return [self._cell(step, 0, examples[0], first)]
-        if target._schema.is_mutable and schema[0].alias_info is not None:
-            self._write(first, Result(step), tracked=self._gradients)
-            return [first]
+        if written := [arguments[x.name] for x in schema if x.alias_info and x.alias_info.is_write]:
+            for position, cell in enumerate(written):
+                self._write(cell, Result(step, position), tracked=self._gradients)
+            return written
         shared = [isinstance(first, _Cell) and _memory(x) == _memory(first.example) for x in examples]
         if any(shared) and self._gradients:
             return [self._cell(step, position, x, first) for position, x in enumerate(examples)]

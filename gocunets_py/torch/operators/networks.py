@@ -18,8 +18,7 @@ from ...ops.normalization import moments, normalize
 from ...ops.pooling import Pooling
 from ...ops.selection import gather
 from ...tracing.context import Context
-from .arithmetic import INT64
-from .shapes import repeat_each
+from .shapes import INT64, repeat_each
 from .table import Ints, operator, ranks
 
 
