@@ -1,6 +1,7 @@
 """One pass over a program's steps, which calls a layer for each. Layers are named after the modules that they were."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from ..tensor.dtypes import as_dtype
 from ..tracing.context import Sketch
 from .inventory import Held, as_array
 from .layers import Entry, TorchOperator, TorchWeights
-from .matching import Match, match, without_zero_states
+from .matching import RULES, Match, match, without_zero_states
 from .operators import OPERATORS
 from .program import Batch, ByMode, Constant, Kind, Program, Result, Step, Weight, is_tensor, tensors_in
 
@@ -31,7 +32,7 @@ class Builder:
         self.sources: dict[L.Layer, dict[str, Held]] = {}
         self._held, self._updates = held, dict(program.updates)
         self._known: dict[Any, Node] = {}
-        self._activations = set[Node]()
+        self._activations, self._shapeless = set[Node](), set[Step]()
         self._path, self._problems = "", defaultdict[tuple[str, str], list[str]](list)
         self._owned = defaultdict[str, list[Held]](list)
         for key, each in held.items():
@@ -95,31 +96,37 @@ class Builder:
 
     def _step(self, step: Step) -> None:
         self._path, problem = step.path, step.problem
-        alone = self._steps_in[step.path] == 1 and step.path not in self._parents | self._names | {""}
+        if not (problem or step in self._matches or step.op in OPERATORS):
+            problem = "is not a supported operator" + (" with these arguments." if step.op in RULES else ".")
+        blind = any(x.step in self._shapeless for x in tensors_in(step.arguments) if isinstance(x, Result))
+        # After a problem, stand-ins let the later steps show theirs.
+        outputs = [Node(placeholder(kind.shape, as_dtype(kind.dtype))) for kind in step.kinds]
         try:
-            if step in self._matches:
-                layer, inputs, _ = self._matches[step]
-                layer.name = layer.name or self._name(None if alone else step.op)
-                outputs = self._call(layer, [self._node(x) for x in inputs])
-            elif step.op in OPERATORS and not problem:
-                outputs = self._operator(step, None if alone else step.op)
-            else:
-                raise DataError(problem or "is not a supported operator, or not with these arguments.")
-            for y, kind in zip(outputs, step.kinds):
-                if y._like.shape != kind.shape:
-                    raise DataError(f"is not supported in this form: it would give {y._like.shape}, not {kind.shape}.")
+            outputs = outputs if problem or blind else self._layer(step)
         except Error as error:
-            # What follows from an unknown shape would only be noise.
-            if not any(x.step.problem for x in tensors_in(step.arguments) if isinstance(x, Result)):
-                self._problems[step.op, str(error).split("' ", 1)[-1] if "'" in str(error)[:20] else str(error)].append(
-                    step.path
-                )
-            step.problem = step.problem or ("" if all(map(_is_known, tensors_in(step.arguments))) else "unknown")
-            outputs = [
-                Node(placeholder(kind.shape, as_dtype("float32" if "complex" in kind.dtype else kind.dtype)))
-                for kind in step.kinds
-            ]
+            problem = re.sub(r"^\w+ '[^']*':? ", "", str(error))  # without the layer's own label
+        if problem and not (blind and step.problem):
+            self._problems[step.op, problem].append(step.path)
+        if step.problem or blind:
+            self._shapeless.add(step)
         self._known |= {Result(step, position): y for position, y in enumerate(outputs)}
+
+    def _layer(self, step: Step) -> list[Node]:
+        alone = (
+            self._steps_in[step.path] == 1
+            and step.path
+            and not (step.path in self._parents or step.path in self._names)
+        )
+        if step in self._matches:
+            layer, inputs, _ = self._matches[step]
+            layer.name = layer.name or self._name(None if alone else step.op)
+            outputs = self._call(layer, [self._node(x) for x in inputs])
+        else:
+            outputs = self._operator(step, None if alone else step.op)
+        for y, kind in zip(outputs, step.kinds):
+            if y._like.shape != kind.shape:
+                raise DataError(f"is not supported in this form: it would give {y._like.shape}, not {kind.shape}.")
+        return outputs
 
     def _refusal(self) -> DataError:
         lines = []
@@ -244,10 +251,6 @@ class Builder:
         return [
             self._hold(path) for path, own in self._owned.items() if path not in placed and any(x.listed for x in own)
         ]
-
-
-def _is_known(term: Any) -> bool:
-    return not (isinstance(term, Result) and term.step.problem)
 
 
 def _inline(term: Constant) -> dict[str, Any] | None:

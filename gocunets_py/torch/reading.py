@@ -137,6 +137,8 @@ class _Reader:
             problem = "turns data into a Python number, on which no fixed graph can depend."
         elif example is not None and not all(isinstance(n, int) for x in examples for n in x.shape):
             problem = "gives a shape that depends on the data."
+        elif any(x.is_complex() for x in examples if x is not None):
+            problem = "gives complex numbers, which are not supported."
         elif example is None or getattr(target, "namespace", None) != "aten":
             name, problem = str(target), "is not a supported operator."
         else:

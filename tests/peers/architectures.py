@@ -56,11 +56,17 @@ def build(source, entry):
     if source == "torchvision":
         extras = {"vit_b_32": {"image_size": size}, "googlenet": {"init_weights": False}}.get(name, {})
         extras |= {"init_weights": False} if name == "inception_v3" else {}
-        extras |= {"weights_backbone": None, "aux_loss": name[0] != "l"} if name in dir(package.models.segmentation) else {}
+        extras |= (
+            {"weights_backbone": None, "aux_loss": name[0] != "l"} if name in dir(package.models.segmentation) else {}
+        )
         module = package.models.get_model(name, num_classes=5, **extras)
         shape = (3, 4, size, size) if name in dir(package.models.video) else shape
     elif source == "timm":
-        sized = {"img_size": size} if package.get_pretrained_cfg(name) and package.get_pretrained_cfg(name).fixed_input_size else {}
+        sized = (
+            {"img_size": size}
+            if package.get_pretrained_cfg(name) and package.get_pretrained_cfg(name).fixed_input_size
+            else {}
+        )
         module = package.create_model(name, num_classes=5, **sized)
     else:
         module = getattr(package, name)("resnet18", encoder_weights=None, classes=5)
@@ -92,7 +98,9 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     options = parser.parse_args()
     cases = [case for case in ALL if not options.names or {case[0], case[1].partition(":")[0]} & set(options.names)]
-    run = functools.partial(reported, backend=options.backend, dtype=torch.float32 if options.float32 else torch.float64)
+    run = functools.partial(
+        reported, backend=options.backend, dtype=torch.float32 if options.float32 else torch.float64
+    )
     with concurrent.futures.ProcessPoolExecutor(options.processes, multiprocessing.get_context("spawn")) as pool:
         results = dict(zip(cases, pool.map(run, cases)))
 
@@ -100,7 +108,9 @@ def main():
     for source in [*dict.fromkeys(source for source, _ in cases), "All"]:
         own = [result for case, result in results.items() if source in (case[0], "All")]
         title = f"{source} {importlib.metadata.version(source)}" if source in PACKAGES else source.capitalize()
-        print(f"| {title} | {len(own)} | {' | '.join(str(own.count(kind)) for kind in ('match', 'refused', 'wrong'))} |")
+        print(
+            f"| {title} | {len(own)} | {' | '.join(str(own.count(kind)) for kind in ('match', 'refused', 'wrong'))} |"
+        )
     sys.exit("wrong" in results.values())
 
 

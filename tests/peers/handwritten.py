@@ -34,7 +34,7 @@ def text_convolutions():
     def forward(m, words):
         x = m.words(words).unsqueeze(1)
         found = [F.relu(conv(x)).squeeze(3) for conv in m.convs]
-        return m.fc(torch.cat([F.max_pool1d(y, y.size(2)).squeeze() .view(len(words), -1) for y in found], 1))
+        return m.fc(torch.cat([F.max_pool1d(y, y.size(2)).squeeze().view(len(words), -1) for y in found], 1))
 
     convs = nn.ModuleList(nn.Conv2d(1, 4, (n, 6)) for n in (2, 3))
     module = Module(forward, words=nn.Embedding(10, 6, padding_idx=0), convs=convs, fc=nn.Linear(8, 2))
@@ -52,7 +52,9 @@ def volume_unet():
         return nn.Sequential(nn.Conv3d(inputs, 4, 3, padding=1), norm, nn.PReLU())
 
     parts = {"down": block(1, nn.InstanceNorm3d(4, affine=True)), "middle": block(4, nn.BatchNorm3d(4))}
-    return Module(forward, **parts, up=nn.ConvTranspose3d(4, 2, 2, 2), head=nn.Conv3d(10, 2, 1)), torch.zeros(2, 1, 4, 6, 4)
+    return Module(forward, **parts, up=nn.ConvTranspose3d(4, 2, 2, 2), head=nn.Conv3d(10, 2, 1)), torch.zeros(
+        2, 1, 4, 6, 4
+    )
 
 
 def convolutions_then_lstm():
@@ -104,7 +106,9 @@ def transformer_encoder():
         x = m.encoder(m.words(words) * 8**0.5 + m.places[: words.size(1)], src_key_padding_mask=words == 9)
         return m.fc(x.mean(1))
 
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, enable_nested_tensor=False)
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, enable_nested_tensor=False
+    )
     module = Module(forward, words=nn.Embedding(10, 8), places=torch.randn(20, 8), encoder=encoder, fc=nn.Linear(8, 2))
     return module, torch.arange(12).view(2, 6) % 10
 

@@ -121,4 +121,6 @@ def differences(module, *examples, handler, dtype=torch.float64, batch=3):
     for x in listed(blank).values():
         x.zero_()
     gn.torch.store(net, blank)
-    return wrong + [f"store lost {key}" for key, x in listed(blank).items() if not np.array_equal(x, found[f"state {key}"])]
+    return wrong + [
+        f"store lost {key}" for key, x in listed(blank).items() if not np.array_equal(x, found[f"state {key}"])
+    ]
