@@ -32,7 +32,7 @@ class Builder:
         self.sources: dict[L.Layer, dict[str, Held]] = {}
         self._held, self._updates = held, dict(program.updates)
         self._known: dict[Any, Node] = {}
-        self._activations, self._shapeless = set[Node](), set[Step]()
+        self._activations = set[Node]()
         self._path, self._problems = "", defaultdict[tuple[str, str], list[str]](list)
         self._owned = defaultdict[str, list[Held]](list)
         for key, each in held.items():
@@ -98,7 +98,7 @@ class Builder:
         self._path, problem = step.path, step.problem
         if not (problem or step in self._matches or step.op in OPERATORS):
             problem = "is not a supported operator" + (" with these arguments." if step.op in RULES else ".")
-        blind = any(x.step in self._shapeless for x in tensors_in(step.arguments) if isinstance(x, Result))
+        blind = any(x.step.problem for x in tensors_in(step.arguments) if isinstance(x, Result))
         # After a problem, stand-ins let the later steps show theirs.
         outputs = [Node(placeholder(kind.shape, as_dtype(kind.dtype))) for kind in step.kinds]
         try:
@@ -107,8 +107,6 @@ class Builder:
             problem = re.sub(r"^\w+ '[^']*':? ", "", str(error))  # without the layer's own label
         if problem and not (blind and step.problem):
             self._problems[step.op, problem].append(step.path)
-        if step.problem or blind:
-            self._shapeless.add(step)
         self._known |= {Result(step, position): y for position, y in enumerate(outputs)}
 
     def _layer(self, step: Step) -> list[Node]:

@@ -29,7 +29,7 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
     """
     require_module(module, "gn.torch.load")
     from .capturing import as_examples, tensors_of  # these need PyTorch
-    from .reading import folded
+    from .folding import folded
 
     h, examples = as_handler(handler), as_examples(examples)
     if not tensors_of(examples):
@@ -56,8 +56,8 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
         warnings.warn(f"The network takes only the example's own batch, since {fixed}.", stacklevel=2)
     if spare:
         warnings.warn(
-            f"{type(module).__name__} gives the outputs {', '.join(spare)} only in training mode, and the network leaves "
-            "them out. To train on them, return them in evaluation mode too.",
+            f"{type(module).__name__} gives the outputs {', '.join(spare)} only in training mode, and the network "
+            "leaves them out. To train on them, return them in evaluation mode too.",
             stacklevel=2,
         )
     return Network(_ends(inputs), _ends(builder.outputs), handler=h)

@@ -126,7 +126,7 @@ def _skeleton(term: Any) -> Any:
 def _aligned(training: Program, evaluation: Program) -> Iterator[tuple[Step | None, Step | None]]:
     """Any pairing that keeps both orders is right. A better one only shares more."""
     keys = [[(x.op, x.path, tuple(x.kinds), _skeleton(x.arguments)) for x in p.steps] for p in (training, evaluation)]
-    for verdict, a0, a1, b0, b1 in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+    for verdict, a0, a1, b0, b1 in difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes():
         first, second = training.steps[a0:a1], evaluation.steps[b0:b1]
         if verdict == "equal":
             yield from zip(first, second)

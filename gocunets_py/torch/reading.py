@@ -11,7 +11,7 @@ import torch
 from ..errors import DataError
 from .capturing import CUMULATIVE, PREFIX, Capture
 from .inventory import COUNTER, Held, as_array, kind_of
-from .program import Constant, Input, Kind, Program, Result, Step, Weight, follows_mode, mapped, tensors_in
+from .program import Constant, Input, Kind, Program, Result, Step, Weight, tensors_in
 
 aten = torch.ops.aten
 # Arguments that say where and how a result is stored. Its type is recorded with its shape.
@@ -20,12 +20,12 @@ _STORAGE |= {"cudnn_enabled", "cudnn_enable"}
 # Operators that are settled by their first argument and their result's shape and type, and what stands for each.
 _ALIKE = {
     "reshape": "view view_as reshape reshape_as _unsafe_view flatten unflatten squeeze unsqueeze ravel "
-    "alias clone contiguous lift_fresh_copy to _to_copy type_as positive",
+    "alias clone contiguous lift_fresh_copy to _to_copy type_as positive conj resolve_conj",
     "expand": "expand expand_as broadcast_to",
 }
 _BY_SHAPE = {name: op for op, names in _ALIKE.items() for name in names.split()}
-_FILLS = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1}
-_FILLS |= {"full": "fill_value", "fill": "value", "scalar_tensor": "s"}
+_FILLS: dict[str, int | str] = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1}
+_FILLS |= {"full": "fill_value", "fill": "value", "scalar_tensor": "s"}  # the arguments that hold the number
 _SPLITS = {"split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk"}
 
 
@@ -47,8 +47,8 @@ class _Cell:
         return cell
 
 
-def _leaves(x: Any) -> list[Any]:
-    return [leaf for part in x for leaf in _leaves(part)] if isinstance(x, list | tuple) else [x]
+def leaves(x: Any) -> list[Any]:
+    return [leaf for part in x for leaf in leaves(part)] if isinstance(x, list | tuple) else [x]
 
 
 def _memory(tensor: Any) -> int:
@@ -70,7 +70,7 @@ def _call(target: Any, arguments: Mapping[str, Any], given: Mapping[str, Any]) -
 def _overwritten(view: Result, given: Mapping[str, Any]) -> Any:
     base, step = given["base"].clone(), view.step
     assert step.evaluate
-    _leaves(step.evaluate({next(iter(step.arguments)): base}))[view.position].copy_(given["new"])
+    leaves(step.evaluate({next(iter(step.arguments)): base}))[view.position].copy_(given["new"])
     return base
 
 
@@ -130,7 +130,7 @@ class _Reader:
             return results
         if example is None and not getattr(getattr(target, "_schema", None), "is_mutable", False):
             return None  # an assertion, or a mark for a profiler
-        examples = _leaves(example)
+        examples = leaves(example)
         if name in ("cond", "while_loop"):
             problem = "is control flow that depends on the data."
         elif example is not None and not all(torch.is_tensor(x) for x in examples):
@@ -149,7 +149,7 @@ class _Reader:
             return cells if isinstance(example, list | tuple) else cells[0]
         if example is None:  # its effect is unknown, so it cannot be left out
             raise DataError(f"{name} in {self._path!r} changes tensors in place, and {problem}")
-        operands = [self.read(x) for x in _leaves(positional) if isinstance(x, _Cell)]
+        operands = [self.read(x) for x in leaves(positional) if isinstance(x, _Cell)]
         step = Step(name, {"tensors": operands}, [Kind((), "float32")] * len(examples), self._path, problem=problem)
         self.steps.append(step)
         cells = [_Cell(Result(step, position), x) for position, x in enumerate(examples)]
@@ -192,9 +192,9 @@ class _Reader:
         """Families of operators that differ only in how they are told a shape."""
         first, shape, dtype = next(iter(terms.values()), None), list(examples[0].shape), examples[0].dtype
         stem = name.removeprefix("new_").removesuffix("_like")
-        if (op := _BY_SHAPE.get(name) or _BY_SHAPE.get(f"_{name}")) and not (name == "view" and "dtype" in terms):
+        if (op := _BY_SHAPE.get(name) or _BY_SHAPE.get(f"_{name}", "")) and not (name == "view" and "dtype" in terms):
             step = self._add(op, {"self": first, "shape": shape}, examples)
-            step.evaluate = lambda given: getattr(given["self"], op)(shape).to(dtype)
+            step.evaluate = lambda given: getattr(given["self"], str(op))(shape).to(dtype)
         elif stem in _FILLS or name == "copy":
             number = terms["src"] if name == "copy" else terms.get(str(_FILLS[stem]), _FILLS[stem])
             step = self._add(
@@ -287,32 +287,3 @@ def read(capture: Capture, held: Mapping[str, Held]) -> Program:
     used = {x for step in program.pruned().steps for x in tensors_in(step.arguments)}
     program.updates |= {key: term for key, term in counters.items() if term in used}
     return program.pruned()
-
-
-def folded(program: Program, held: Mapping[str, Held]) -> Program:
-    """With what depends on neither the data, the batch nor the weights worked out by PyTorch, whatever its operators."""
-    moving = {*program.updates, *(x.key for step in program.steps for x in step.statistics if isinstance(x, Weight))}
-    known: dict[Any, Any] = {}
-
-    def tensor(x: Any) -> Any:
-        if isinstance(x, Constant) and x not in known:
-            known[x] = torch.from_numpy(x.array().copy())
-        elif isinstance(x, Weight) and not (held[x.key].listed or x.key in moving or x in known):
-            known[x] = torch.from_numpy(as_array(held[x.key].tensor))
-        return known.get(x)
-
-    @functools.cache
-    def term(x: Any) -> Any:
-        return x if (found := tensor(x)) is None else Constant(as_array(found).tobytes(), x.kind)
-
-    steps = []
-    for step in program.steps:
-        settled = all(tensor(x) is not None for x in tensors_in(step.arguments)) and not follows_mode(step.arguments)
-        if step.evaluate and settled:
-            with torch.no_grad():
-                results = _leaves(step.evaluate(mapped(step.arguments, tensor)))
-            known |= {Result(step, position): y for position, y in enumerate(results)}
-        else:
-            step.arguments = mapped(step.arguments, term)
-            steps.append(step)
-    return Program(program.inputs, steps, mapped(program.outputs, term), mapped(program.updates, term))

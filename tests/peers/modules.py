@@ -17,7 +17,7 @@ def prepared(module):
     with torch.no_grad():
         for key, tensor in module.state_dict().items():
             if tensor.is_floating_point() and tensor.numel() and (tensor == tensor.flatten()[0]).all():
-                positive = tensor.flatten()[0] > 0 or key.endswith("weight") and tensor.ndim == 1
+                positive = tensor.flatten()[0] > 0 or (key.endswith("weight") and tensor.ndim == 1)
                 noise = torch.rand(tensor.shape, generator=generator)
                 tensor.copy_(0.5 + noise if positive else (noise - 0.5) * 0.2)
     for each in module.modules():

@@ -203,9 +203,10 @@ def extreme(x: Value, other: Value | int | None = None, keepdim: bool = False, *
 def spread(x: Value, *options: Any, correction: float | None = None, keepdim: bool = False, op: str) -> list[Value]:
     """`options` are `(unbiased)`, `(dim)` or `(dim, unbiased, keepdim)`."""
     dim, *rest = (None, *options) if isinstance(options[0], bool) else options
-    correction, keepdim = (rest[0] if rest else 1 if correction is None else correction), keepdim or any(rest[1:])
+    lost: Any = rest[0] if rest else 1 if correction is None else correction
+    keepdim = keepdim or any(rest[1:])
     x, axes = widen(x), _axes(x, dim)
-    mean, share = reduce(x, "avg", axes), 1 / max(count(x.shape, axes) - correction, 0)
+    mean, share = reduce(x, "avg", axes), 1 / max(count(x.shape, axes) - lost, 0)
     if op.startswith("var"):
         y = fold("add", (x - mean) ** 2, axes) * share
     else:  # as a norm, whose gradient at zero is zero
@@ -230,7 +231,7 @@ def vector_or_frobenius_norm(x: Value, *options: Any, op: str) -> Value:
     order, dim, keepdim = options if op == "linalg_norm" else (None, *options)
     if order not in (None, "fro") and len(_axes(x, dim)) > 1:
         raise ConfigError(f"is supported on matrices only as the Frobenius norm, not with ord={order!r}.")
-    return norm(x, None if order == "fro" else order, dim, keepdim)
+    return norm(x, None if order == "fro" else order, dim, bool(keepdim))
 
 
 @operator("cosine_similarity")
@@ -254,7 +255,7 @@ def cumulative_sum(x: Value, dim: int) -> Value:
 # ---- Products
 
 
-@operator("matmul", "mm", "bmm", "mv", "dot")
+@operator("matmul", "mm", "bmm", "mv", "dot", "vdot")
 def multiplied(a: Value, b: Value) -> Value:
     """In 16 bits if either is, since the other is then a weight."""
     return product(cast(a, b.dtype) if b.dtype.itemsize < a.dtype.itemsize else a, b)

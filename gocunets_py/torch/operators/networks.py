@@ -160,8 +160,8 @@ def batch_norm(
 ) -> Sequence[Value]:
     """After its result come the running statistics, moved or not."""
     if mean is None:
-        vectors = (None if each is None else per_channel(each, x) for each in (weight, bias))
-        return [normalize(x, [0, *range(2, x.ndim)], *vectors, eps=eps)]
+        scale, shift = (None if each is None else per_channel(each, x) for each in (weight, bias))
+        return [normalize(x, [0, *range(2, x.ndim)], scale, shift, eps)]
     moves = training and ctx.trainable and ctx.runs
     return normalization.batch_norm(x, weight, bias, mean, var, momentum=momentum if moves else None, eps=eps)
 

@@ -23,7 +23,11 @@ Weights = dict[str, Value]  # of one direction of one layer
 def _step(kind: str, given: Value, states: Sequence[Value], weights: Weights) -> list[Value]:
     """`given` is the input's share of the gates."""
     cell = Cell(weights["weight_hh"], weights.get("bias_hh"), _FUNCTIONS[kind], range(CELLS[kind].gate_count))
-    new = cell.lstm(given, *states) if kind == "lstm" else (cell.gru if kind == "gru" else cell.rnn)(given, states[0])
+    new = (
+        cell.lstm(given, states[0], states[1])
+        if kind == "lstm"
+        else (cell.gru if kind == "gru" else cell.rnn)(given, states[0])
+    )
     return [linear(new[0], weights["weight_hr"], None), new[1]] if "weight_hr" in weights else new
 
 

@@ -88,14 +88,14 @@ def permute(x: Value, dims: Ints) -> Value:
     return transpose(x, dims)
 
 
-@operator("transpose", "swapaxes", "swapdims", "mT")
+@operator("transpose", "swapaxes", "swapdims", "mT", "mH", "adjoint")
 def swapped(x: Value, one: int = -2, other: int = -1) -> Value:
     order = list(range(x.ndim))
     order[one], order[other] = order[other], order[one]
     return transpose(x, order)
 
 
-@operator("t", "numpy_T")
+@operator("t", "numpy_T", "matrix_H")
 def reversed_axes(x: Value) -> Value:
     return transpose(x, range(x.ndim)[::-1])
 
