@@ -2,9 +2,11 @@
 
 Arrays are `(T, N, ...)`, in the order in which the direction visits the steps. Gates are in PyTorch's order.
 A cell takes the input's share of each gate, and overwrites it. `unwind` follows `run`, and gives the gradients of the
-input's share and of the state's.
+input's share and of the state's. `first` are the states before any step: the hidden one, and an LSTM's memory.
+`last_memory` is the gradient of that memory after the last step, if it has one.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -16,13 +18,20 @@ def _sigmoid_in_place(x: np.ndarray) -> None:
 
 class Cell:
     gate_count: ClassVar[int]
+    state_count: ClassVar[int] = 1
+    first_gradients: list[np.ndarray]  # once it has unwound
 
-    def __init__(self, gates: np.ndarray, weight: np.ndarray, bias: np.ndarray | float) -> None:
+    def __init__(
+        self, gates: np.ndarray, weight: np.ndarray, bias: np.ndarray | float, first: Sequence[np.ndarray]
+    ) -> None:
         """`weight` and `bias` act on the state."""
         self._gates, self._weight, self._bias = gates, weight, bias
         self._transposed = np.ascontiguousarray(weight.T)
         steps, batch, _ = gates.shape
         self.states = np.zeros((steps + 1, batch, weight.shape[1]), gates.dtype)  # the first is before any step
+        self.memory = np.zeros_like(self.states if self.state_count > 1 else self.states[:0])
+        for history, state in zip((self.states, self.memory), first):
+            history[0] = state
 
     def _from_state(self, t: int) -> np.ndarray:
         return self.states[t] @ self._transposed + self._bias
@@ -34,7 +43,7 @@ class Cell:
     def run(self) -> None:
         raise NotImplementedError
 
-    def unwind(self, dy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unwind(self, dy: np.ndarray, last_memory: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
 
@@ -51,11 +60,12 @@ class Tanh(Cell):
         for t, gates in enumerate(self._gates):
             self.states[t + 1] = self._activate(gates + self._from_state(t))
 
-    def unwind(self, dy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unwind(self, dy: np.ndarray, last_memory: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         gradients, dh = np.empty_like(self._gates), np.zeros_like(self.states[0])
         for t in reversed(range(len(dy))):
             gradients[t] = self._through(self.states[t + 1], dh + dy[t])
             dh = gradients[t] @ self._weight
+        self.first_gradients = [dh]
         return gradients, gradients
 
 
@@ -68,10 +78,10 @@ class Relu(Tanh):
 
 
 class Lstm(Cell):
-    gate_count = 4
+    gate_count, state_count = 4, 2
 
     def run(self) -> None:
-        self._memory = memory = np.zeros_like(self.states)
+        memory = self.memory
         for t, gates in enumerate(self._gates):
             gates += self._from_state(t)
             enter, forget, new, leave = self._split(gates)
@@ -81,19 +91,21 @@ class Lstm(Cell):
             memory[t + 1] = forget * memory[t] + enter * candidate
             self.states[t + 1] = leave * np.tanh(memory[t + 1])
 
-    def unwind(self, dy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unwind(self, dy: np.ndarray, last_memory: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         gradients = np.empty_like(self._gates)
-        dh = dc = np.zeros_like(self.states[0])
+        dh = np.zeros_like(self.states[0])
+        dc = dh if last_memory is None else last_memory
         for t in reversed(range(len(dy))):
             enter, forget, new, leave = self._split(self._gates[t])
             d_enter, d_forget, d_new, d_leave = self._split(gradients[t])
-            squashed, dh = np.tanh(self._memory[t + 1]), dh + dy[t]
+            squashed, dh = np.tanh(self.memory[t + 1]), dh + dy[t]
             dc = dc + dh * leave * (1 - squashed * squashed)
             d_enter[...] = dc * new * enter * (1 - enter)
-            d_forget[...] = dc * self._memory[t] * forget * (1 - forget)
+            d_forget[...] = dc * self.memory[t] * forget * (1 - forget)
             d_new[...] = dc * enter * (1 - new * new)
             d_leave[...] = dh * squashed * leave * (1 - leave)
             dh, dc = gradients[t] @ self._weight, dc * forget
+        self.first_gradients = [dh, dc]
         return gradients, gradients
 
 
@@ -114,7 +126,7 @@ class Gru(Cell):
             new[...] = np.tanh(new + reset * self._resettable[t])
             self.states[t + 1] = new + update * (self.states[t] - new)
 
-    def unwind(self, dy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unwind(self, dy: np.ndarray, last_memory: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         of_input, of_state = np.empty_like(self._gates), np.empty_like(self._gates)
         dh = np.zeros_like(self.states[0])
         for t in reversed(range(len(dy))):
@@ -127,6 +139,7 @@ class Gru(Cell):
             of_state[t] = of_input[t]
             self._split(of_state[t])[2] *= reset
             dh = dh * update + of_state[t] @ self._weight
+        self.first_gradients = [dh]
         return of_input, of_state
 
 

@@ -6,6 +6,7 @@ Sequences are matrices with one row for each step and sample, step after step. A
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,10 +18,16 @@ from .graph import Gradients, Op, Value
 from .movement import split
 from .reshaping import reshape
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Stack:
-    """Everything about a recurrence but its numbers."""
+    """Everything about a recurrence but its numbers.
+
+    One that is `stateful` has one layer and one direction. It starts from given states, and not from zero, and an LSTM
+    gives its last memory as one more step. `ops.recurrence` makes all other forms of these.
+    """
 
     cell: str
     steps: int
@@ -31,6 +38,7 @@ class Stack:
     directions: int
     bias: bool
     skip_input: bool
+    stateful: bool = False
 
     @property
     def gates(self) -> int:
@@ -43,6 +51,19 @@ class Stack:
     @property
     def y(self) -> Shape:
         return self.steps * self.batch, self.directions * self.hidden
+
+    @property
+    def states(self) -> int:
+        """How many operands of `(batch, hidden)` follow `x`."""
+        return CELLS[self.cell].state_count * self.stateful
+
+    @property
+    def gives_memory(self) -> bool:
+        return self.states > 1
+
+    def operands(self, given: Sequence[T]) -> tuple[T, Sequence[T], dict[str, T]]:
+        """`x`, the first states, and the parameters by name."""
+        return given[0], given[1 : 1 + self.states], dict(zip(self.parameters(), given[1 + self.states :]))
 
     def suffixes(self, layer: int) -> list[str]:
         """How the parameters' names end, for each direction."""
@@ -67,22 +88,22 @@ class Stack:
 
 @dataclass(frozen=True)
 class Recurrence(Op):
-    """The last layer's states, from `(x, *parameters)` of one type. A backend may round each state to that type."""
+    """The last layer's states, from `(x, *first, *parameters)` of one type, to which a backend may round each."""
 
     stack: Stack
 
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
-        return self.stack.y, inputs[0].dtype
+        rows, columns = self.stack.y
+        return (rows + self.stack.batch * self.stack.gives_memory, columns), inputs[0].dtype
 
     def multiply_adds(self, node: Value) -> int:
         return self.stack.multiply_adds()
 
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
-        x, *parameters = _widened(arrays)
-        named = dict(zip(self.stack.parameters(), parameters))
+        x, first, named = self.stack.operands(_widened(arrays))
         for layer in range(self.stack.layers):
-            x, _ = _run_layer(self.stack, layer, x, named)
-        return x
+            x, cells = _run_layer(self.stack, layer, x, named, first)
+        return np.concatenate([x, cells[0].memory[-1]]) if self.stack.gives_memory else x
 
     def gradient(self, node: Value, dy: Value) -> Gradients:
         packed = RecurrenceGradient(self.stack)(dy, *node.inputs)
@@ -92,7 +113,7 @@ class Recurrence(Op):
 
 @dataclass(frozen=True)
 class RecurrenceGradient(Op):
-    """From `(dy, x, *parameters)`, the gradients of `x` and of the parameters, end to end in one vector."""
+    """From `dy` and a recurrence's operands, the gradients of those, end to end in one vector."""
 
     stack: Stack
 
@@ -109,17 +130,18 @@ class RecurrenceGradient(Op):
         )
 
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
-        dy, x, *parameters = _widened(arrays)
-        named = dict(zip(self.stack.parameters(), parameters))
+        dy, *operands = _widened(arrays)
+        x, first, named = self.stack.operands(operands)
         history = []
         for layer in range(self.stack.layers):
-            y, cells = _run_layer(self.stack, layer, x, named)
+            y, cells = _run_layer(self.stack, layer, x, named, first)
             history.append((layer, x, cells))
             x = y
         found: dict[str, np.ndarray] = {}
         while history:
             dy = _unwind_layer(self.stack, *history.pop(), named, dy, found)
-        return np.concatenate([dy.ravel(), *(found[name].ravel() for name in named)])
+        gradients = [dy, *cells[0].first_gradients[: len(first)], *(found[name] for name in named)]
+        return np.concatenate([gradient.ravel() for gradient in gradients])
 
 
 def _widened(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -137,7 +159,7 @@ def _rows(steps: np.ndarray, direction: int) -> np.ndarray:
 
 
 def _run_layer(
-    stack: Stack, layer: int, x: np.ndarray, named: Mapping[str, np.ndarray]
+    stack: Stack, layer: int, x: np.ndarray, named: Mapping[str, np.ndarray], first: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, list[Cell]]:
     cells = []
     for direction, suffix in enumerate(stack.suffixes(layer)):
@@ -145,7 +167,7 @@ def _run_layer(
         gates = np.tile(x, stack.gates) if weight is None else x @ weight.T
         gates += named.get(f"bias_ih{suffix}", 0.0)
         recurrent = named[f"weight_hh{suffix}"], named.get(f"bias_hh{suffix}", 0.0)
-        cells.append(CELLS[stack.cell](_visited(stack, gates, direction), *recurrent))
+        cells.append(CELLS[stack.cell](_visited(stack, gates, direction), *recurrent, first))
         cells[-1].run()
     return np.concatenate([_rows(cell.states[1:], direction) for direction, cell in enumerate(cells)], 1), cells
 
@@ -161,8 +183,10 @@ def _unwind_layer(
 ) -> np.ndarray:
     """Gives the gradient of the layer's input, and adds its parameters' to `found`."""
     dx = np.zeros_like(x)
+    dy, last_memory = dy[: len(x)], dy[len(x) :] if stack.gives_memory else None
     for direction, (suffix, cell, share) in enumerate(zip(stack.suffixes(layer), cells, np.split(dy, len(cells), 1))):
-        of_input, of_state = (_rows(each, direction) for each in cell.unwind(_visited(stack, share, direction)))
+        shares = cell.unwind(_visited(stack, share, direction), last_memory)
+        of_input, of_state = (_rows(each, direction) for each in shares)
         found[f"weight_hh{suffix}"] = of_state.T @ _rows(cell.states[:-1], direction)
         if stack.bias:
             found[f"bias_ih{suffix}"] = of_input.sum(0, np.float64).astype(x.dtype)

@@ -67,7 +67,7 @@ def emit(w: Writer, twins: Twins, inputs: list[str]) -> str:
             name, attributes = convolution(op)
             return w.node(name, *inputs, **attributes)
         case Recurrence():
-            return _recurrence(w, op.stack, inputs[0], [w.constants[name] for name in inputs[1:]])
+            return _recurrence(w, op.stack, inputs)
     raise ConfigError(f"Cannot export {w.scope!r}: ONNX has nothing like its {type(op).__name__}.")
 
 
@@ -192,9 +192,9 @@ def _reduce(w: Writer, twins: Twins, op: Reduce, x: str) -> str:
     return w.reshape(w.node(f"Arg{op.kind.title()}", x, axis=1), across([twin.shape for twin in twins]))
 
 
-def _recurrence(w: Writer, stack: Stack, x: str, parameters: Sequence[np.ndarray]) -> str:
+def _recurrence(w: Writer, stack: Stack, operands: Sequence[str]) -> str:
     kind = stack.cell.upper() if stack.cell in ("lstm", "gru") else "RNN"
-    named, in_order = dict(zip(stack.parameters(), parameters)), functools.partial(reordered, order=ONNX_GATES[kind])
+    (x, first, named), in_order = stack.operands(operands), functools.partial(reordered, order=ONNX_GATES[kind])
     options: dict[str, Any] = {
         "hidden_size": stack.hidden,
         "direction": ["forward", "bidirectional"][stack.directions - 1],
@@ -203,14 +203,25 @@ def _recurrence(w: Writer, stack: Stack, x: str, parameters: Sequence[np.ndarray
         options["linear_before_reset"] = 1
     elif kind == "RNN":
         options["activations"] = [stack.cell.title()] * stack.directions
-    x = w.node("Reshape", x, [stack.steps, -1, stack.features])
-    for layer in range(stack.layers):
+
+    def stacked(part: str, layer: int) -> Any:
+        """A parameter of each direction, with its gates in ONNX's order."""
+        names = [named.get(part + suffix) for suffix in stack.suffixes(layer)]
+        if any(name and name not in w.constants for name in names):
+            rows = in_order(np.arange(stack.gates * stack.hidden))[None]
+            return w.node("Concat", *(w.node("Gather", name, rows, axis=0) for name in names), axis=0)
         skip = np.tile(np.eye(stack.hidden, dtype=FLOAT32), (stack.gates, 1))
-        found = {
-            part: np.stack([in_order(named.get(part + suffix, skip)) for suffix in stack.suffixes(layer)])
-            for part in ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * stack.bias
-        }
-        bias = [np.hstack([found["bias_ih"], found["bias_hh"]])] if stack.bias else []
-        y = w.node(kind, x, found["weight_ih"], found["weight_hh"], *bias, name=w.scope, **options)
+        return np.stack([in_order(w.constants[name] if name else skip) for name in names])
+
+    x = w.node("Reshape", x, [stack.steps, -1, stack.features])
+    states = ["", *(w.node("Unsqueeze", state, [0]) for state in first)] if first else []
+    for layer in range(stack.layers):
+        biases = [stacked(f"bias_{side}", layer) for side in ("ih", "hh") if stack.bias]
+        computed = any(isinstance(bias, str) for bias in biases)
+        bias = w.node("Concat", *biases, axis=1) if computed else np.hstack(biases) if biases else ""
+        weights = stacked("weight_ih", layer), stacked("weight_hh", layer)
+        y = w.node(kind, x, *weights, bias, *states, name=w.scope, **options)
+        if stack.gives_memory:
+            w.nodes[-1].output.extend(["", memory := w.fresh(f"{w.scope}/memory")])
         x = w.node("Reshape", w.node("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, -1])
-    return w.node("Reshape", x, [-1, stack.y[1]])
+    return w.node("Reshape", w.node("Concat", x, memory, axis=0) if stack.gives_memory else x, [-1, stack.y[1]])

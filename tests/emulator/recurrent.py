@@ -33,34 +33,47 @@ class NumpyRoutines:
             raise KernelFault("An operand of a recurrence is misaligned.")
         return bytes_at(pointer, math.prod(shape) * self.dtype.itemsize).view(self.dtype).reshape(shape)
 
-    def _operands(self, x, w):
-        flat, shapes = self._array(w, (self.weight_size,)), self.stack.parameters()
+    def _operands(self, addresses):
+        flat, shapes = self._array(addresses.w, (self.weight_size,)), self.stack.parameters()
         parts = [flat[self.offsets[name] :][: math.prod(shape)].reshape(shape) for name, shape in shapes.items()]
-        return [self._array(x, self.stack.x), *parts]
+        return [self._array(addresses.x, self.stack.x), *self._states(addresses.states[:2]), *parts]
 
-    def _note(self, x, w, y):
-        arrays = [*self._operands(x, w), self._array(y, self.stack.y)]
+    def _states(self, pointers):
+        return [self._array(pointer, (self.stack.batch, self.stack.hidden)) for pointer in pointers if pointer]
+
+    def _results(self, addresses):
+        return [self._array(addresses.y, self.stack.y), *self._states([addresses.states.last_memory])]
+
+    def _note(self, values):
+        arrays = [*self._operands(values), self._array(values.y, self.stack.y)]
         return np.frombuffer(hashlib.sha1(b"".join(array.tobytes() for array in arrays)).digest(), np.uint8)
 
-    def forward(self, x, w, y, reserve, scratch, stream):
+    def forward(self, values, reserve, scratch, stream):
         @np.errstate(all="ignore")
         def run():
             bytes_at(scratch, self.scratch_bytes(reserve is not None))[:] = 0xFF
-            self._array(y, self.stack.y)[...] = Recurrence(self.stack).evaluate(None, *self._operands(x, w))
+            _scatter(Recurrence(self.stack).evaluate(None, *self._operands(values)).ravel(), self._results(values))
             if reserve is not None:
-                bytes_at(reserve, self.reserve_bytes)[:] = self._note(x, w, y)
+                bytes_at(reserve, self.reserve_bytes)[:] = self._note(values)
 
         self._backend.submit(stream, run)
 
-    def backward(self, x, w, y, reserve, dy, dx, dw, scratch, stream):
+    def backward(self, values, gradients, reserve, scratch, stream):
         @np.errstate(all="ignore")
         def run():
             bytes_at(scratch, self.scratch_bytes(True))[:] = 0xFF
-            if (bytes_at(reserve, self.reserve_bytes) != self._note(x, w, y)).any():
+            if (bytes_at(reserve, self.reserve_bytes) != self._note(values)).any():
                 raise KernelFault("The reserve is not what the forward call left for these operands.")
             bytes_at(reserve, self.reserve_bytes)[:] = 0
-            packed = RecurrenceGradient(self.stack).evaluate(None, self._array(dy, self.stack.y), *self._operands(x, w))
-            for target in self._operands(dx, dw):
-                target[...], packed = packed[: target.size].reshape(target.shape), packed[target.size :]
+            dy = np.concatenate(self._results(gradients))
+            _scatter(
+                RecurrenceGradient(self.stack).evaluate(None, dy, *self._operands(values)), self._operands(gradients)
+            )
 
         self._backend.submit(stream, run)
+
+
+def _scatter(packed, targets):
+    for target in targets:
+        target[...], packed = packed[: target.size].reshape(target.shape), packed[target.size :]
+    assert not packed.size

@@ -1,6 +1,7 @@
 """RNN, LSTM and GRU against plain loops. Gradients come from the same loops, by a complex step."""
 
 import cmath
+import functools
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.gpu.recurrent import RecurrentCall
 from gocunets_py.ir.graph import ancestors, placeholder
+from gocunets_py.network.graph import as_list
 from gocunets_py.tracing.context import Sketch
 from tests.emulator import EmulatedBackend
 from tests.emulator.recurrent import NumpyRoutines
@@ -36,8 +38,9 @@ def affine(weights, name, vector, rows):
     return [sum(w * v for w, v in zip(matrix[row], vector, strict=True)) + bias[row] for row in range(rows)]
 
 
-def sweep(kind, size, weights, suffix, sequence):
-    rows, h, c, states = {"lstm": 4, "gru": 3}.get(kind, 1) * size, [0] * size, [0] * size, []
+def sweep(kind, size, weights, suffix, sequence, h=None, c=None):
+    """Each step's state. A given `h` and `c` are advanced in place."""
+    rows, h, c, states = {"lstm": 4, "gru": 3}.get(kind, 1) * size, h or [0] * size, c or [0] * size, []
     for vector in sequence:
         a, b = affine(weights, f"ih_{suffix}", vector, rows), affine(weights, f"hh_{suffix}", h, rows)
         for j in range(size):
@@ -120,6 +123,107 @@ def check(h, kind, shape, hidden, dtype=None, layout="channels_first", **options
 )
 def test_forward_and_backward_match_plain_loops(handler, kind, options):
     check(handler, kind, (2, 4 if options.get("skip_input") else 3, 5), 4, **options)
+
+
+def loops_with_ends(kind, config, arrays, lengths):
+    """Each sample alone, cut to its length. It gives `y`, and the last states, which start as "h" and "c"."""
+    weights, (batch, _, steps), ways = (
+        {name: x.tolist() for name, x in arrays.items()},
+        arrays["x"].shape,
+        1 + config.bidirectional,
+    )
+    zeros = np.zeros((batch, config.layers * ways, config.hidden))
+    h, c = (arrays.get(name, zeros).tolist() for name in "hc")
+    y = np.zeros((batch, ways * config.hidden, steps), complex)
+    for n, length in enumerate(lengths):
+        sequence = arrays["x"][n].T[:length].tolist()
+        for layer in range(config.layers):
+            found = []
+            for way, (suffix, order) in enumerate([("", 1), ("_reverse", -1)][:ways]):
+                first = h[n][layer * ways + way], c[n][layer * ways + way]
+                found.append(
+                    sweep(kind, config.hidden, weights, f"l{layer}{suffix}", sequence[::order], *first)[::order]
+                )
+            sequence = [np.concatenate(step).tolist() for step in zip(*found)]
+        y[n, :, :length] = np.transpose(sequence)
+    results = [np.array(h)[:, -ways:].reshape(batch, -1) if config.last else y, np.array(h), np.array(c)]
+    return results[: 1 + config.states * (1 + (kind == "lstm"))]
+
+
+def check_ends(h, kind, lengths, first, dtype=None, shape=(4, 3, 5), hidden=3, **options):
+    dtype, random, layer = dtype or widest(h), np.random.default_rng(0), make(kind, hidden, **options)
+    state = (shape[0], layer.config.layers * (1 + layer.config.bidirectional), hidden)
+    shapes = {"x": shape} | dict.fromkeys("hc"[: first * (1 + (kind == "lstm"))], state)
+    arrays = {name: random.normal(size=each) for name, each in shapes.items()}
+    for n, length in enumerate(lengths or []):
+        arrays["x"][n, :, length:] = np.nan  # it must never be read
+    inputs = {name: gn.Volume.from_numpy(h, x, dtype=dtype) for name, x in arrays.items()}
+    if lengths:
+        inputs = {"x": inputs.pop("x"), "lengths": gn.Volume.from_numpy(h, lengths, dtype="int32")} | inputs
+    for parameter in layer.build(h, shape, dtype).parameters().values():
+        parameter.value.copy_from(random.uniform(-1, 1, parameter.value.shape) / hidden**0.5)
+    arrays = {name: read(inputs[name]) for name in shapes} | {k: read(p.value) for k, p in layer.parameters().items()}
+    oracle = functools.partial(loops_with_ends, kind, layer.config, lengths=lengths or [shape[2]] * shape[0])
+    for training in (False, True):
+        ys = as_list(layer.forward(h, list(inputs.values()), training=training))
+        for y, want in zip(ys, oracle(arrays), strict=True):
+            assert_close(read(y), want.real, dtype)
+
+    dys = [gn.Volume.from_numpy(h, random.normal(size=y.shape), dtype=dtype) for y in ys]
+    found = dict(zip(inputs, layer.backward(h, dys))) | {name: p.grad for name, p in layer.parameters().items()}
+    for name in arrays:
+        gradient, direction = read(found[name]), random.normal(size=arrays[name].shape)
+        moved = oracle(arrays | {name: arrays[name] + 1j * STEP * direction})
+        want = sum((y.imag * read(dy)).sum() for y, dy in zip(moved, dys)) / STEP
+        assert abs((gradient * direction).sum() - want) <= TOLERANCES[dtype] * np.linalg.norm(gradient) * 3, name
+
+
+ENDS = {
+    "lengths": ([5, 2, 0, 1], False, {"bidirectional": True, "last": True}),
+    "states": (None, True, {"states": True}),
+    "both": ([3, 5, 0, 1], True, {"layers": 2, "bidirectional": True, "states": True}),
+    "skip_unbiased": ([1, 4, 5, 2], False, {"states": True, "skip_input": True, "bias": False}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", ENDS)
+def test_lengths_and_states_match_plain_loops(handler, kind, case):
+    if handler.backend == "emulated" and (kind, case) not in [("lstm", "both"), ("gru", "states")]:
+        pytest.skip("the emulator compiles slowly, and its recurrence is the reference's")
+    lengths, first, options = ENDS[case]
+    check_ends(handler, kind, lengths, first, **options)
+
+
+@pytest.mark.only("reference", "cpu", "cudnn", "miopen")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_lengths_and_states_in_narrower_types(handler, kind, dtype):
+    check_ends(handler, kind, [3, 5, 0, 1], True, dtype, states=True)
+
+
+@pytest.mark.only("cudnn")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_lengths_and_states_past_the_persistent_algorithms_limit(handler, dtype):
+    check_ends(handler, "lstm", [3, 1], True, dtype, (2, 3, 3), 129, states=True)
+
+
+@pytest.mark.only("reference")
+def test_a_growing_state_does_not_overflow_in_the_padding(handler):
+    layer = L.RNN(1, activation="relu", last=True).build(handler, (1, 1, 200))
+    for parameter in layer.parameters().values():
+        parameter.value.copy_from(np.full(parameter.value.shape, 2))
+    x, lengths = np.ones((1, 1, 200), np.float32), np.array([2], np.int32)
+    y = layer.forward(handler, [gn.Volume.from_numpy(handler, each) for each in (x, lengths)])
+    layer.backward(handler, y)
+    assert (read(y).item(), read(layer.weight_hh_l0.grad).item()) == (6 + 2 * 6, 18 * 6)
+
+
+@pytest.mark.only("reference", "cpu")
+def test_an_impossible_length_gives_nan_for_its_sample_alone(handler):
+    inputs = np.ones((4, 2, 3), np.float32), np.array([3, 4, -1, 2**32 + 1])
+    for y in L.LSTM(2, states=True).forward(handler, [gn.Volume.from_numpy(handler, x) for x in inputs]):
+        assert np.isfinite(read(y)[0]).all() and np.isnan(read(y)[1:]).all()
 
 
 @pytest.mark.parametrize("kind", ["tanh", "lstm", "gru"])
@@ -262,6 +366,8 @@ def test_configs_survive_json(kind):
         (lambda: L.LSTM(4).output_shape((2, 3)), gn.ShapeError, r"\(N, C, T\).*\(2, 3\)"),
         (lambda: L.LSTM(4).output_shape((2, 3, 0)), gn.ShapeError, "at least one channel and step"),
         (lambda: L.LSTM(4, skip_input=True).output_shape((2, 3, 5)), gn.ShapeError, "needs 4 channels.*has 3"),
+        (lambda: L.LSTM(4).output_shape([(2, 3, 5), (2, 1, 4)]), gn.ShapeError, r"2 state.*\(2, 1, 4\)"),
+        (lambda: L.GRU(4).output_shape([(2, 3, 5), (2, 4)]), gn.ShapeError, "one length for each of its 2"),
         (lambda: L.LSTM(10**5).output_shape((1, 1, 1)), gn.ShapeError, "at most"),
         (lambda: L.LSTM(4096, last=True).output_shape((1000, 1, 1000)), gn.ShapeError, "at most"),
     ],

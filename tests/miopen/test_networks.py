@@ -6,6 +6,7 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.backends.amd import rnn
+from tests.layers import test_recurrent as loops
 from tests.support.layers import assert_close, normal, volume
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
@@ -49,6 +50,17 @@ def test_recurrences(handler, reference, counted, case):
     counted("products")
     assert_matches(recurrence(handler, *RECURRENCES[case]), recurrence(reference, *RECURRENCES[case]))
     assert counted("products")
+
+
+@pytest.mark.parametrize("kind", loops.KINDS)
+def test_lengths_and_states(handler, counted, kind):
+    counted("products")
+    loops.check_ends(handler, kind, [3, 5, 0, 1], True, bidirectional=True, states=True)
+    assert counted("products")
+
+
+def test_a_long_lstm_with_states(handler):
+    loops.check_ends(handler, "lstm", None, True, shape=(2, 3, 40), states=True)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])

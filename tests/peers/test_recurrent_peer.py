@@ -57,3 +57,28 @@ def test_random_options(handler, kind, seed):
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_a_thousand_steps(handler, kind):
     compare(handler, np.random.default_rng(0), kind, (2, 3, 1000), 4, bidirectional=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_packed_sequences_and_states(handler, kind):
+    ours, our_options, theirs, their_options = KINDS[kind]
+    random, lengths = np.random.default_rng(0), [2, 5, 1]
+    layer = ours(4, layers=2, bidirectional=True, states=True, **our_options)
+    arrays = [random.normal(size=shape) for shape in [(3, 2, 5), *[(3, 4, 4)] * (1 + (kind == "lstm"))]]
+    ys = layer.forward(handler, [gn.Volume.from_numpy(handler, x) for x in (arrays[0], lengths, *arrays[1:])])
+    dys = [random.normal(size=y.shape) for y in ys]
+    dx, _, *d_first = layer.backward(handler, [gn.Volume.from_numpy(handler, dy) for dy in dys])
+
+    peer = theirs(2, 4, 2, bidirectional=True, **their_options).double()
+    peer.load_state_dict({name: torch.tensor(p.value.to_numpy()) for name, p in layer.parameters().items()})
+    x, *first = leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    first = [state.transpose(0, 1) for state in first]
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x.permute(2, 0, 1), lengths, enforce_sorted=False)
+    y, last = peer(packed, tuple(first) if kind == "lstm" else first[0])
+    wanted = [torch.nn.utils.rnn.pad_packed_sequence(y)[0].permute(1, 2, 0)]
+    wanted += [state.transpose(0, 1) for state in (last if kind == "lstm" else [last])]
+    torch.autograd.backward(wanted, [torch.tensor(dy) for dy in dys])
+
+    wanted += [leaf.grad for leaf in (*leaves, *peer.parameters())]
+    for got, want in zip([*ys, dx, *d_first, *(p.grad for p in layer.parameters().values())], wanted, strict=True):
+        np.testing.assert_allclose(got.to_numpy(), want.detach().numpy(), 1e-9, 1e-11, strict=True)

@@ -2,11 +2,12 @@
 
 from ctypes import c_size_t
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...errors import BackendError, ConfigError
 from ...ir.recurrent import Stack
 from ...tensor.dtypes import FLOAT32, FLOAT64, DType
+from ..gpu.recurrent import Addresses, States
 from . import api
 from .descriptors import DATA_TYPES, Recurrence, Steps, Tensor
 
@@ -40,8 +41,7 @@ class MiopenRoutines:
         shape = (stack.layers * stack.directions, stack.batch, stack.hidden)
         self._zeros = backend.allocate(prod(shape) * self.dtype.itemsize)
         backend.fill(self._zeros.pointer, prod(shape) * self.dtype.itemsize, 0)
-        state = Tensor(shape, self.dtype)
-        self._first_state, self._no_state = (state, self._zeros.pointer), (state, None)
+        self._state = Tensor(shape, self.dtype)
 
     def _find_parameters(self) -> dict[str, int]:
         """MIOpen numbers each gate's matrix and bias: the input's first, then the state's."""
@@ -64,22 +64,29 @@ class MiopenRoutines:
     def scratch_bytes(self, training: bool) -> int:
         return self._scratch_bytes
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
-        operands = (*self._start, self._x, x, *self._first_state * 2, self._weights, w, self._y, y, *self._no_state * 2)
+    def _states(self, hidden: int | None, memory: int | None) -> tuple[Any, ...]:
+        return self._state, hidden, self._state, memory
+
+    def _first(self, states: States) -> tuple[Any, ...]:
+        return self._states(states.hidden or self._zeros.pointer, states.memory or self._zeros.pointer)
+
+    def forward(self, values: Addresses, reserve: int | None, scratch: int, stream: int) -> None:
+        x, w, y, states = values
+        last = self._states(None, states.last_memory)
+        operands = (*self._start, self._x, x, *self._first(states), self._weights, w, self._y, y, *last)
         if reserve is None:
             api.call("miopenRNNForwardInference", *operands, scratch, self._scratch_bytes)
         else:
             api.call("miopenRNNForwardTraining", *operands, scratch, self._scratch_bytes, reserve, self.reserve_bytes)
 
-    def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
-    ) -> None:
-        spaces = (scratch, self._scratch_bytes, reserve, self.reserve_bytes)
+    def backward(self, values: Addresses, gradients: Addresses, reserve: int, scratch: int, stream: int) -> None:
+        (x, w, y, states), (dx, dw, dy, d) = values, gradients
+        spaces, first = (scratch, self._scratch_bytes, reserve, self.reserve_bytes), self._first(states)
         api.call(
             "miopenRNNBackwardData",
-            *(*self._start, self._y, y, self._y, dy, *self._no_state * 2, self._weights, w),
-            *(*self._first_state * 2, self._x, dx, *self._no_state * 2, *spaces),
+            *(*self._start, self._y, y, self._y, dy, *self._states(None, d.last_memory), self._weights, w),
+            *(*first, self._x, dx, *self._states(d.hidden, d.memory), *spaces),
         )
         # This reads what the call before left in the scratch memory, and clears `dw` itself.
-        operands = (self._x, x, *self._first_state, self._y, y, self._weights, dw)
+        operands = (self._x, x, *first[:2], self._y, y, self._weights, dw)
         api.call("miopenRNNBackwardWeights", *self._start, *operands, *spaces)

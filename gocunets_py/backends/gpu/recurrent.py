@@ -1,9 +1,11 @@
 """Recurrences as calls of a vendor's library, which wants its weights in one vector and keeps notes for backward."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ...ir.elementwise import cast, full, positions
 from ...ir.graph import Value, ancestors
@@ -18,6 +20,21 @@ from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
 
 
+class States(NamedTuple):
+    """Addresses of a stateful stack's states, or of their gradients. None is zero, or not wanted."""
+
+    hidden: int | None = None
+    memory: int | None = None
+    last_memory: int | None = None
+
+
+class Addresses(NamedTuple):
+    x: int
+    w: int
+    y: int
+    states: States
+
+
 class Routines(Protocol):
     """A library, set up for one stack that has all its matrices and biases. Operands are addresses."""
 
@@ -30,61 +47,65 @@ class Routines(Protocol):
 
     def scratch_bytes(self, training: bool) -> int: ...
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
+    def forward(self, values: Addresses, reserve: int | None, scratch: int, stream: int) -> None:
         """Without a reserve, no backward can follow."""
 
-    def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
-    ) -> None:
-        """Overwrites `dx` and `dw`, and spoils the reserve."""
+    def backward(self, values: Addresses, gradients: Addresses, reserve: int, scratch: int, stream: int) -> None:
+        """From the gradients of `y` and the last memory, overwrites the others, and spoils the reserve."""
 
 
 class RecurrentCall(Opaque):
-    """An operation that is its own kernel. Its result is a vector of two parts, the second from `second` on.
+    """An operation that is its own kernel. Its result is a vector of aligned parts, which begin at `starts`.
 
     No two are equal, so the planner never merges forward calls whose reserves go to different backward calls.
     """
 
-    def __init__(self, routines: Routines, name: str, first: Shape, second_bytes: int, *, training: bool) -> None:
+    def __init__(self, routines: Routines, name: str, sizes: Sequence[int], *, training: bool) -> None:
         self.name, self.scratch_bytes = f"{routines.stack.cell}_{name}", routines.scratch_bytes(training)
         self._routines, self._training = routines, training
-        self._second_byte = self._aligned(first[0] * first[1] * routines.dtype.itemsize)
-        self.second = self._second_byte // routines.dtype.itemsize
-        self._size = self.second + self._aligned(second_bytes) // routines.dtype.itemsize
-
-    @staticmethod
-    def _aligned(nbytes: int) -> int:
-        return -(-nbytes // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
+        unit = ARENA_ALIGNMENT // routines.dtype.itemsize
+        *self.starts, self._size = itertools.accumulate((size + -size % unit for size in sizes), initial=0)
 
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
         return (self._size,), self._routines.dtype
+
+    def parts(self, result: int) -> list[int]:
+        return [result + start * self._routines.dtype.itemsize for start in self.starts]
 
     def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         raise NotImplementedError
 
 
 class Forward(RecurrentCall):
-    """`(x, w)` to `y` and the reserve."""
+    """`(x, w, *first states)` to `y`, the reserve and any last memory."""
 
     def __init__(self, routines: Routines, *, training: bool) -> None:
-        super().__init__(routines, "forward", routines.stack.y, routines.reserve_bytes * training, training=training)
+        stack, reserve = routines.stack, -(-routines.reserve_bytes * training // routines.dtype.itemsize)
+        sizes = [math.prod(stack.y), reserve, *[stack.batch * stack.hidden] * stack.gives_memory]
+        super().__init__(routines, "forward", sizes, training=training)
 
     def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
-        x, w, y = pointers
-        self._routines.forward(x, w, y, y + self._second_byte if self._training else None, scratch, stream)
+        x, w, *first, result = pointers
+        y, reserve, *last = self.parts(result)
+        self._routines.forward(
+            Addresses(x, w, y, States(*first, *last)), reserve if self._training else None, scratch, stream
+        )
 
 
 class Backward(RecurrentCall):
-    """`(x, w, forward's result, dy)` to `dx` and `dw`."""
+    """Forward's operands and result, then the gradients of `y` and any last memory, to those of the operands."""
 
     def __init__(self, routines: Routines, forward: Forward) -> None:
-        weight_bytes = routines.weight_size * routines.dtype.itemsize
-        super().__init__(routines, "backward", routines.stack.x, weight_bytes, training=True)
-        self._reserve_byte = forward._second_byte
+        stack, self._forward = routines.stack, forward
+        sizes = [math.prod(stack.x), routines.weight_size, *[stack.batch * stack.hidden] * stack.states]
+        super().__init__(routines, "backward", sizes, training=True)
 
     def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
-        x, w, y, dy, dx = pointers
-        self._routines.backward(x, w, y, y + self._reserve_byte, dy, dx, dx + self._second_byte, scratch, stream)
+        x, w, *first, forward = pointers[: len(self.starts) + 1]
+        dy, *d_last, result = pointers[len(self.starts) + 1 :]
+        (y, reserve, *_), (dx, dw, *d_first) = self._forward.parts(forward), self.parts(result)
+        gradients = Addresses(dx, dw, dy, States(*d_first, *d_last))
+        self._routines.backward(Addresses(x, w, y, States(*first)), gradients, reserve, scratch, stream)
 
 
 def lower_recurrences(program: Program, set_up: Callable[[Stack, DType], Routines]) -> Program:
@@ -103,7 +124,9 @@ def lower_recurrences(program: Program, set_up: Callable[[Stack, DType], Routine
         routines = routines_for(replace(stack, bias=True, skip_input=False), node.dtype)
         if isinstance(node.op, Recurrence):
             unspoiled[stack, node.inputs] = result = _forward(routines, stack, node.inputs, stack in trained)
-            return cast(reshape(result[: node.size], node.shape), node.dtype)
+            assert isinstance(result.op, Forward)
+            y, memory = result[: math.prod(stack.y)], result[result.op.starts[-1] :][: stack.batch * stack.hidden]
+            return cast(reshape(concat([y, memory], 0) if stack.gives_memory else y, node.shape), node.dtype)
         dy, operands = node.inputs[0], node.inputs[1:]
         key = (stack, operands)
         result = unspoiled.pop(key) if key in unspoiled else _forward(routines, stack, operands, True)
@@ -114,8 +137,7 @@ def lower_recurrences(program: Program, set_up: Callable[[Stack, DType], Routine
 
 def _forward(routines: Routines, stack: Stack, operands: Sequence[Value], training: bool) -> Value:
     """Zeros stand in for absent biases, since the fastest algorithms want both, and identities for a skipped input."""
-    x, *parameters = (cast(operand, routines.dtype) for operand in operands)
-    given = dict(zip(stack.parameters(), parameters))
+    x, first, given = stack.operands([cast(operand, routines.dtype) for operand in operands])
     parts, end = [], 0
     for name, shape in sorted(routines.stack.parameters().items(), key=lambda item: routines.offsets[item[0]]):
         if name in given:
@@ -128,17 +150,19 @@ def _forward(routines: Routines, stack: Stack, operands: Sequence[Value], traini
         parts += [full((routines.offsets[name] - end,), 0, x.dtype), _reordered(part, routines.gate_order)]
         end = routines.offsets[name] + part.size
     parts.append(full((routines.weight_size - end,), 0, x.dtype))
-    return Forward(routines, training=training)(x, concat([part for part in parts if part.size], 0))
+    return Forward(routines, training=training)(x, concat([part for part in parts if part.size], 0), *first)
 
 
 def _backward(routines: Routines, stack: Stack, operands: Sequence[Value], forward: Value, dy: Value) -> Value:
     assert isinstance(forward.op, Forward)
     call = Backward(routines, forward.op)
-    result = call(*forward.inputs, forward, cast(dy, routines.dtype))
-    starts = [0, *(call.second + routines.offsets[name] for name in stack.parameters())]
-    dx, *gradients = (result[start : start + x.size] for start, x in zip(starts, operands))
+    dy, rows = cast(dy, routines.dtype), stack.y[0]
+    result = call(*forward.inputs, forward, *([dy[:rows], dy[rows:]] if stack.gives_memory else [dy]))
+    of_x, of_w, *of_first = call.starts
+    starts = [of_x, *of_first, *(of_w + routines.offsets[name] for name in stack.parameters())]
+    dx, d_first, gradients = stack.operands([result[start : start + x.size] for start, x in zip(starts, operands)])
     back = [routines.gate_order.index(gate) for gate in range(len(routines.gate_order))]
-    return concat([dx, *(_reordered(gradient, back) for gradient in gradients)], 0)
+    return concat([dx, *d_first, *(_reordered(gradient, back) for gradient in gradients.values())], 0)
 
 
 def _reordered(parameter: Value, order: Sequence[int]) -> Value:

@@ -13,6 +13,7 @@ from ...errors import BackendError, ShapeError
 from ...ir.recurrent import Stack
 from ...tensor.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType, wide
 from ..gpu.backend import GpuBackend
+from ..gpu.recurrent import Addresses
 from ..tuning import Unsupported
 from .libraries import cure, library
 from .plans import DnnHandle
@@ -141,29 +142,34 @@ class CudnnRoutines:
         reserved = c_size_t(self.reserve_bytes * training), c_void_p(reserve)
         return self._weight_bytes, c_void_p(w), self._scratch[training], c_void_p(scratch), *reserved
 
-    def forward(self, x: int, w: int, y: int, reserve: int | None, scratch: int, stream: int) -> None:
-        states = (self._state, None, None) * 2  # hidden and memory: they start at zero, and their ends are not wanted
+    def _states(self, *addresses: int | None) -> tuple[Any, ...]:
+        """cuDNN takes a null address as zeros, or as a result that is not wanted."""
+        return self._state, *map(c_void_p, addresses)
+
+    def forward(self, values: Addresses, reserve: int | None, scratch: int, stream: int) -> None:
+        x, w, y, (hidden, memory, last_memory) = values
         _call(
             "cudnnRNNForward",
             *(self._handle(stream), self._rnn, int(reserve is not None), c_void_p(self._lengths.pointer)),
-            *(self._x, c_void_p(x), self._y, c_void_p(y), *states),
+            *(self._x, c_void_p(x), self._y, c_void_p(y)),
+            *(*self._states(hidden, None), *self._states(memory, last_memory)),
             *self._spaces(w, scratch, reserve),
         )
 
-    def backward(
-        self, x: int, w: int, y: int, reserve: int, dy: int, dx: int, dw: int, scratch: int, stream: int
-    ) -> None:
-        handle, lengths, states = self._handle(stream), c_void_p(self._lengths.pointer), (self._state, None, None, None)
+    def backward(self, values: Addresses, gradients: Addresses, reserve: int, scratch: int, stream: int) -> None:
+        (x, w, y, first), (dx, dw, dy, d) = values, gradients
+        handle, lengths = self._handle(stream), c_void_p(self._lengths.pointer)
         _call(
             "cudnnRNNBackwardData_v8",
             *(handle, self._rnn, lengths),
-            *(self._y, c_void_p(y), c_void_p(dy), self._x, c_void_p(dx), *states, *states),
+            *(self._y, c_void_p(y), c_void_p(dy), self._x, c_void_p(dx)),
+            *(*self._states(first.hidden, None, d.hidden), *self._states(first.memory, d.last_memory, d.memory)),
             *self._spaces(w, scratch, reserve),
         )
         self._backend.fill(dw, self._weight_bytes.value, 0, stream)  # cuDNN can only add to it
         _call(
             "cudnnRNNBackwardWeights_v8",
             *(handle, self._rnn, _ADD_GRADIENTS, lengths),
-            *(self._x, c_void_p(x), self._state, None, self._y, c_void_p(y)),
+            *(self._x, c_void_p(x), *self._states(first.hidden), self._y, c_void_p(y)),
             *self._spaces(dw, scratch, reserve),
         )

@@ -173,6 +173,17 @@ def test_compiled_recurrences_agree_with_plain_loops(monkeypatch, kind, case):
     recurrent.check(h, kind, shape, hidden, dtype, **options)
 
 
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate([*recurrent.KINDS, "lstm"])))
+def test_compiled_recurrences_with_lengths_and_states(monkeypatch, seed, kind):
+    monkeypatch.delattr("gocunets_py.backends.cpu.compiler._in_numpy")
+    if seed < 4:
+        monkeypatch.setattr("gocunets_py.backends.cpu.recurrent.sweeps.PAUSE_CYCLES", 1)
+    h = strict_handler(monkeypatch, list(SHAPES)[seed % 3], at_end=seed != 2)
+    steps = 1 if seed == 4 else 4
+    lengths = [n % (steps + 1) for n in range(29)]
+    recurrent.check_ends(h, kind, lengths, True, "float32", (29, 2, steps), 11, states=True)
+
+
 def test_the_pinned_algorithm_is_the_one_that_ran():
     """Each rounds in its own way, so the bits tell them apart, whatever the task is called."""
     h, given = Handler("cpu"), operands(PLAIN)["forward"]

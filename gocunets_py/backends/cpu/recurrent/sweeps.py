@@ -1,11 +1,13 @@
 """One direction of one recurrent layer. An item takes a few samples through many steps, so threads seldom meet.
 
 Operands and results have a row for each step and sample, and several parts of `hidden` columns side by side.
+In a stateful stack, both passes have one more operand, with a row for each sample: its first states.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from ....ir.graph import Value
 from ....ir.movement import pad, transpose
@@ -40,8 +42,12 @@ class Sweep(Native):
         stack, cell = self.stack, CELLS[self.stack.cell]
         hidden, gates = stack.hidden, stack.gates
         walk = _Walk(stack, node.dtype, machine, gates * hidden, cell.lasting)
-        given, weights, biases, records = (walk.code.operand(slot, walk.kind) for slot in range(4))
-        for _, first, samples in walk.steps(backwards=bool(self.direction)):
+        given, weights, biases, *start, records = walk.operands
+        for turn, first, samples in walk.steps(backwards=bool(self.direction)):
+            for _ in walk.code.when(walk.code.alike(turn)[0] < 1) if start else ():
+                for sample, at, n in walk.vectors(samples):
+                    states = walk.parts(start[0] + at, first + sample, cell.lasting)
+                    _store(walk.parts(walk.lasting + at, sample, cell.lasting), _load(states, n))
             walk.multiply(walk.lasting, cell.lasting * hidden, hidden, weights, samples)
             for sample, at, n in walk.vectors(samples):
                 inputs, products = walk.parts(given + at, first + sample, gates), walk.products(sample, at, gates)
@@ -56,29 +62,40 @@ class Sweep(Native):
 
 @dataclass(frozen=True)
 class Unwind(Native):
-    """The gradients of the gates' shares, from those of the states, packed weights and whole records."""
+    """The gradients of the gates' shares, from those of the states, packed weights and whole records.
+
+    In a stateful stack one more step follows, which holds what the first step carried back to the states before it.
+    """
 
     stack: Stack
     direction: int
 
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
-        return (self.stack.x[0], CELLS[self.stack.cell].gradients * self.stack.hidden), inputs[0].dtype
+        rows = self.stack.x[0] + self.stack.batch * self.stack.stateful
+        return (rows, CELLS[self.stack.cell].gradients * self.stack.hidden), inputs[0].dtype
 
     def kernel(self, node: Value, machine: Machine) -> Kernel:
         stack, cell = self.stack, CELLS[self.stack.cell]
         hidden, pitch, earlier = stack.hidden, node.shape[1], stack.batch if self.direction else -stack.batch
         walk = _Walk(stack, node.dtype, machine, hidden, 1)
-        dy, weights, records, gradients = (walk.code.operand(slot, walk.kind) for slot in range(4))
+        dy, weights, records, *start, gradients = walk.operands
         for turn, first, samples in walk.steps(backwards=not self.direction):
-            (has_earlier,) = (x < stack.steps - 1 for x in walk.code.alike(turn))
+            ((has_earlier, has_later),) = ((x < stack.steps - 1, x > 0) for x in walk.code.alike(turn))
             for sample, at, n in walk.vectors(samples):
                 row = first + sample
                 record, before = (walk.parts(records + at, each, cell.recorded) for each in (row, row + earlier))
                 (carried,), (product,) = walk.parts(walk.lasting + at, sample, 1), walk.products(sample, at, 1)
                 dh = (dy + (row * hidden + at)).load(n) + product.load(n)
-                before = [place.only_if(has_earlier) for place in before]
-                results = cell.unwind(_load(record, n), _load(before, n), dh, carried.load(n))
+                states = walk.parts(start[0] + at, row, cell.lasting) if start else []  # read where `row` is a sample
+                before = [place.only_if(has_earlier, other) for place, other in zip_longest(before, states)]
+                after = dy + ((row + stack.batch) * hidden + at)  # of the last step: the last memory's gradient
+                carry = carried.only_if(has_later, after) if stack.gives_memory else carried
+                results = cell.unwind(_load(record, n), _load(before, n), dh, carry.load(n))
                 _store([carried, *walk.parts(gradients + at, row, cell.gradients)], results)
+            for _ in walk.code.when(walk.code.alike(turn)[0] >= stack.steps - 1) if start else ():
+                for sample, at, n in walk.vectors(samples):
+                    carries = _load(walk.parts(walk.lasting + at, sample, 1), n) * cell.gradients
+                    _store(walk.parts(gradients + at, first + sample + stack.x[0], cell.gradients), carries)
             walk.multiply(gradients + first * pitch, pitch, stack.gates * hidden, weights, samples)
         return walk.kernel(f"{stack.cell}_gradient", stack.gates * hidden, cell.gradients)
 
@@ -120,13 +137,14 @@ class _Walk:
         self._pitch = ceil_div(columns, self._lanes) * self._lanes
         held = self._samples * (self._pitch + lasting * stack.hidden)
         self._held, self._itemsize = ceil_div(held, self._lanes) * self._lanes, dtype.itemsize
-        self._product = self.code.operand(4, self.kind) + self.code.item * self._held
+        self.operands = [self.code.operand(slot, self.kind) for slot in range(4 + stack.stateful)]
+        self._product = self.code.operand(len(self.operands), self.kind) + self.code.item * self._held
         self.lasting = self._product + self._samples * self._pitch
 
     def steps(self, *, backwards: bool) -> Iterator[tuple[Int, Int, int]]:
         """How many steps came before, the item's first row in this one, and its number of rows."""
         code, steps, batch = self.code, self._stack.steps, self._stack.batch
-        start, count = code.offset(5), code.offset(6)
+        start, count = (code.offset(len(self.operands) + slot) for slot in (1, 2))
         for _ in code.when(start.equals(0)):
             for block in code.loop(0, self._held // self._lanes):
                 (self._product + block * self._lanes).store(code.constant(self.kind, 0, self._lanes))
@@ -160,7 +178,7 @@ class _Walk:
     def kernel(self, name: str, depth: int, parts: int) -> Kernel:
         stack, items = self._stack, ceil_div(self._stack.batch, self._samples)
         each = depth * self._step_cycles + self._samples * parts * ceil_div(stack.hidden, self._lanes) * PART_CYCLES
-        source, buffers, stages = self.code.source(), [(slot, 0) for slot in (0, 1, 2, 3, SCRATCH)], []
+        source, buffers, stages = self.code.source(), [(slot, 0) for slot in (*range(len(self.operands)), SCRATCH)], []
         for start in range(0, stack.steps, most := math.ceil(PAUSE_CYCLES / (items * each))):
             count = min(most, stack.steps - start)
             stages.append(Stage(source, [*buffers, (NUMBER, start), (NUMBER, count)], count * items * each, items))
