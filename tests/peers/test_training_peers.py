@@ -1,5 +1,7 @@
 """Losses, optimizers, schedules and whole training steps against PyTorch."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,18 @@ def test_steps_of_a_convolutional_network(handler, name):
     for key, x in net.state_dict().items():
         expected = peer.state_dict()[key].numpy()
         assert np.linalg.norm(x - expected) < 1e-3 * np.linalg.norm(expected), key
+
+
+def test_pos_weight_and_kl_divergence(handler):
+    random = np.random.default_rng(0)
+    y, target = random.normal(0, 2, (5, 3)).astype("float32"), random.dirichlet(np.ones(3), 5).astype("float32")
+    theirs = nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0, 1.0, 0.2]))
+    compare_loss(handler, gn.losses.BinaryCrossEntropy(pos_weight=[3, 1, 0.2]), theirs, y, target)
+    divergence = nn.KLDivLoss(reduction="batchmean")
+    compare_loss(handler, gn.losses.KLDivergence(), lambda y, t: divergence(y.log_softmax(1), t), y, target)
+
+
+def test_focal(handler):
+    theirs = functools.partial(pytest.importorskip("torchvision.ops").sigmoid_focal_loss, reduction="mean")
+    y, target = np.random.default_rng(0).uniform(size=(2, 5, 3)).astype("float32")
+    compare_loss(handler, gn.losses.Focal(alpha=0.25), theirs, 8 * y - 4, target)
