@@ -17,7 +17,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as trees
 
 from ..errors import DataError
+from .program import RECURRENT
 
+LIBRARY = "gocunets_py"
 PREFIX = "module"  # of every path in the exported graph
 CUMULATIVE = -1.0  # stands for a norm's momentum=None, whose own code would read a tensor's number
 
@@ -28,10 +30,33 @@ class Capture(NamedTuple):
     frozen: set[int]  # the ids of the parameters that need no gradient
 
 
-class _DataAsDetach(TorchFunctionMode):
+def _recurrence(name: str) -> Any:
+    """An operator with the schema of PyTorch's, of which only the shapes are known.
+
+    Export finds those of its own by running every step, and in version 2.11 gives an LSTM's states an axis too many.
+    """
+
+    def shapes(
+        x: Any, hx: Any, weights: Any, biased: bool, depth: int, p: float, train: bool, both: bool, _: bool
+    ) -> Any:
+        states = hx if name == "lstm" else [hx]
+        return x.new_empty(*x.shape[:2], states[0].shape[2] * (1 + both)), *(x.new_empty(h.shape) for h in states)
+
+    schema = str(getattr(torch.ops.aten, name).input._schema)
+    torch.library.define(f"{LIBRARY}::{name}", schema[schema.index("(") :], tags=[torch.Tag.nondeterministic_seeded])
+    torch.library.register_fake(f"{LIBRARY}::{name}", shapes)
+    return getattr(getattr(torch.ops, LIBRARY), name)
+
+
+_RECURRENCES = {getattr(torch, name): _recurrence(name) for name in RECURRENT}
+
+
+class _Mended(TorchFunctionMode):
     """Export loses track of `x.data`, and would keep a constant in its place."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function in _RECURRENCES and isinstance(arguments[3], bool):  # and so not a packed sequence
+            return _RECURRENCES[function](*arguments)
         if function == torch.Tensor.data.__get__:
             return arguments[0].detach()
         if function == torch.Tensor.data.__set__:
@@ -51,7 +76,7 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: Any) -> Any:
         (leaves, layout), given = self.leaves(), iter(tensors)
         arguments = trees.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], layout)
-        with _DataAsDetach():
+        with _Mended():
             outputs = dict(_places(self.get_submodule(PREFIX)(*arguments), ""))
         self.note(outputs=list(outputs), functions=_own_functions(outputs.values()))
         return tuple(outputs.values())

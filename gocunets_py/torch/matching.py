@@ -8,7 +8,7 @@ from .. import layers as L
 from ..errors import ConfigError
 from .operators.networks import per_axis_option
 from .operators.table import ranks
-from .program import Batch, ByMode, Constant, Result, Step, Weight, is_tensor
+from .program import RECURRENT, Batch, ByMode, Constant, Result, Step, Weight, is_tensor
 
 TRAINING = ByMode(True, False)
 
@@ -191,7 +191,7 @@ def _flatten(a: Arguments) -> L.Layer | None:
 
 def without_zero_states(step: Step) -> None:
     """A recurrence that starts at zero has a faster form, so it must know."""
-    if step.op in ("lstm", "gru", "rnn_tanh", "rnn_relu") and all(map(_is_zero, _listed(step.arguments["hx"]))):
+    if step.op in RECURRENT and all(map(_is_zero, _listed(step.arguments["hx"]))):
         step.arguments["hx"] = None
 
 

@@ -9,6 +9,7 @@ from ..errors import DataError
 from .program import (
     MODE_ARGUMENTS,
     MODE_FLAGS,
+    RECURRENT,
     Batch,
     ByMode,
     Constant,
@@ -26,7 +27,6 @@ from .program import (
 
 SMALL, LARGE = 2, 257  # a number that is linear in the batch at both is hardly so by chance
 MAX_OFFSET = 8
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class FixedBatch(DataError):
@@ -59,7 +59,7 @@ class _Freeing:
             Result(self._new[x.step], x.position) if isinstance(x, Result) else x for x in tensors_in(a.arguments)
         ]
         self._anchor = next((x for x in operands if x in self._axes), self._latest)
-        if a.op in _RECURRENT and len({x.kinds[0].shape[x.arguments["batch_first"]] for x in (a, b)}) > 1:
+        if a.op in RECURRENT and len({x.kinds[0].shape[x.arguments["batch_first"]] for x in (a, b)}) > 1:
             raise FixedBatch(f"{a.label()} takes the first axis for time, not for the batch (see batch_first)")
         self._follows = False
         new = self._new[a] = dataclasses.replace((a, b)[self._own], kinds=a.kinds)

@@ -11,6 +11,7 @@ from ..tensor.layout import Shape
 # The arguments through which PyTorch's operators hear of the mode.
 MODE_FLAGS = ("training", "train", "use_input_stats")
 MODE_ARGUMENTS = (*MODE_FLAGS, "dropout_p", "momentum")
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class Kind(NamedTuple):

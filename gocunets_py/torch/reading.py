@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from ..errors import DataError
-from .capturing import CUMULATIVE, PREFIX, Capture
+from .capturing import CUMULATIVE, LIBRARY, PREFIX, Capture
 from .inventory import COUNTER, Held, as_array, kind_of
 from .program import Constant, Input, Kind, Program, Result, Step, Weight, tensors_in
 
-aten = torch.ops.aten
 # Arguments that say where and how a result is stored. Its type is recorded with its shape.
 _STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "out_dtype"}
 _STORAGE |= {"cudnn_enabled", "cudnn_enable"}
@@ -139,7 +138,7 @@ class _Reader:
             problem = "gives a shape that depends on the data."
         elif any(x.is_complex() for x in examples if x is not None):
             problem = "gives complex numbers, which are not supported."
-        elif example is None or getattr(target, "namespace", None) != "aten":
+        elif example is None or getattr(target, "namespace", None) not in ("aten", LIBRARY):
             name, problem = str(target), "is not a supported operator."
         else:
             schema = target._schema.arguments
