@@ -7,10 +7,14 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+import numpy as np
+
+from .. import torch
 from ..backends.handler import Handler
 from ..errors import ConfigError, Error
 from ..network.network import Network
@@ -47,18 +51,43 @@ def load(name: str) -> ModuleType:
 
 
 def build(model: str, input_shape: Sequence[int], classes: int | list[str], h: Handler) -> Network:
-    """From `file.py:function`, which is called as a ready model is."""
+    """From `file.py:function`, which is called as a ready model is, or with those arguments that it names."""
     file, _, name = model.rpartition(":")
     function, form = getattr(load(file), name, None), f"{name}(input_shape, classes, *, handler)"
-    try:
-        inspect.signature(function).bind(input_shape, classes, handler=h)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        raise ConfigError(f"'{file}' must define the function {form}.") from None
+    if (arguments := _arguments(function, input_shape, classes, h)) is None:
+        raise ConfigError(
+            f"'{file}' must define the function {form}. One that returns a PyTorch module may leave any of these out."
+        )
+    if "torch" in sys.modules:  # so that --seed settles a module's first weights too
+        sys.modules["torch"].manual_seed(h._seed)
     with _blamed_on(file):
-        net = function(input_shape, classes, handler=h)  # type: ignore[misc]
+        net = function(*arguments.args, **arguments.kwargs)  # type: ignore[misc]
+    if "torch" in sys.modules and isinstance(net, sys.modules["torch"].nn.Module):
+        return torch.load(net, np.zeros((1, *input_shape), np.float32), handler=h)
     if not isinstance(net, Network) or net.handler is not h:
-        raise ConfigError(f"{form} must return a gn.Network that was made with handler=handler, but gave {net!r}.")
+        raise ConfigError(
+            f"{form} must return a gn.Network that was made with handler=handler, or a torch.nn.Module, "
+            f"but gave {net!r}."
+        )
     return net
+
+
+def _arguments(function: Any, shape: Sequence[int], classes: Any, h: Handler) -> inspect.BoundArguments | None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+    count = classes if isinstance(classes, int) else len(classes)
+    known = {"input_shape": shape, "classes": classes, "num_classes": count, "handler": h}
+    named = {name: x for name, x in known.items() if name in signature.parameters}
+    # Other names go by position, and only a ready model's whole form shows that optional ones are meant for that.
+    forms = [((), named), ((shape, classes), {})]
+    if "handler" in named or any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in signature.parameters.values()):
+        forms.insert(0, ((shape, classes), {"handler": h}))
+    for positional, keywords in forms:
+        with suppress(TypeError):
+            return signature.bind(*positional, **keywords)
+    return None
 
 
 @contextmanager

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> None:
         for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, skip=True):
             paths += names
             results.append(y := net.predict(x, batch_size=args.batch_size))
-            if y.shape[:1] != (len(x),) or (len(x) > 1 and not net._graph.inputs[0]._batched):
+            by_sample = net._graph.inputs[0]._batched or net._graph.takes_one_sample
+            if y.shape[:1] != (len(x),) or (len(x) > 1 and not by_sample):
                 raise ConfigError(
                     f"The model gives {y.shape} for {len(x)} sample(s), and its first axis is not one result a sample, "
                     "which a table needs. Use net.predict."

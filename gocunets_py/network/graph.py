@@ -30,6 +30,11 @@ class Graph:
         self.names = self._name_layers()
         self.layers = {name: layer for layer, name in self.names.items()}
 
+    @property
+    def takes_one_sample(self) -> bool:
+        """Whether it was imported for a batch of exactly one."""
+        return all(not x._batched and x.shape and x._like.shape[0] == 1 and 0 not in x._free for x in self.inputs)
+
     def _find_calls(self) -> list[Call]:
         given, calls, waiting = {_source(node) for node in self.inputs}, set(), list(self.outputs)
         while waiting:

@@ -73,9 +73,12 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
         raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
     graph, given = net._graph, each_input(net._graph, x)
     arrays = [_samples(x, node, meaning.reading) for x, node, meaning in zip(given, graph.inputs, graph.meaning.inputs)]
-    check_batches(graph, arrays, any_size=True)
+    singly = graph.takes_one_sample and len({x.shape[:1] for x in arrays}) == 1 and arrays[0].shape[:1] > (1,)
+    check_batches(graph, [x[:1] for x in arrays] if singly else arrays, any_size=True)
     check_scale(graph, arrays)
-    if all(node._batched for node in graph.inputs):
+    if singly:
+        results = _one_at_a_time(net, arrays)
+    elif all(node._batched for node in graph.inputs):
         results = _in_batches(net, arrays, batch_size)
     else:
         results = _at_once(net, arrays)
@@ -90,6 +93,12 @@ def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
     with net.handler._turn():
         key = (net._settings(), *[(x.shape, x.dtype) for x in arrays])
         return net._predictors.get(key, _Batch, net, arrays).run(arrays)
+
+
+def _one_at_a_time(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """A result that does not begin with the batch gets an axis for the samples."""
+    parts = [_at_once(net, [x[row : row + 1] for x in arrays]) for row in range(len(arrays[0]))]
+    return [(np.concatenate if ys[0].shape[:1] == (1,) else np.stack)(ys) for ys in zip(*parts)]
 
 
 def _in_batches(net: "Network", arrays: list[np.ndarray], batch_size: int | None) -> list[np.ndarray]:

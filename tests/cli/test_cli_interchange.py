@@ -57,3 +57,13 @@ def test_a_new_head_on_frozen_weights(gocunets, photos):
     changed = [key for key, x in net.state_dict().items() if not np.array_equal(x, state[key])]
     assert changed == ["fc.weight", "fc.bias"] and net.classes == ["cat", "dog"]
     assert net.preprocess == gn.Preprocess(8, crop=0.875, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def test_a_graph_that_is_fixed_at_one_sample_gives_a_row_for_each(gocunets):
+    from tests.support.onnx import model_of, node, normal, onnx
+
+    nodes = [node("ReduceMax", ["x"], ["top"]), node("Sub", ["x", "top"], ["y"])]
+    onnx.save(model_of(nodes, {"x": [1, 4]}), "model.onnx")
+    np.save("x.npy", x := normal(3, 4))
+    rows = gocunets("predict", "model.onnx", "x.npy", *QUICK[:2]).rows[1:]
+    assert [int(row[1]) for row in rows] == x.argmax(1).tolist()

@@ -303,3 +303,15 @@ def test_a_sequence_first_graph_is_not_trained_along_its_steps():
     net = gn.onnx.load(model, handler=gn.Handler("reference"))
     with pytest.raises(gn.ConfigError, match="one result a sample"):
         gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1))
+
+
+@once
+def test_a_graph_that_is_fixed_at_one_sample_predicts_many_one_at_a_time(handler):
+    nodes = [node("ReduceMax", ["x"], ["top"]), node("Sub", ["x", "top"], ["y"])]  # over the batch too
+    net, x = gn.onnx.load(model_of(nodes, {"x": (1, 3)}), handler=handler), normal(5, 3)
+    assert_same([net.predict(x)], [x - x.max(1, keepdims=True)])
+    assert net.predict(x, output="labels").tolist() == x.argmax(1).tolist()
+    with pytest.raises(gn.ShapeError, match=r"takes the shape \(1, 3\), but got \(1, 4\)"):
+        net.predict(normal(5, 4))
+    total = gn.onnx.load(model_of([node("ReduceSum", ["x"], ["y"], keepdims=0)], {"x": (1, 3)}), handler=handler)
+    assert_same([total.predict(x)], [x.sum(1)])
