@@ -87,7 +87,12 @@ class Weights:
     def settings(self) -> dict[str, Any]:
         """The options of a `Preprocess`. Those that config.json lacks are ImageNet's usual ones."""
         names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
-        return IMAGENET | {ours: self._trained[theirs] for theirs, ours in names.items() if theirs in self._trained}
+        framing = {"resize": "stretch" if self._trained.get("crop_mode") == "squash" else "crop"}
+        return (
+            IMAGENET
+            | framing
+            | {ours: self._trained[theirs] for theirs, ours in names.items() if theirs in self._trained}
+        )
 
     def read(self) -> dict[str, np.ndarray]:
         if self._repository:

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..ir.graph import Value
 from ..nn.layer import Layer
 from ..nn.node import Call, Input, Node, as_nodes
 from ..nn.passes import Pass, Recording, Volumes, as_volumes, latest
+from ..support.checks import whole_number
 from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
@@ -26,13 +27,16 @@ from ..tracing.parameter import Parameter
 from ..tracing.trace import Workspace
 from . import model_file, predicting
 from .folding import Prepared
+from .grad_cam import class_position, heat_map
 from .graph import Graph
+from .head import with_new_head
 from .inputs import check_batches, each_input, first_activations
 from .meaning import InputMeaning, Meaning
 from .nesting import entering
 from .outputs import FORWARDED, Output, read_output
 from .state import fitting, listed_volumes, named_volumes
 from .summary import summarise
+from .views import activation_type, as_views, averaged
 
 ACCUMULATE = Blend(1, 1)
 
@@ -49,6 +53,8 @@ class Network:
     >>> net.predict(images).shape
     (2, 10)
     """
+
+    _known_outputs: list[Output] | None = None  # where its own operations would not tell
 
     def __init__(
         self,
@@ -79,6 +85,7 @@ class Network:
         self._handler = h
         self._space, self._predictors, self._passes = Workspace(), LruCache[Any](), LruCache[Pass](most=4)
         self._recording: Recording | None = None
+        self._variants = LruCache[Network](most=4)
 
     @classmethod
     def chain(
@@ -193,7 +200,7 @@ class Network:
             ys = self._graph.apply(Sketch(training=False), [node._like for node in self._graph.inputs])
             return list(map(read_output, ys))
 
-        return self._kinds.get(tuple([layer._edits for layer in self._graph.names]), read)
+        return self._known_outputs or self._kinds.get(tuple([layer._edits for layer in self._graph.names]), read)
 
     def __getitem__(self, name: str) -> Layer:
         layers = self._graph.layers
@@ -236,6 +243,21 @@ class Network:
         for layer in self._graph.names:
             layer.trainable = layer in kept
 
+    def with_classes(self, classes: int | Iterable[str]) -> "Network":
+        """A copy for a count or a list of classes, whose head starts afresh.
+
+        The head is the last `Dense` or convolution before the first output, which may be behind a softmax or a pool.
+
+        >>> net.with_classes(["cat", "dog"]).predict(images).shape
+        (2, 2)
+        """
+        names = as_classes(classes) if isinstance(classes, Iterable) else None
+        count = whole_number("classes", classes if names is None else len(names), 1)
+        ends = with_new_head(self._graph, count, self._outputs()[0].axis, self._handler)
+        net = Network(*ends, handler=self._handler, name=self.name)
+        net._meaning = Meaning(self._meaning.inputs, classes=names, pretrained=self.pretrained)
+        return net
+
     def summary(self) -> str:
         """A table of each layer's output shape, parameters, FLOPs and memory."""
         return summarise(self._graph)
@@ -271,14 +293,47 @@ class Network:
 
     # ---- Running
 
-    def predict(self, x: Any, *, batch_size: int | None = None, output: str = "raw") -> Any:
-        """The result for an array `(N, *input_shape)`, a path, a list of paths or a data set, computed in float32.
+    def predict(
+        self, x: Any, *, batch_size: int | None = None, output: str = "raw", views: Any = 1, precision: str = "float32"
+    ) -> Any:
+        """The result for an array `(N, *input_shape)`, a path, a list of paths or a data set.
 
-        `output` is "raw"; "probabilities"; or "labels", indices into `classes`, or for "multilabel" a 0 or 1 for each.
         Several inputs, and several outputs, are lists.
+
+        Args:
+            output: "raw"; "probabilities"; or "labels", indices into `classes`, or for "multilabel" a 0 or 1 for each.
+            views: How many views the raw outputs are averaged over. 2 adds the mirror image; 6 also shifts both by one
+                cell along the diagonal, either way, and 18 in every direction. Or a list of `(mirrored, *shift)`.
+            precision: Of the activations, as in a Trainer. The results are float32.
         """
-        results = predicting.predict(self, x, batch_size, output)
+        if type(views) is int and views == 1 and precision == "float32":
+            results = predicting.predict(self, x, batch_size, output)
+        else:
+            key = as_views(views, self._graph.inputs[0]), activation_type(precision, self._handler)
+            results = predicting.predict(self._derived(key, lambda: averaged(self._graph, *key)), x, batch_size, output)
         return results if self._graph.several_outputs else results[0]
+
+    def explain(
+        self, x: Any, of: int | str | None = None, *, layer: str | None = None, batch_size: int | None = None
+    ) -> np.ndarray:
+        """Grad-CAM: for each sample, where the evidence for a class lies, from 0 to 1 at each cell of the first input.
+
+        `x` is as for `predict`. `of` is a class's number or name, by default each sample's likeliest. `layer` names
+        the layer whose channels are weighed, by default the last that has more than one cell.
+
+        >>> net.explain(images).shape
+        (2, 8, 8)
+        """
+        key = (class_position(self._graph, of), layer and self[layer], self.task)
+        maps = self._derived(key, lambda: [heat_map(self._graph, key[0], layer and self.node(layer))])
+        return predicting.predict(maps, x, batch_size, "raw")[0]
+
+    def _derived(self, key: Hashable, outputs: Callable[[], list[Node]]) -> "Network":
+        """A network that goes on from this one's layers, and reads its inputs and outputs as this one does."""
+        with self._handler._turn():
+            net = self._variants.get(key, lambda: Network(self.inputs, outputs(), handler=self._handler))
+        net._graph.meaning, net._known_outputs = self._meaning, self._outputs()
+        return net
 
     def forward(self, x: Volumes, *, training: bool = True) -> Any:
         """The result for a batch, as a fresh Volume of its type, for a training loop of your own."""

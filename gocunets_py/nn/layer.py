@@ -1,9 +1,12 @@
 """The base of every layer."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError, ShapeError, labelled
@@ -242,6 +245,25 @@ class Layer:
                 blends = self.backward_blend, self.weights_blend
                 plan = done.backward_plan(done.output_forms, done.input_forms, *blends, self._space)
         return plan.executable.workspace_bytes
+
+
+def unbuilt_copy(layer: Layer) -> Layer:
+    """Unlike `from_config`, it also has whatever a constructor of the user's own left on the layer."""
+    twin = type(layer).__new__(type(layer))
+    twin._start(layer.config, layer.name)
+    vars(twin).update({name: _detached(value) for name, value in vars(layer).items() if name not in vars(twin)})
+    twin.forward_blend = twin.backward_blend = twin.weights_blend = OVERWRITE
+    return twin
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Layer):
+        return unbuilt_copy(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_detached, value))
+    if type(value) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    return copy.copy(value) if isinstance(value, np.ndarray) else value
 
 
 def as_shapes(input_shape: Any) -> list[Shape]:

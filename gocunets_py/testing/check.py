@@ -10,12 +10,12 @@ import numpy as np
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError
 from ..nn import config as configs
-from ..nn.layer import Layer, Shapes, as_shapes
+from ..nn.layer import Layer, Shapes, as_shapes, unbuilt_copy
 from ..tensor.blend import Blend
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
 from .differences import nudged, wrong_gradient
-from .twins import Arrays, Point, Twin, declarations, numbered, unbuilt_copy
+from .twins import Arrays, Point, Twin, declarations, numbered
 
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "tf32": 1e-2}  # of the largest value, or of 1 if that is larger
 REFERENCE_TOLERANCE = 1e-6  # the user's function may hold float32 constants

@@ -1,6 +1,5 @@
 """Copies of a layer that run on given numbers, so that a check changes neither the layer nor its handler."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,25 +23,6 @@ class Point(NamedTuple):
 
     inputs: Arrays
     variables: Arrays
-
-
-def unbuilt_copy(layer: Layer) -> Layer:
-    """Unlike `from_config`, it also has whatever a constructor of the user's own left on the layer."""
-    twin = type(layer).__new__(type(layer))
-    twin._start(layer.config, layer.name)
-    vars(twin).update({name: _detached(value) for name, value in vars(layer).items() if name not in vars(twin)})
-    twin.forward_blend = twin.backward_blend = twin.weights_blend = OVERWRITE
-    return twin
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, Layer):
-        return unbuilt_copy(value)
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_detached, value))
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
-    return copy.copy(value) if isinstance(value, np.ndarray) else value
 
 
 def declarations(layer: Layer, shapes: Sequence[Shape]) -> dict[str, Variable]:
