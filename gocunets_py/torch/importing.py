@@ -11,6 +11,7 @@ from ..nn.node import DeclaredInput, Node
 from ..tensor.dtypes import FLOAT32, as_dtype
 from .building import Builder
 from .inventory import Held, inventory, require_module
+from .layout import with_features_on_axis_1
 from .merging import LARGE, SMALL, FixedBatch, both_modes, merged, with_free_batch
 from .program import Program
 
@@ -41,7 +42,7 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
         exports = _Exports(module, examples, held)
         modes, fixed = exports.both()
         program, spare = merged(*modes)
-        program = folded(program, held)
+        program = with_features_on_axis_1(folded(program, held))
         inputs: list[Node] = [
             DeclaredInput(x.kind.shape, (), as_dtype(x.kind.dtype), not fixed) for x in program.inputs
         ]

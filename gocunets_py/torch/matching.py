@@ -114,10 +114,12 @@ def _convolution(a: Arguments) -> Match | None:
     return _weighted(L.ConvTranspose(shape[1] * a.groups, shape[2:], **options), a, "weight", "bias")
 
 
-@rule("linear")
+@rule("linear", "linear_on_channels")
 def _dense(a: Arguments) -> Match | None:
-    plain = len(a.shape) == len(a.weight.kind.shape) == 2 and (a.bias is None or a.bias.kind.shape == a.result[1:])
-    return _weighted(L.Dense(a.result[1], bias=a.bias is not None), a, "weight", "bias") if plain else None
+    on_axis_1 = len(a.weight.kind.shape) == 2 and (len(a.shape) == 2 or a.op != "linear")
+    if not on_axis_1 or (a.bias and a.bias.kind.shape != a.result[1:2]):
+        return None
+    return _weighted(L.Dense(a.result[1], bias=a.bias is not None, keepdims=len(a.shape) > 2), a, "weight", "bias")
 
 
 @rule("batch_norm")
@@ -133,11 +135,11 @@ def _group_norm(a: Arguments) -> Match | None:
     return _weighted(L.GroupNorm(a.num_groups, eps=a.eps), a, "weight", "bias") if a.weight and a.bias else None
 
 
-@rule("layer_norm")
+@rule("layer_norm", "layer_norm_on_channels")
 def _layer_norm(a: Arguments) -> Match | None:
-    if not (a.weight and a.bias):
-        return None
-    return _weighted(L.LayerNorm(axis=tuple(range(-len(a.normalized_shape), 0)), eps=a.eps), a, "weight", "bias")
+    axis = tuple(range(-len(a.normalized_shape), 0)) if a.op == "layer_norm" else 1
+    plain = a.weight and a.bias and len(a.shape) > len(a.normalized_shape)
+    return _weighted(L.LayerNorm(axis=axis, eps=a.eps), a, "weight", "bias") if plain else None
 
 
 @rule("prelu")
@@ -196,7 +198,7 @@ def without_zero_states(step: Step) -> None:
 
 
 def _is_zero(term: Any) -> bool:
-    while isinstance(term, Result) and term.step.op in ("reshape", "expand", "detach", "repeat"):
+    while isinstance(term, Result) and term.step.op in ("copy", "reshape", "expand", "detach", "repeat"):
         term = term.step.arguments["self"]
     if isinstance(term, Constant):
         return not term.array().any()

@@ -18,8 +18,8 @@ _STORAGE = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blo
 _STORAGE |= {"cudnn_enabled", "cudnn_enable"}
 # Operators that are settled by their first argument and their result's shape and type, and what stands for each.
 _ALIKE = {
-    "reshape": "view view_as reshape reshape_as _unsafe_view flatten unflatten squeeze unsqueeze ravel "
-    "alias clone contiguous lift_fresh_copy to _to_copy type_as positive conj resolve_conj",
+    "copy": "alias clone contiguous lift_fresh_copy to to_copy type_as positive conj resolve_conj",
+    "reshape": "view view_as reshape reshape_as unsafe_view flatten unflatten squeeze unsqueeze ravel",
     "expand": "expand expand_as broadcast_to",
 }
 _BY_SHAPE = {name: op for op, names in _ALIKE.items() for name in names.split()}
@@ -191,9 +191,12 @@ class _Reader:
         """Families of operators that differ only in how they are told a shape."""
         first, shape, dtype = next(iter(terms.values()), None), list(examples[0].shape), examples[0].dtype
         stem = name.removeprefix("new_").removesuffix("_like")
-        if (op := _BY_SHAPE.get(name) or _BY_SHAPE.get(f"_{name}", "")) and not (name == "view" and "dtype" in terms):
+        if (op := _BY_SHAPE.get(name)) == "copy":
+            step = self._add(op, {"self": first}, examples)
+            step.evaluate = lambda given: given["self"].to(dtype)
+        elif op and not (name == "view" and "dtype" in terms):
             step = self._add(op, {"self": first, "shape": shape}, examples)
-            step.evaluate = lambda given: getattr(given["self"], str(op))(shape).to(dtype)
+            step.evaluate = lambda given: getattr(given["self"], str(op))(shape)
         elif stem in _FILLS or name == "copy":
             number = terms["src"] if name == "copy" else terms.get(str(_FILLS[stem]), _FILLS[stem])
             step = self._add(
@@ -264,7 +267,7 @@ class _Reader:
                 step = self._simplified("reshape", {"self": new}, [cell.base.example])
                 assert step
                 new = Result(step)
-            elif view.step.op not in ("detach", "dropout", "feature_dropout"):
+            elif view.step.op not in ("copy", "detach", "dropout", "feature_dropout"):
                 others = list(view.step.arguments.values())[1:]
                 arguments = {"base": base, "new": new, "op": view.step.op, "others": others, "position": view.position}
                 new = Result(self._add("overwritten", arguments, [cell.base.example]))

@@ -344,3 +344,16 @@ def test_float32_weights_do_not_lift_16_bit_activations(h):
     shapes = {"token": (1, 1, 36), "mix": (3, 2), "gain": (36,)}
     net = gn.torch.load(Module(forward, **{k: nn.Parameter(torch.rand(s)) for k, s in shapes.items()}), X, handler=h)
     assert net.forward(gn.Volume.from_numpy(h, normal(3, 2, 6, 6), dtype="bfloat16")).dtype.name == "bfloat16"
+
+
+def test_features_on_the_last_axis_become_channels_again(h):
+    def forward(m, x):
+        y = m.down(F.gelu(m.up(m.norm(m.conv(x).permute(0, 2, 3, 1).contiguous())))) * m.gain + torch.arange(2)
+        return x + y.permute(0, 3, 1, 2)
+
+    parts = {"conv": nn.Conv2d(2, 2, 1), "norm": nn.LayerNorm(2), "up": nn.Linear(2, 5), "down": nn.Linear(5, 2)}
+    module = prepared(Module(forward, **parts, gain=nn.Parameter(torch.ones(2))))
+    assert differences(module, X, handler=h) == []
+    net = gn.torch.load(module, X, handler=h)
+    assert [net.node(name).shape for name in ("norm", "up", "down")] == [(2, 6, 6), (5, 6, 6), (2, 6, 6)]
+    assert not [name for name in net.layers if "permute" in name]

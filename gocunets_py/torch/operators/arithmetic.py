@@ -15,6 +15,7 @@ from ...ir.matrix import matmul, product
 from ...ir.movement import split, transpose
 from ...ir.reduction import as_axes, count, drop_axes, fold, reduce
 from ...ir.reshaping import as_axis, per_channel, reshape
+from ...layers.dense import project
 from ...ops import activations as A
 from ...ops.normalization import log_softmax, log_sum_exp, softmax
 from ...ops.selection import argmax, argmin
@@ -59,11 +60,19 @@ def _nan_to_num(x: Value, nan: float | None, high: float | None, low: float | No
     return where(x != x, nan or 0, x)
 
 
-def _glu(x: Value, axis: int) -> Value:
+@operator("glu")
+def gated(x: Value, axis: int) -> Value:
     a, b = split(widen(x), [x.shape[axis] // 2] * 2, axis)
     return a * E.sigmoid(b)
 
 
+@operator("prelu")
+def parametric_relu(x: Value, weight: Value) -> Value:
+    return A.prelu(x, per_channel(weight, x) if weight.size > 1 else reshape(weight, ()))
+
+
+operator("softmax")(softmax)
+operator("log_softmax")(log_softmax)
 _LOGICAL: dict[str, Callable[..., Value]] = {
     "and": lambda a, b: a & b,
     "or": lambda a, b: a | b,
@@ -79,6 +88,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "celu": lambda x, alpha: A.elu(widen(x) / alpha, 1.0) * alpha,
     "clamp clip clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
+    "copy": lambda x: x,
     "cos": E.cos,
     "cosh": lambda x: (E.exp(widen(x)) + E.exp(-widen(x))) * 0.5,
     "detach": stop_gradient,
@@ -93,7 +103,6 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "floor_divide": lambda a, b: a // b,
     "fmod": lambda a, b: a - _trunc(a / b) * b,
     "ge greater_equal": lambda a, b: a >= b,
-    "glu": _glu,
     "gt greater": lambda a, b: a > b,
     "hardshrink": lambda x, limit: where(abs(x) <= limit, 0, x),
     "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
@@ -107,7 +116,6 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "log1p": E.log1p,
     "log2": lambda x: E.log(widen(x)) / math.log(2),
     "log_sigmoid": lambda x: -A.softplus(-widen(x)),
-    "log_softmax": log_softmax,
     "lt less": lambda a, b: a < b,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "maximum": E.maximum,
@@ -118,7 +126,6 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "ne not_equal": lambda a, b: a != b,
     "neg negative": lambda x: -x,
     "pow": lambda a, b: a**b,
-    "prelu": lambda x, weight: A.prelu(x, per_channel(weight, x) if weight.size > 1 else reshape(weight, ())),
     "reciprocal": lambda x: 1 / x,
     "relu": E.relu,
     "remainder": lambda a, b: a % b,
@@ -130,7 +137,6 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "sign sgn": E.sign,
     "sin": E.sin,
     "sinh": lambda x: (E.expm1(widen(x)) - E.expm1(-widen(x))) * 0.5,
-    "softmax": softmax,
     "softplus": lambda x, beta, limit: where(x * beta > limit, x, _scaled(A.softplus(_scaled(x, beta)), 1 / beta)),
     "softshrink": lambda x, limit: x - E.clip(x, -limit, limit),
     "sqrt": E.sqrt,
@@ -147,6 +153,17 @@ for _names, _function in _ELEMENTWISE.items():
 for _name, _function in _LOGICAL.items():
     OPERATORS[f"logical_{_name}"] = lambda *operands, function=_function: function(*map(_truth, operands))
     operator(_name, f"bitwise_{_name}")(_bitwise(_function))
+# With dropout, and the activations that are always built-in layers.
+ELEMENTWISE = {
+    *" ".join(_ELEMENTWISE).split(),
+    "dropout",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "relu6",
+    "silu",
+}
 
 
 @operator("revalued")
@@ -267,6 +284,9 @@ def linear(x: Value, weight: Value, bias: Value | None) -> Value:
     y = matmul(rows, reshape(weight, (-1, x.shape[-1])), transpose_b=True, dtype=widen(x).dtype)
     y = reshape(y, x.shape[:-1] + weight.shape[:-1])
     return y if bias is None else y + bias
+
+
+operator("linear_on_channels")(project)
 
 
 @operator("addmm", "baddbmm", "addmv")

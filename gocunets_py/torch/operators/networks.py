@@ -188,6 +188,12 @@ def layer_norm(x: Value, shape: Ints, weight: Value | None, bias: Value | None, 
     return normalize(x, range(-len(shape), 0), weight, bias, eps)
 
 
+@operator("layer_norm_on_channels")
+def channel_norm(x: Value, shape: Ints, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    scale, shift = (None if each is None else per_channel(each, x) for each in (weight, bias))
+    return normalize(x, 1, scale, shift, eps)
+
+
 @operator("rms_norm")
 def rms_norm(x: Value, shape: Ints, weight: Value | None, eps: float | None) -> Value:
     x = widen(x)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: as one recurrence where that serves, and step by step where a state is given or asked for."""
+"""RNN, GRU and LSTM: and their single steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,28 +39,38 @@ def one_step(x: Value, state: Any, *parameters: Value | None, op: str) -> list[V
     return [keep(y) for y in _step(op.split("_")[-2], given, states, weights)]
 
 
-def _unrolled(kind: str, x: Value, states: list[Value], weights: Weights, backwards: bool) -> tuple[Value, list[Value]]:
-    require_few_steps(x.shape[0])
-    given, seen = linear(x, weights["weight_ih"], weights.get("bias_ih")), {}
-    for t in range(x.shape[0])[:: -1 if backwards else 1]:
-        states = [keep(each) for each in _step(kind, given[t], [cast(states[0], x.dtype), *states[1:]], weights)]
-        seen[t] = cast(states[0], x.dtype)[None]
-    return concat([seen[t] for t in range(x.shape[0])], 0), states
+def _projected(x: Value, layer: Sequence[Weights], starts: Sequence[Value]) -> list[Value]:
+    """A layer of an LSTM with `proj_size`, which only runs step by step."""
+    require_few_steps(steps := x.shape[0])
+    runs = []
+    for direction, weights in enumerate(layer):
+        given, seen = linear(x, weights["weight_ih"], weights.get("bias_ih")), {}
+        h, c = (start[direction] for start in starts)
+        for t in range(steps)[:: -1 if direction else 1]:
+            h, c = map(keep, _step("lstm", given[t], [cast(h, x.dtype), c], weights))
+            seen[t] = cast(h, x.dtype)[None]
+        runs.append((concat([seen[t] for t in range(steps)], 0), h[None], c[None]))
+    return [concat(parts, axis) for parts, axis in zip(zip(*runs), (2, 0, 0))]
 
 
-def _stacked(kind: str, x: Value, layers: Sequence[Sequence[Weights]]) -> Value:
-    """`(T, N, C)` through `layers`, from a state of zero."""
+def _stacked(
+    kind: str, x: Value, layers: Sequence[Sequence[Weights]], starts: Sequence[Value], memory: bool
+) -> list[Value]:
+    """`(T, N, C)` through `layers`, and the last one's final states. An LSTM's `memory` is given if it is wanted."""
     named = {
         f"{name}_l{number}{suffix}": each
         for number, layer in enumerate(layers)
         for weights, suffix in zip(layer, ("", "_reverse"))
         for name, each in weights.items()
     }
-    options: Any = {"layers": len(layers), "bidirectional": len(layers[0]) == 2, "bias": "bias_ih_l0" in named}
-    y = recurrence(
-        transpose(x, (1, 2, 0)), kind, lambda name, _: named[name], named["weight_hh_l0"].shape[1], **options
-    )
-    return transpose(y, (2, 0, 1))
+    hidden, both = named["weight_hh_l0"].shape[1], len(layers[0]) == 2
+    options: Any = {"layers": len(layers), "bidirectional": both, "bias": "bias_ih_l0" in named, "states": memory}
+    first = [transpose(start, (1, 0, 2)) for start in starts]
+    found = recurrence(transpose(x, (1, 2, 0)), kind, lambda name, _: named[name], hidden, first=first, **options)
+    y = transpose(found[0] if memory else found, (2, 0, 1))
+    if memory:
+        return [y, *(transpose(state, (1, 0, 2)) for state in found[1:])]
+    return [y, concat([y[-1:, :, :hidden], y[:1, :, hidden:]], 0) if both else y[-1:]]
 
 
 @operator("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -85,24 +95,17 @@ def recur(
     names = [*_NAMES[: 2 + 2 * biased], "weight_hr"]
     each = [dict(zip(names, parameters[start : start + size])) for start in range(0, len(parameters), size)]
     layers = [each[start : start + directions] for start in range(0, len(each), directions)]
-    first = y = transpose(x, (1, 0, 2)) if batch_first else x
-    rows, width = each[0]["weight_hh"].shape
-    plain = state is None and outputs < 3 and "weight_hr" not in each[0]
-    if state is None:
-        state = [full((len(each), y.shape[1], n), 0) for n in (width, rows // 4)[: 1 + (kind == "lstm")]]
-    finals: list[list[Value]] = []
+    y = x = transpose(x, (1, 0, 2)) if batch_first else x
+    states, memory, finals = [] if state is None else state if isinstance(state, list) else [state], outputs > 2, []
     for number, layer in enumerate(layers):
-        y = dropped(y, ctx.random(y.shape), rate) if number and rate else y
-        if plain:
-            y = _stacked(kind, cast(y, x.dtype), [layer]) if rate else _stacked(kind, first, layers[: number + 1])
-            finals += [[y[-1, :, :width]], [y[0, :, width:]]][:directions]
-        else:
-            starts = state if isinstance(state, list) else [state]
-            runs = [
-                _unrolled(kind, cast(y, x.dtype), [s[number * directions + d] for s in starts], weights, d == 1)
-                for d, weights in enumerate(layer)
-            ]
-            y = concat([sequence for sequence, _ in runs], 2)
-            finals += [states for _, states in runs]
-    lasts = [concat([cast(last, x.dtype)[None] for last in states], 0) for states in zip(*finals)]
-    return [transpose(y, (1, 0, 2)) if batch_first else y, *lasts]
+        y = cast(dropped(y, ctx.random(y.shape), rate), x.dtype) if number and rate else y
+        starts = [start[number * directions : (number + 1) * directions] for start in states]
+        if "weight_hr" in layer[0]:
+            zeros = [full((directions, x.shape[1], n), 0) for n in layer[0]["weight_hr"].shape]
+            y, *lasts = _projected(y, layer, starts or zeros)
+        elif starts or memory or rate:
+            y, *lasts = _stacked(kind, y, [layer], starts, memory)
+        else:  # all the layers so far as one stack, which is faster
+            y, *lasts = _stacked(kind, x, layers[: number + 1], starts, memory)
+        finals += [[cast(last[d : d + 1], x.dtype) for last in lasts] for d in range(directions)]
+    return [transpose(y, (1, 0, 2)) if batch_first else y, *(concat(parts, 0) for parts in zip(*finals))]

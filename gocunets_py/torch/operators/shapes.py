@@ -18,7 +18,7 @@ from ...ir.windows import overlap_add, reach, window_counts, windows
 from ...ops import resampling
 from ...ops.selection import gather, take, tile
 from ...tensor.dtypes import BOOL, FLOAT32, is_float
-from ...tensor.layout import as_shape, check_limits
+from ...tensor.layout import MAX_RANK, as_shape, check_limits
 from ...tracing.context import Context
 from .table import OPERATORS, Ints, known, operator
 
@@ -43,6 +43,11 @@ def first(x: Value, *others: Value) -> Value:
 @operator("by_mode")
 def by_mode(training: Value, evaluation: Value, *, ctx: Context) -> Value:
     return training if ctx.training else evaluation
+
+
+@operator("last_to_channels")
+def last_to_channels(x: Value, rank: int) -> Value:
+    return moved(reshape(x, (1,) * (min(rank, MAX_RANK) - x.ndim) + x.shape), -1, 1)
 
 
 @operator("overwritten")
