@@ -39,8 +39,9 @@ model, x, y = model.to("cuda", memory_format=torch.channels_last), x.cuda(), y.c
 compiled, optimizer = torch.compile(model), torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
 for _ in range(5):
     for rows in torch.randperm(len(x), device="cuda").split(128):
+        batch = x[rows].contiguous(memory_format=torch.channels_last)
         with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(compiled(x[rows].contiguous(memory_format=torch.channels_last)), y[rows])
+            loss = torch.nn.functional.cross_entropy(compiled(batch), y[rows])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
