@@ -3,14 +3,15 @@
 It works on memory of its own, so tuning never touches a user's state.
 """
 
+import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from ..ir.graph import Value
+from ..ir.graph import Input, Value
 from ..planner.scheduling.bind import Kernel
 from ..tensor.device import Memory
 from ..tensor.dtypes import wide
@@ -37,21 +38,32 @@ class Device(Protocol):
 
 
 class Trial:
-    def __init__(self, backend: Device, node: Value, trusted: Kernel | None, precision: str, capture: Capture) -> None:
-        self._backend, self._node, self._capture = backend, node, capture
-        self._tolerance = TOLERANCES[precision]
-        self._memory = [backend.allocate(x.nbytes) for x in (*node.inputs, node)]
-        self.pointers = [memory.pointer for memory in self._memory]
-        random = np.random.default_rng(0)
-        for x, pointer in zip(node.inputs, self.pointers):
-            pattern = (random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
-            for start in range(0, x.nbytes, pattern.nbytes):
-                backend.upload(pointer + start, pattern.view(np.uint8)[: x.nbytes - start])
-        if trusted is None:  # then it can only time
-            return
-        self._expected = self._output(trusted)
-        sample = self._expected[:: 1 + node.size // PATTERN].astype(np.float64)
-        self._typical = math.sqrt(np.mean(sample * sample))
+    """Without a `trusted` kernel it can only time."""
+
+    def __init__(
+        self, backend: Device, node: Value, trusted: Callable[[], Kernel] | None, precision: str, capture: Capture
+    ) -> None:
+        self._backend, self._node, self._trusted, self._capture = backend, node, trusted, capture
+        self._tolerance, self._random = TOLERANCES[precision], np.random.default_rng(0)
+        self._memory = {node: backend.allocate(node.nbytes)}
+
+    @property
+    def pointers(self) -> list[int]:
+        return [self._pointer(x) for x in (*self._node.inputs, self._node)]
+
+    def _pointer(self, x: Value) -> int:
+        if x not in self._memory:
+            nbytes = x.op.form.nbytes if isinstance(x.op, Input) and x not in set(self._node.inputs) else x.nbytes
+            self._memory[x] = memory = self._backend.allocate(nbytes)
+            pattern = (self._random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
+            for start in range(0, nbytes, pattern.nbytes):
+                self._backend.upload(memory.pointer + start, pattern.view(np.uint8)[: nbytes - start])
+        return self._memory[x].pointer
+
+    @functools.cached_property
+    def _expected(self) -> np.ndarray:
+        assert self._trusted
+        return self._output(self._trusted())
 
     def _output(self, kernel: Kernel) -> np.ndarray:
         backend, out = self._backend, self.pointers[-1]
@@ -63,28 +75,30 @@ class Trial:
 
     def is_right(self, kernel: Kernel) -> bool:
         output, dtype, bits = self._output(kernel), wide(self._node.dtype), f"u{self._node.dtype.itemsize}"
+        typical = math.sqrt(np.mean(self._expected[:: 1 + output.size // PATTERN].astype(np.float64) ** 2))
         for start in range(0, output.size, CHUNK):
             got, want = (array[start : start + CHUNK] for array in (output, self._expected))
             unequal = np.flatnonzero(got.view(bits) != want.view(bits))  # few, in the types that NumPy is slow at
             got, want = got[unequal].astype(dtype), want[unequal].astype(dtype)
             with np.errstate(invalid="ignore"):
-                if not (abs(got - want) <= self._tolerance * (abs(want) + self._typical)).all():
+                if not (abs(got - want) <= self._tolerance * (abs(want) + typical)).all():
                     return False
         return True
 
-    def launcher(self, kernel: Kernel) -> Callable[..., None]:
-        """A function that runs `kernel` on the trial's operands, a given number of times."""
+    def launcher(self, kernel: Kernel, buffers: Sequence[Value] = ()) -> Callable[..., None]:
+        """A function that runs `kernel` a given number of times: on the operands, or on stand-ins for `buffers`."""
+        pointers = list(map(self._pointer, buffers)) or self.pointers
         scratch = self._backend.allocate(kernel.scratch_bytes)
 
         def launch(times: int = 1) -> None:
             for _ in range(times):
-                kernel.launch(self.pointers, scratch.pointer, 0)
+                kernel.launch(pointers, scratch.pointer, 0)
 
         return launch
 
-    def seconds(self, kernel: Kernel, to_beat: float = math.inf) -> float:
+    def seconds(self, kernel: Kernel, to_beat: float = math.inf, buffers: Sequence[Value] = ()) -> float:
         """One launch's time. A kernel that is far behind `to_beat` gets only a rough figure."""
-        launch = self.launcher(kernel)
+        launch = self.launcher(kernel, buffers)
         launch()  # the first also loads its code
         rough = self._time(launch)
         if rough > 3 * to_beat + 3e-4:

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from ..errors import BackendError
 from ..ir.convolution import Conv
@@ -19,9 +20,11 @@ from .cache import DiskCache
 from .progress import counted
 from .trial import Trial
 
-RULES = 2  # part of every saved choice's key: raise it when earlier choices may no longer be trusted
+RULES = 3  # part of every saved choice's key: raise it when earlier choices may no longer be trusted
 KEPT_CHOICES = 2048
 NOTICEABLE = 2**26  # multiply-adds, from which plain loops are felt
+
+P = TypeVar("P")  # what a backend makes its offers for: a convolution, or one with its neighbours
 
 
 class Unsupported(BackendError):
@@ -64,6 +67,7 @@ class Offers(ABC):
     def __init__(self, node: Value) -> None:
         assert isinstance(node.op, Conv)
         self.node, self.op = node, node.op
+        self.key = repr((node.op.direction, node.op.geometry, node.op.pin, node.dtype.name))
 
     @abstractmethod
     def candidates(self, pin: str | None) -> Iterator[Candidate]:
@@ -90,12 +94,12 @@ class Offers(ABC):
         return next((candidate for candidate in self.candidates(name) if candidate.name == name), None)
 
 
-class Tuner:
+class Tuner(Generic[P]):
     """`context` is all that a choice depends on besides the problem. Without one, choices are not kept on disk."""
 
     def __init__(
         self,
-        offers: Callable[[Value], Offers],
+        offers: Callable[[P], Offers],
         context: tuple[object, ...] | None,
         *,
         deterministic: bool,
@@ -105,24 +109,28 @@ class Tuner:
         self._disk = None if context is None else DiskCache(RULES, *context)
         self._chosen = LruCache[Kernel](KEPT_CHOICES)
 
-    def prepare(self, nodes: Iterable[Value]) -> None:
-        """Chooses for each distinct problem."""
-        unknown = {}
-        for key, node in {_key(node): node for node in nodes}.items():
-            if key not in self._chosen and not self._recall(key, offers := self._offers(node)):
+    def kernels(self, problems: Iterable[P]) -> list[Kernel]:
+        """Chooses once for each distinct problem."""
+        keys, chosen, unknown = [], dict[str, Kernel](), dict[str, Offers]()
+        for offers in map(self._offers, problems):
+            keys.append(key := offers.key)
+            if key in self._chosen or (key not in unknown and self._recall(key, offers)):
+                chosen[key] = self._chosen.get(key, self._search, key, offers)
+            elif key not in unknown:
                 offers.start_compiling()
                 unknown[key] = offers
+            del offers  # which must not outlive its search, since it holds the trial's memory
         for key in counted(list(unknown), "tuning convolutions"):
             with self._temporary_memory():
-                self._chosen.get(key, self._search, key, unknown.pop(key))
+                chosen[key] = self._chosen.get(key, self._search, key, unknown.pop(key))
+        return [chosen[key] for key in keys]
 
-    def kernel(self, node: Value) -> Kernel:
-        self.prepare([node])
-        return self._chosen.get(_key(node), self.kernel, node)
+    def kernel(self, problem: P) -> Kernel:
+        return self.kernels([problem])[0]
 
-    def algorithms(self, node: Value) -> list[Algorithm]:
+    def algorithms(self, problem: P) -> list[Algorithm]:
         with self._temporary_memory():
-            return _timed(self._offers(node))
+            return _timed(self._offers(problem))
 
     def _recall(self, key: str, offers: Offers) -> bool:
         if self._disk and (saved := self._disk.get(key)):
@@ -150,11 +158,6 @@ class Tuner:
                     self._disk.put(key, candidate.name.encode() + b"\n" + data)
                 return settled.kernel
         raise no_algorithm(offers.op, [])
-
-
-def _key(node: Value) -> str:
-    assert isinstance(node.op, Conv)
-    return repr((node.op.direction, node.op.geometry, node.op.pin, node.dtype.name))
 
 
 def _is_right(offers: Offers, candidate: Candidate) -> bool:

@@ -45,7 +45,7 @@ FAULTS = {
 def trial_of(direction, dtype):
     backend = EmulatedBackend(Options())
     node = Conv(direction, G)(*(placeholder(shape, np.dtype(dtype)) for shape in OPERANDS[direction]))
-    return backend, node, Trial(backend, node, DirectKernel(backend, node), dtype, backend.capture)
+    return backend, node, Trial(backend, node, lambda: DirectKernel(backend, node), dtype, backend.capture)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])

@@ -44,10 +44,13 @@ template <bool TRANSPOSED> UNCHECKED Words exchange_rows(Words mine) {
     }
   return result;
 }
-template <bool TRANSPOSED> Words load_matrices(const Words* row) { return exchange_rows<TRANSPOSED>(*row); }
+template <int COUNT, bool TRANSPOSED> Vector<unsigned, COUNT> load_matrices(const Words* row) {
+  Words four = exchange_rows<TRANSPOSED>(*row);
+  return *(Vector<unsigned, COUNT>*)&four;
+}
 
-UNCHECKED void multiply_16x16x8(float* sums, Words a, unsigned b0, unsigned b1) {
-  const Words *as = post(a, {b0, b1}), *bs = posted_b + threadIdx.x / 32 * 32;
+UNCHECKED void multiply(float* sums, Words a, Vector<unsigned, 2> b) {
+  const Words *as = post(a, {b.at[0], b.at[1]}), *bs = posted_b + threadIdx.x / 32 * 32;
   for (unsigned i = 0; i < 4; i++)
     for (unsigned k = 0; k < 16; k++) {
       unsigned m = threadIdx.x % 32 / 4 + i / 2 * 8, n = threadIdx.x % 4 * 2 + i % 2;
@@ -57,7 +60,7 @@ UNCHECKED void multiply_16x16x8(float* sums, Words a, unsigned b0, unsigned b1) 
     }
 }
 
-void prefetch(const void* pointer) { char checked = *static_cast<const volatile char*>(pointer); }
+unsigned opaque(unsigned number) { return number; }
 
 unsigned rounded(float x, bf16 out) { return encode(round_bf16(x), out), out.bits; }
 unsigned rounded(float x, f16 out) { return encode(x, out), out.bits; }

@@ -13,9 +13,9 @@ from gocunets_py.errors import BackendError
 from gocunets_py.tensor.dtypes import BFLOAT16
 
 CARDS = {
-    "t4": card.Card("T4 stand-in", 75, 40, 64 << 10, "compute_75"),
-    "rtx3060": card.Card("RTX 3060 stand-in", 86, 28, 99 << 10, "compute_86"),
-    "a100": card.Card("A100 stand-in", 80, 108, 163 << 10, "compute_80"),
+    "t4": card.Card("T4 stand-in", 75, 40, 64 << 10, 320e9, "compute_75"),
+    "rtx3060": card.Card("RTX 3060 stand-in", 86, 28, 99 << 10, 360e9, "compute_86"),
+    "a100": card.Card("A100 stand-in", 80, 108, 163 << 10, 1555e9, "compute_80"),
 }
 STATIC_SHARED_BYTES = 1  # a CUfunction_attribute
 

@@ -152,7 +152,7 @@ class MiopenBackend(GpuBackend):
         return launching.Function(code, self._compiler.submit(code.source), self._stream)
 
     def prepare(self, schedule: Schedule) -> None:
-        self._tuner.prepare(convolutions(schedule))
+        self._tuner.kernels(convolutions(schedule))
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return self._tuner.algorithms(self.as_tuned(node))

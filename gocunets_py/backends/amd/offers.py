@@ -33,7 +33,7 @@ class MiopenOffers(Offers):
         self._loops  # noqa: B018
 
     def new_trial(self) -> Trial:
-        return Trial(self._backend, self.node, self._loops, self.node.dtype.name, self._backend.capture)
+        return Trial(self._backend, self.node, lambda: self._loops, self.node.dtype.name, self._backend.capture)
 
     def candidates(self, pin: str | None) -> Iterator[Candidate]:
         found = [] if pin == LOOPS.name else self._find()  # so that loops run even where MIOpen's search fails

@@ -45,7 +45,7 @@ Function = Callable[[Sequence[int], int], None]  # arguments, and a stream
 
 @dataclass(eq=False, kw_only=True)
 class BoundCall(Call):
-    """A call whose kernel a vendor's own fusion rule has made."""
+    """A call whose kernel is already chosen."""
 
     kernel: Kernel
     buffers: list[Value]
@@ -118,7 +118,7 @@ class GpuBackend(ABC):
             self.release_unused()
 
     def prepare(self, schedule: Schedule) -> None:  # noqa: B027
-        """Sees all of a program's launches before `product` is asked for each, and may turn some into BoundCalls."""
+        """Sees all of a program's steps before `product` is asked for each, and may turn some into BoundCalls."""
 
     def lower(self, node: Value) -> Value | None:
         if isinstance(node.op, Matmul) and node.op.multiply_adds(node) <= SMALL_PRODUCT:

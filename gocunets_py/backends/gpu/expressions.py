@@ -50,6 +50,12 @@ _FUNCTIONS = {
     "hash": "mix({0} + mix({1} + 0x9e3779b9u))",
     "fraction": "({0} >> 8) * 0x1p-24f",
 } | {name: name + "{f}({0})" for name in ("floor", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf")}
+# Good to about 1e-6. With the exact ones, a loop on 16-bit cells cannot keep up with memory.
+_QUICK = {
+    "exp": "quick_exp({0})",
+    "sigmoid": "quick_inverse(1 + quick_exp(-{0}))",
+    "erf": "quick_erf({0})",
+}
 # Integers wrap, as NumPy's do. In C++ only unsigned ones may.
 _WRAPPING = {
     "add": "U{0} + U{1}",
@@ -76,9 +82,10 @@ def literal(number: float, dtype: DType) -> str:
     return f"({register_type(dtype)})__uint_as_float({int(np.float32(number).view(np.uint32)):#x}u)"
 
 
-def function(term: Term, operands: Sequence[Term], names: Sequence[str]) -> str:
+def function(term: Term, operands: Sequence[Term], names: Sequence[str], *, quick: bool) -> str:
     """A map term's value, rounded to its type."""
-    template = _FUNCTIONS[term.detail]
+    quick = quick and term.detail in _QUICK and wide(term.dtype) == FLOAT32
+    template = (_QUICK if quick else _FUNCTIONS)[term.detail]
     if term.dtype.kind in "iu" and term.detail in _WRAPPING:
         unsigned = "(unsigned long long)" if term.dtype.itemsize == 8 else "(unsigned)"
         template = f"({{T}})({_WRAPPING[term.detail].replace('U', unsigned)})"

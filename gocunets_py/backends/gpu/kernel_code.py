@@ -33,8 +33,7 @@ class KernelCode:
 
 
 def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCode:
-    buffer_of = {x: schedule.buffer(x) for loop in bundle.loops for x in loop.reads() + loop.writes()}
-    loops = [LoopCode(Nest(loop, schedule.form), buffer_of, processors) for loop in bundle.loops]
+    loops = [LoopCode(Nest(loop, schedule.form), schedule.buffer, processors) for loop in bundle.loops]
     slots = {x: slot for slot, x in enumerate(dict.fromkeys(x for loop in loops for x in loop.buffers))}
 
     uses = Counter(loop.source for loop in loops)

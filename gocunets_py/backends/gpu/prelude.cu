@@ -80,6 +80,21 @@ DEVICE float maximum(float a, float b) { float y; asm("max.NaN.f32 %0, %1, %2;" 
 DEVICE float minimum(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 #endif
 
+#ifdef __CUDA_ARCH__
+DEVICE float quick_exp(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.442695041f)); return y; }
+DEVICE float quick_inverse(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+#else
+DEVICE float quick_exp(float x) { return expf(x); }
+DEVICE float quick_inverse(float x) { return 1 / x; }
+#endif
+// Abramowitz and Stegun's 7.1.26 is off by 2e-7, which is too much of a small result. There two terms of the series serve.
+DEVICE float quick_erf(float x) {
+  const float square = x * x, t = quick_inverse(1 + 0.3275911f * fabsf(x));
+  const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float far = __uint_as_float(__float_as_uint(1 - tail * quick_exp(-square)) | (__float_as_uint(x) & 0x80000000u));
+  return square < 0.005f ? x * (1.128379167f - 0.376126389f * square) : far;
+}
+
 DEVICE unsigned mix(unsigned x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
@@ -142,7 +157,8 @@ template <unsigned COLUMNS, unsigned ROWS, unsigned LEFT, int N, class State> DE
       unsigned group = job / (NEXT * COLUMNS);
       State* cell = shared + group / TEAMS * PITCH + group % TEAMS * ROWS * COLUMNS + job % (NEXT * COLUMNS);
       State total = *cell;
-      EACH(k, LEFT / NEXT - 1) total.merge(cell[(k + 1) * NEXT * COLUMNS]);
+      EACH(k, (LEFT - 1) / NEXT)
+        if (LEFT % NEXT == 0 || job / COLUMNS % NEXT + (k + 1) * NEXT < LEFT) total.merge(cell[(k + 1) * NEXT * COLUMNS]);
       *cell = total;
     });
     fold_rows<COLUMNS, ROWS, NEXT, N>(shared);
@@ -155,7 +171,8 @@ template <unsigned COLUMNS, unsigned ROWS, int N, class State> DEVICE void acros
   __syncthreads();  // an earlier fold may still be being read
   EACH(l, N) shared[l * PITCH + threadIdx.x] = state[l];
   fold_rows<COLUMNS, ROWS, ROWS, N>(shared);
-  EACH(l, N) state[l] = shared[l * PITCH + threadIdx.x / (ROWS * COLUMNS) * ROWS * COLUMNS + threadIdx.x % COLUMNS];
+  const unsigned team = threadIdx.x / (ROWS * COLUMNS) % (THREADS / (ROWS * COLUMNS));
+  EACH(l, N) state[l] = shared[l * PITCH + team * ROWS * COLUMNS + threadIdx.x % COLUMNS];
 }
 
 // Publishes what the block wrote before its last barrier, and sees what the holders of earlier tickets published.
@@ -190,7 +207,7 @@ DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsign
   __syncthreads();
   if (!is_last) return false;
   EACH(l, N) state[l] = State();
-  sweep<SPLITS, ROWS, 4>(threadIdx.x / COLUMNS, [&](unsigned other) INLINE {
+  if (threadIdx.x < ROWS * COLUMNS) sweep<SPLITS, ROWS, 4>(threadIdx.x / COLUMNS, [&](unsigned other) INLINE {
     Totals theirs = totals[other * COLUMNS];
     EACH(l, N) state[l].merge(theirs.at[l]);
   });

@@ -15,7 +15,9 @@ from ...ir.matrix import Matmul
 from ...ir.recurrent import Stack
 from ...planner.algorithms import Algorithm
 from ...planner.backend import Library, Options
+from ...planner.fusion.fuse import Call
 from ...planner.lower import in_float32
+from ...planner.scheduling.absorb import Option, absorb
 from ...planner.scheduling.bind import Kernel
 from ...planner.scheduling.schedule import Schedule
 from ...planner.scheduling.streams import STREAMS
@@ -23,18 +25,16 @@ from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import BFLOAT16, DType
-from ..gpu.backend import KEPT_FUNCTIONS, Function, GpuBackend, convolutions
+from ..gpu.backend import KEPT_FUNCTIONS, Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
 from ..tuning import Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
-from .epilogues import fuse_epilogues
 from .launching import Loader
 from .offers import NvidiaOffers
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
-from .tiled import TiledKernel, applicable_tilings
-from .tilings import Tiling
+from .ways import Ways, takes_loops
 
 
 class CudnnBackend(GpuBackend):
@@ -64,8 +64,8 @@ class CudnnBackend(GpuBackend):
         self.pool = cuda.MemoryPool()
         self._loader = Loader(card, self._streams)
         self._functions = LruCache[Function](KEPT_FUNCTIONS)
-        self._tuner = Tuner(
-            lambda node: NvidiaOffers(node, self, card, self._dnn_handles, self.kernel_names),
+        self._tuner = Tuner[Ways](
+            lambda ways: NvidiaOffers(ways, self, self._dnn_handles, self.kernel_names),
             (card, self.description, cudnn.__version__, replace(options, device=0, threads=None)),
             deterministic=options.deterministic,
             temporary_memory=self.temporary_memory,
@@ -172,18 +172,14 @@ class CudnnBackend(GpuBackend):
         return super().lower(node)
 
     def prepare(self, schedule: Schedule) -> None:
-        self._tuner.prepare(convolutions(schedule))
-        fuse_epilogues(self, schedule, self._tilings, self.card.tile_bytes)
+        def choose(options: list[list[Option]]) -> list[Call]:
+            ways = [Ways(each, self.card, schedule) for each in options]
+            return list(map(Ways.bound, ways, self._tuner.kernels(ways)))
 
-    def _tilings(self, node: Value) -> list[Tiling]:
-        """Where a tiled kernel won: its tiling, then the others that might stand in for it."""
-        assert isinstance(node.op, Conv)
-        if node.op.pin or not isinstance(kernel := self._tuner.kernel(node), TiledKernel):
-            return []
-        return [kernel.tiling, *applicable_tilings(node, self.processors, self.card.tile_bytes)]
+        absorb(schedule, lambda node: takes_loops(node, self.card), choose)
 
     def algorithms(self, node: Value) -> list[Algorithm]:
-        return self._tuner.algorithms(self.as_tuned(node))
+        return self._tuner.algorithms(Ways.bare(self.as_tuned(node), self.card))
 
     def _blas_handle(self, stream: int) -> cublas.BlasHandle:
         """Made at a stream's first product, which runs before any capture, since each holds a workspace."""
@@ -197,8 +193,6 @@ class CudnnBackend(GpuBackend):
         return CudnnRoutines(self, self._dnn_handles, stack, dtype)
 
     def product(self, node: Value) -> Kernel:
-        if isinstance(node.op, Conv):
-            return self._tuner.kernel(node)
         return cublas.Gemm(node, self._blas_handle, tf32=self.options.tf32)
 
     # ---- Several GPUs

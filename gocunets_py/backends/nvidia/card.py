@@ -6,6 +6,8 @@ from ...errors import BackendError
 from . import libraries, nvrtc
 
 LOWEST_CAPABILITY = 75  # of cuDNN since 9.11, and of NVRTC since 13
+UNKNOWN_BANDWIDTH = 250e9  # chips that share the host's memory report no clock
+_MEMORY_CLOCK_RATE = 36
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Card:
     capability: int  # 86 for compute capability 8.6
     processors: int
     shared_bytes: int  # the most that one block may ask for
+    bandwidth: float  # of its memory, in bytes a second
     architecture: str  # for NVRTC: "sm_86" is machine code, and "compute_86" is PTX that the driver finishes
 
     @property
@@ -42,4 +45,6 @@ def find(device: int) -> Card:
             "(a T4, a GTX 16 or any RTX). Use the backend 'cpu'."
         )
     sizes = found["multiProcessorCount"], found["sharedMemPerBlockOptin"]
-    return Card(name, capability, *sizes, nvrtc.architecture_for(capability))
+    kilohertz = runtime.deviceGetAttribute(_MEMORY_CLOCK_RATE, device)
+    bandwidth = kilohertz * found["memoryBusWidth"] * 250 or UNKNOWN_BANDWIDTH
+    return Card(name, capability, *sizes, bandwidth, nvrtc.architecture_for(capability))

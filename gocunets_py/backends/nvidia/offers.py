@@ -4,25 +4,27 @@ import functools
 import itertools
 import math
 import re
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
-from ...ir.graph import Value
 from ...planner.algorithms import Family
 from ...tensor.dtypes import FLOAT32
 from ..gpu.backend import GpuBackend
 from ..gpu.direct import DirectKernel
 from ..trial import Trial
 from ..tuning import Candidate, Offers
-from .card import Card
 from .plans import DnnHandle, Plan, SavedPlan, plans
-from .tiled import TiledKernel, applicable_tilings
-from .tilings import Tiling
+from .tiled.kernel import TiledKernel
+from .ways import TiledWay, Ways
 
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
 LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 8, "large": 24}
-TILINGS_TRIED = {"small": 1, "middling": 5, "large": 2}
-WIDE = 64 * 64  # input by output channels, past which cuDNN is usually faster than our tiled kernels
+TILINGS_TRIED = {"small": 1, "middling": 3, "large": 3}
+# A tiled kernel's estimate over a library's floor: up to which it is the likelier to win, and is worth compiling.
+LIKELIER, WORTH_TRYING = 1.7, 2.5
+GROUPED_SLOWDOWN = 2  # how far cuDNN stays from its floor on narrow groups, at the least
+RIVAL = 1.15  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
 MIN_DEFAULT_WORKSPACE = 16 << 20
 # cuDNN does not say what an engine does, but the names of its kernels do.
 FAMILIES: dict[Family, str] = {
@@ -40,7 +42,7 @@ class _PlanCandidate(Candidate):
 
     def __init__(self, plan: Plan, offers: "NvidiaOffers") -> None:
         super().__init__(plan, plan.scratch_bytes, "other")
-        self._plan, self._offers = plan, offers
+        self._plan, self._offers = plan, weakref.proxy(offers)
 
     @property
     def family(self) -> Family:
@@ -54,36 +56,61 @@ class _PlanCandidate(Candidate):
         return self._plan.save()
 
 
+class _TiledCandidate(Candidate):
+    def __init__(self, backend: GpuBackend, way: TiledWay) -> None:
+        kernel, self.way = TiledKernel(backend, way.call, way.tiling), way
+        super().__init__(kernel, kernel.scratch_bytes, "direct", trusted=True)
+
+
 class NvidiaOffers(Offers):
-    def __init__(
-        self, node: Value, backend: GpuBackend, card: Card, handles: Sequence[DnnHandle], kernel_names: KernelNames
-    ) -> None:
-        super().__init__(node)
-        self._backend, self._options, self._card = backend, backend.options, card
-        self._handles, self._kernel_names = handles, kernel_names
-        work = self.op.multiply_adds(node)
+    """A candidate's time includes an estimate for the loops that it leaves."""
+
+    def __init__(self, ways: Ways, backend: GpuBackend, handles: Sequence[DnnHandle], names: KernelNames) -> None:
+        super().__init__(ways.node)
+        self.key += ways.key
+        self._ways, self._backend, self._options = ways, backend, backend.options
+        self._handles, self._kernel_names = handles, names
+        self._times: dict[Candidate, float] = {}
+        self._is_narrow = self.op.geometry.groups > 1 and self.op.geometry.w[1] < 32
+        work = self.op.multiply_adds(self.node)
         self._size = "small" if work < SMALL_PROBLEM else "middling" if work < LARGE_PROBLEM else "large"
 
-    @functools.cached_property
-    def _tilings(self) -> list[Tiling]:
-        return applicable_tilings(self.node, self._card.processors, self._card.tile_bytes)
-
-    def _tiled(self, tiling: Tiling) -> Candidate:
-        kernel = TiledKernel(self._backend, self.node, tiling)
-        return Candidate(kernel, kernel.scratch_bytes, "direct")
+    def _is_within(self, way: TiledWay, factor: float) -> bool:
+        return self._is_narrow or way.estimate <= factor * self._ways.library_floor
 
     @functools.cached_property
-    def _own(self) -> list[Candidate]:
-        """The last is the plain one, which the others are checked against."""
-        tiled = map(self._tiled, self._tilings[: TILINGS_TRIED[self._size]])
-        return [*tiled, DirectKernel(self._backend, self.node).candidate()]
+    def _tiled(self) -> list[_TiledCandidate]:
+        ways = sorted(self._ways.tiled(), key=lambda way: way.estimate)
+        firsts = {way.call: way for way in reversed(ways) if way.estimate <= RIVAL * ways[0].estimate}
+        count = TILINGS_TRIED[self._size]
+        chosen = ways[:count] + [way for way in ways[count:] if firsts.get(way.call) is way and count > 1]
+        worthy = (way for way in chosen if self.op.pin or self._is_within(way, WORTH_TRYING))
+        return [_TiledCandidate(self._backend, way) for way in worthy]
+
+    @functools.cached_property
+    def _loops(self) -> Candidate:
+        """What cuDNN's plans are checked against."""
+        return DirectKernel(self._backend, self.node).candidate()
+
+    @property
+    def _tiled_is_likelier(self) -> bool:
+        return bool(self._tiled) and self._is_within(self._tiled[0].way, LIKELIER)
 
     def start_compiling(self) -> None:
-        self._own  # noqa: B018
+        if not self._tiled_is_likelier:
+            self._loops  # noqa: B018
 
     def new_trial(self) -> Trial:
         precision = "tf32" if self._options.tf32 and self.node.dtype == FLOAT32 else self.node.dtype.name
-        return Trial(self._backend, self.node, self._own[-1].kernel, precision, self._backend.capture)
+        offers = weakref.proxy(self)  # here and in a plan, a cycle would keep the trial's memory
+        return Trial(self._backend, self.node, lambda: offers._loops.kernel, precision, self._backend.capture)
+
+    def seconds(self, candidate: Candidate, to_beat: float = math.inf) -> float:
+        if candidate not in self._times:
+            way = candidate.way if isinstance(candidate, _TiledCandidate) else None
+            buffers, left = (way.call.buffers, way.seconds_left) if way else ([], self._ways.bare_seconds_left)
+            self._times[candidate] = self.trial.seconds(candidate.kernel, to_beat, buffers) + left
+        return self._times[candidate]
 
     def _plans(self, *, deterministic: bool) -> Iterator[Plan]:
         return plans(self.node, self._handles[0], tf32=self._options.tf32, deterministic=deterministic)
@@ -99,27 +126,34 @@ class NvidiaOffers(Offers):
     def _fits(self, candidate: Candidate) -> bool:
         limit, node = self._options.workspace_limit, self.node
         if limit is None:
-            return candidate in self._own or candidate.workspace_bytes <= max(
-                MIN_DEFAULT_WORKSPACE, self._own[-1].workspace_bytes, sum(x.nbytes for x in (*node.inputs, node))
-            )
+            limit = max(MIN_DEFAULT_WORKSPACE, sum(x.nbytes for x in (*node.inputs, node)))
+            return candidate.trusted or candidate.workspace_bytes <= max(limit, self._loops.workspace_bytes)
         return candidate.workspace_bytes <= limit
 
+    def _theirs(self) -> Iterator[Candidate]:
+        """They are built only as they are taken."""
+        return (_PlanCandidate(plan, self) for plan in self._plans(deterministic=self._options.deterministic))
+
     def candidates(self, pin: str | None) -> Iterator[Candidate]:
-        """cuDNN's are built only as they are taken."""
-        theirs = (_PlanCandidate(plan, self) for plan in self._plans(deterministic=self._options.deterministic))
-        first = [] if math.prod(self.op.geometry.w[:2]) > WIDE else self._own[:-1]
-        return filter(self._fits, itertools.chain(first, theirs, self._own[len(first) :]))
+        parts = (self._tiled, self._theirs()) if self._tiled_is_likelier else (self._theirs(), self._tiled)
+        yield from filter(self._fits, itertools.chain(*parts))
+        yield from filter(self._fits, [self._loops])
 
     def shortlist(self, candidates: Iterator[Candidate]) -> list[Candidate]:
+        """Building cuDNN's plans takes longer than all else, so they are left out where they could hardly win."""
         if self.op.pin:
             return list(candidates)
-        first = list(itertools.islice(candidates, len(self._own) - 1 + PLANS_TRIED[self._size]))
-        return first + [each for each in self._own if each not in first and self._fits(each)]
+        ours: list[Candidate] = [each for each in self._tiled if self._fits(each)]
+        floor = self._ways.library_floor * (GROUPED_SLOWDOWN if self._is_narrow else 1)
+        if ours and min(map(self.seconds, ours)) <= floor:
+            return ours
+        theirs = itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size])
+        return [*ours, *theirs, *filter(self._fits, [] if ours else [self._loops])]
 
     def restore(self, name: str, data: bytes) -> Candidate | None:
+        if name == DirectKernel.name:
+            return self._loops
         if data:
             plan = SavedPlan(name, data, self._handles)
             return Candidate(plan, plan.scratch_bytes, "other")
-        if name == DirectKernel.name:
-            return DirectKernel(self._backend, self.node).candidate()
-        return next((self._tiled(tiling) for tiling in self._tilings if tiling.name == name), None)
+        return next((_TiledCandidate(self._backend, way) for way in self._ways.tiled() if way.name == name), None)

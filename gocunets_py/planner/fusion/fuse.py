@@ -18,33 +18,28 @@ NEGLIGIBLE = 16  # an operand this many times smaller than a loop does not count
 class Call:
     """A convolution or a matrix product, with the loops that its kernel runs on the way.
 
-    A prologue makes an operand as it is loaded, and the epilogue works on the result as it is stored. The `partner`
-    is the weight gradient that a data gradient makes from the same read. What is `unstored` never goes to memory.
+    A prologue makes an operand as it is loaded, and the epilogue works on the result as it is stored. What is
+    `unstored` never goes to memory.
     """
 
     value: Value
     prologues: dict[Value, Loop] = field(default_factory=dict)
     epilogue: Loop | None = None
-    partner: Value | None = None
     unstored: set[Value] = field(default_factory=set)
-
-    @property
-    def products(self) -> list[Value]:
-        return [self.value] if self.partner is None else [self.value, self.partner]
 
     @property
     def loops(self) -> list[Loop]:
         return [*self.prologues.values(), *([self.epilogue] if self.epilogue else [])]
 
     def reads(self) -> list[Value]:
-        operands = [x for product in self.products for x in product.inputs if x not in self.prologues]
+        operands = [x for x in self.value.inputs if x not in self.prologues]
         return operands + [x for loop in self.loops for x in loop.reads() if x is not self.value]
 
     def writes(self) -> list[Value]:
         return [x for x in self.results() if x not in self.unstored]
 
     def results(self) -> list[Value]:
-        return self.products + [x for loop in self.loops for x in loop.writes()]
+        return [self.value, *(x for loop in self.loops for x in loop.writes())]
 
 
 def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]) -> list[Loop | Call]:

@@ -100,6 +100,14 @@ class Loop:
             part.reduced = ()
         return part
 
+    def cell_of(self, value: Value) -> Indices | None:
+        """Each iteration's own cell of `value`, if the loop has its shape."""
+        return self._counters(value.shape, range(len(self.extents))) if _squeezed(value.shape) == self.extents else None
+
+    def channel_axis(self, value: Value) -> int:
+        """The counter of that cell's channel."""
+        return len(_squeezed(value.shape[:1]))
+
     def revisits_rows(self) -> bool:
         """Whether it sweeps the reduced axes more than once."""
         sweeps = [self.body.phases[store.term] + store.per_cell for store in self.stores]

@@ -1,5 +1,6 @@
 """A loop fitted to its buffers' strides: addresses, and the order in which to walk them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,10 +29,11 @@ class Access(NamedTuple):
 class Nest:
     """`dimensions` run from the outermost to the lane, along which most bytes are contiguous.
 
-    A counter that is not among them was merged into another, and reads as zero.
+    A counter that is not among them was merged into another, and reads as zero. A `lane` that is given stays apart,
+    under the other axes in their own order.
     """
 
-    def __init__(self, loop: Loop, form_of: Callable[[Value], Form]) -> None:
+    def __init__(self, loop: Loop, form_of: Callable[[Value], Form], lane: int | None = None) -> None:
         def access(value: Value, at: Indices) -> Access:
             form = form_of(value)
             return Access(value, form, combine(zip(at, form.strides)))
@@ -45,10 +47,11 @@ class Nest:
         indices = [index for term in terms.values() if term.kind != "load" for index in term.indices]
         expressions = [part for index in [*indices, *(a.address for a in self.accesses)] for part in index.nested()]
         self.dimensions: list[Dimension] = []
-        for axis in reversed(self._order()):
+        order = self._order() if lane is None else sorted(range(len(loop.extents)), key=lambda axis: axis == lane)
+        for axis in reversed(order):
             extent, reduced = loop.extents[axis], axis in loop.reduced
             inner = self.dimensions[0] if self.dimensions else None
-            if inner and inner.reduced == reduced:
+            if inner and inner.reduced == reduced and inner.axis != lane:
                 in_step = all(index.step(axis) == index.step(inner.axis) * inner.extent for index in expressions)
                 if in_step:
                     self.dimensions[0] = inner._replace(extent=inner.extent * extent)
@@ -89,6 +92,12 @@ class Nest:
         nested = [index for atom, _ in address.parts if atom.of for index in atom.of.nested()]
         bent = any(index.step(self.lane.axis) for index in nested) or any(map(self.varies, address.numbers("term")))
         return address.step(self.lane.axis) == 1 and not bent
+
+    def is_in_order(self, address: Index) -> bool:
+        """Whether the address counts the iterations."""
+        steps = [math.prod(inner.extent for inner in self.dimensions[i + 1 :]) for i in range(len(self.dimensions))]
+        plain = not address.constant and all(atom.kind == "axis" for atom, _ in address.parts)
+        return plain and [address.step(dimension.axis) for dimension in self.dimensions] == steps
 
     def is_aligned(self, access: Access, width: int) -> bool:
         """Whether every vector of `width` lanes starts at a multiple of `width`."""

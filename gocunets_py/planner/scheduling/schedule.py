@@ -1,5 +1,6 @@
 """A lowered program as launches over buffers of known form."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -42,8 +43,11 @@ class Schedule:
             self._required |= {twin: self._required[x] for x, twin in twins.items()}
             storage = Storage(order, outputs | self._kept, late=twins.values())
         steps = fuse(order, storage, writes)
-        steps += [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
-        self.launches = bundled(map(self.launch, steps))
+        self.steps = steps + [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
+
+    @functools.cached_property
+    def launches(self) -> list[Launch]:
+        return bundled(map(self.launch, self.steps))
 
     def buffer(self, value: Value) -> Value:
         return self._homes.get(value, value)

@@ -15,15 +15,15 @@ from gocunets_py.backends import tuning
 from gocunets_py.backends.cache import DiskCache
 from gocunets_py.backends.host import bytes_at
 from gocunets_py.backends.nvidia import card, libraries, nvrtc, plans
-from gocunets_py.backends.nvidia.epilogues import fuse_epilogues
 from gocunets_py.backends.nvidia.offers import NvidiaOffers
-from gocunets_py.backends.nvidia.tiled import applicable_tilings
+from gocunets_py.backends.nvidia.ways import Ways
 from gocunets_py.backends.trial import Trial
 from gocunets_py.ir.convolution import Conv, Geometry
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
 from gocunets_py.tensor.dtypes import FLOAT32
 from tests.emulator import EmulatedBackend
+from tests.emulator.tiles import EmulatedTiles
 from tests.support.cards import CARDS
 
 G = Geometry((2, 8, 5, 5), (8, 8, 3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1), 1)
@@ -62,7 +62,7 @@ class Cudnn:
         self.backend.options, handles = Options(**options), [plans.DnnHandle(0)]
 
         def offers(node):
-            return NvidiaOffers(node, self.backend, CARDS["t4"], handles, lambda work: "xmma")
+            return NvidiaOffers(Ways.bare(node, CARDS["t4"]), self.backend, handles, lambda work: "xmma")
 
         return tuning.Tuner(offers, (self.backend.options,), deterministic=self.backend.options.deterministic)
 
@@ -118,7 +118,7 @@ class Graph:
 def cudnn(monkeypatch, tmp_path):
     mock = Cudnn()
 
-    def seconds(trial, kernel, to_beat):
+    def seconds(trial, kernel, to_beat, buffers):
         trial.launcher(kernel)()
         mock.timed.append(kernel.name)
         return mock.seconds[kernel.name]
@@ -235,14 +235,15 @@ def test_fused_kernels_stay_within_a_small_cards_shared_memory(monkeypatch):
     class Planned(Exception):
         pass
 
-    class Small(EmulatedBackend):
+    class Small(EmulatedTiles):
+        card = small
+
         def load(self, given):
             codes.extend(given)
             return [None] * len(given)
 
         def prepare(self, schedule):
-            room = small.tile_bytes
-            fuse_epilogues(self, schedule, lambda node: applicable_tilings(node, small.processors, room), room)
+            super().prepare(schedule)
             raise Planned
 
     monkeypatch.setitem(handlers.BACKENDS, "emulated", Small)

@@ -1,0 +1,155 @@
+"""The statements of a loop's body, for whatever walks its cells."""
+
+from collections.abc import Callable, Iterable
+
+from ...ir.graph import Value
+from ...planner.fusion.index import Atom, Index
+from ...planner.fusion.nest import Access, Dimension, Nest
+from ...planner.fusion.reductions import Running, running_reductions, sweeps_in_order
+from ...tensor.dtypes import BFLOAT16, FLOAT16, wide
+from .expressions import function, literal, register_type
+from .tiling import THREADS, extent
+
+
+def state_bytes(running: Iterable[Running], phase: int) -> int:
+    """What one lane's running reductions take: an upper bound, which the source asserts."""
+    running = {r for r in running if r.phase == phase}
+    word = max([4, *(wide(r.dtype).itemsize for r in running)])
+    return sum(word * (1 + (r.position is not None)) for r in running)
+
+
+class TermCode:
+    """Appends statements to `_lines`. A thread works on `width` neighbouring lanes, and `buffers` are `b0`, `b1`..."""
+
+    buffers: dict[Value, int]
+
+    def __init__(self, nest: Nest, buffer_of: Callable[[Value], Value], width: int) -> None:
+        self._nest, self._body, self._buffer_of, self._width = nest, nest.body, buffer_of, width
+        self._running = running_reductions(nest)
+        self._state_lanes = 1 if nest.lane.reduced else width
+        self._all_axes = frozenset(range(len(nest.loop.extents)))
+        large = [access.value for access in nest.loads.values() if access.value.size >= nest.loop.size]
+        self._coarse = bool(large) and all(x.dtype in (BFLOAT16, FLOAT16) for x in large)
+        self._lines: list[str] = []
+        self._done: set[int] = set()
+
+    def _decode(self, position: str, dimensions: list[Dimension]) -> None:
+        for number, dimension in enumerate(dimensions):
+            code = f"{position} / {extent(dimensions[number + 1 :])}u" + f" % {dimension.extent}u" * (number > 0)
+            scale = self._width if dimension.axis == self._nest.lane.axis else 1
+            self._lines.append(f"const int i{dimension.axis} = {code} * {scale};")
+
+    def _counters(self, number: int) -> set[int]:
+        return self._nest.counters & self._body.axes[number]
+
+    # ---- Running reductions
+
+    def _in_phase(self, phase: int) -> list[Running]:
+        return [running for running in dict.fromkeys(self._running.values()) if running.phase == phase]
+
+    def _state_bytes(self, phase: int) -> int:
+        return state_bytes(self._running.values(), phase)
+
+    def _declare_state(self, phase: int) -> None:
+        add = self._lines.append
+        add(f"struct State{phase} {{")
+        for r in self._in_phase(phase):
+            kind, order = register_type(r.dtype), f"{r.kind == 'max'}, {r.skip_nan}".lower()
+            template = {"add": f"Sum<{kind}>", "mul": f"Product<{kind}>"}.get(r.kind)
+            template = template or f"{'Extreme' if r.position is None else 'Winner'}<{kind}, {order}>"
+            add(f"{template} r{r.number}{{{literal(r.start, r.dtype)}}};")
+        merges = " ".join(f"r{r.number}.merge(other.r{r.number});" for r in self._in_phase(phase))
+        add(f"DEVICE void merge(const State{phase}& other) {{ {merges} }}")
+        add(f"}};\nstatic_assert(sizeof(State{phase}) <= {self._state_bytes(phase)} && THREADS == {THREADS});")
+
+    def _accumulate(self, running: list[Running], *, in_order: bool = True) -> None:
+        add = self._lines.append
+        for r in running:
+            state, x = f"state{r.phase}[{'l' if self._state_lanes > 1 else 0}].r{r.number}", self._name(r.operand)
+            if r.position is None:
+                add(f"EACH(l, {self._width}) {state}.add({x});")
+            else:
+                method = "add_later" if in_order and sweeps_in_order(self._nest, r.position) else "add"
+                add(f"EACH(l, {self._width}) {state}.{method}({x}, {self._index(r.position)});")
+
+    # ---- Terms
+
+    def _varies(self, number: int) -> bool:
+        return self._width > 1 and self._nest.varies(number)
+
+    def _is_quick(self, number: int) -> bool:
+        """Whether a term is made for each cell of 16-bit operands, whose own error dwarfs a quick function's."""
+        return self._coarse and self._body.axes[number] == self._all_axes
+
+    def _name(self, number: int) -> str:
+        return f"t{number}[l]" if self._varies(number) else f"t{number}"
+
+    def _compute(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if number not in self._done:
+                self._done.add(number)
+                self._lines.append(self._statement(number))
+
+    def _statement(self, number: int) -> str:
+        term, width = self._body.terms[number], self._width
+        kind, names = register_type(term.dtype), [self._name(arg) for arg in term.args]
+        match term.kind:
+            case "constant":
+                code = literal(term.detail.number, term.dtype)
+            case "index":
+                code = self._index(term.indices[0])
+            case "inside":
+                code = f"unsigned({self._index(term.indices[0])}) < {term.detail}u"
+            case "map":
+                code = function(term, [self._body.terms[arg] for arg in term.args], names, quick=self._is_quick(number))
+            case "reduce":
+                r, lane = self._running[number], "l" if self._state_lanes > 1 else 0
+                code = f"state{r.phase}[{lane}].r{r.number}.{'value' if term.detail.index is None else 'index'}"
+            case "load":
+                access, guard = self._nest.loads[number], " && ".join(names)
+                if self._is_vector(access) and not any(map(self._varies, term.args)):
+                    call = f"load(&{self._element(access, '0')}, t{number});"
+                    return f"{kind} t{number}[{width}] = {{}}; " + (f"if ({guard}) {call}" if guard else call)
+                code = f"decode({self._element(access)})"
+                code = f"{guard} ? {code} : 0" if guard else code
+        if self._varies(number):
+            return f"{kind} t{number}[{width}]; EACH(l, {width}) t{number}[l] = {code};"
+        return f"const {kind} t{number} = {code};"
+
+    def _store(self, number: int, access: Access) -> None:
+        width, x = self._width, self._name(number)
+        if self._is_vector(access):
+            kind = register_type(access.form.dtype)
+            code = f"{{ {kind} v[{width}]; EACH(l, {width}) v[l] = {x}; store(v, &{self._element(access, '0')}); }}"
+        else:
+            lanes = width if any(index.step(self._nest.lane.axis) for index in access.address.nested()) else 1
+            code = f"EACH(l, {lanes}) encode({x}, {self._element(access)});"
+        self._lines.append(code)
+
+    def _is_vector(self, access: Access) -> bool:
+        width = self._width
+        return width > 1 and self._nest.is_contiguous(access.address) and self._nest.is_aligned(access, width)
+
+    def _element(self, access: Access, lane: str = "l") -> str:
+        large = access.form.nbytes // access.form.dtype.itemsize >= 2**31
+        address = self._index(access.address, lane, "ll" * large)
+        return f"{self._buffer(access)}[{address}]"
+
+    def _buffer(self, access: Access) -> str:
+        return f"b{self.buffers[self._buffer_of(access.value)]}"
+
+    def _index(self, index: Index, lane: str = "l", suffix: str = "") -> str:
+        parts = [
+            f"{self._atom(atom, lane)} * {k}{suffix}"
+            for atom, k in index.parts
+            if atom.kind != "axis" or atom.number in self._nest.counters
+        ]
+        return " + ".join([*parts, str(index.constant)])
+
+    def _atom(self, atom: Atom, lane: str) -> str:
+        if atom.kind == "axis":
+            is_lane = atom.number == self._nest.lane.axis and self._width > 1
+            return f"(i{atom.number} + {lane})" if is_lane else f"i{atom.number}"
+        if atom.kind == "term":
+            return self._name(atom.number)
+        return f"int(unsigned({self._index(atom.of, lane)}) {'/' if atom.kind == 'div' else '%'} {atom.number}u)"

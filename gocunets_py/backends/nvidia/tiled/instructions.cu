@@ -1,0 +1,48 @@
+// The instructions of compute capability 8.0 that the tiled convolutions use.
+// An octet is eight 16-bit channels: one copy, and one row of a matrix load.
+using Octet = Vector<unsigned, 4>;
+
+#ifdef __CUDA_ARCH__  // the tests have their own, to run the rest on a CPU
+#define BLOCK_MEMORY(name) extern __shared__ Octet name[]
+
+DEVICE unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void start_copy(Octet* to, const Octet* from, bool else_zeros) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(else_zeros * 16) : "memory");
+}
+DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int LATEST> DEVICE void await_all_groups_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+
+// Four 8x8 matrices, or two. Each lane names one row.
+#define LOAD_FOUR(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3]) : "r"(shared_address(row)) : "memory")
+#define LOAD_TWO(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" : "=r"(m.at[0]), "=r"(m.at[1]) : "r"(shared_address(row)) : "memory")
+template <int COUNT, bool TRANSPOSED> DEVICE Vector<unsigned, COUNT> load_matrices(const Octet* row) {
+  Vector<unsigned, COUNT> m;
+  if constexpr (COUNT == 4 && TRANSPOSED) LOAD_FOUR(".trans");
+  else if constexpr (COUNT == 4) LOAD_FOUR("");
+  else if constexpr (TRANSPOSED) LOAD_TWO(".trans");
+  else LOAD_TWO("");
+  return m;
+}
+
+DEVICE void multiply(float* sums, Octet a, Vector<unsigned, 2> b) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]));
+}
+
+DEVICE unsigned round_pair(float first, float second) {
+  unsigned pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
+// Hides that a number is the same on each trip. All that follows from it would otherwise be held in registers.
+DEVICE unsigned opaque(unsigned number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+#endif

@@ -1,0 +1,91 @@
+"""A prologue or an epilogue as a struct that a tiled kernel runs on each octet."""
+
+from collections.abc import Callable
+
+from ....ir.graph import Value
+from ....planner.fusion.loop import Loop
+from ....planner.fusion.nest import Access, Nest
+from ....planner.scheduling.schedule import Schedule
+from ...gpu.expressions import stored_type
+from ...gpu.term_code import TermCode
+from .tilings import Work
+
+MAX_STAGED = 3
+COSTLY = {"sigmoid": 4, "exp": 3, "div": 3, "tanh": 10, "erf": 10, "log": 15, "log1p": 20, "pow": 40, "hash": 12}
+
+
+class TileLoop(TermCode):
+    """`passing` is what the loop and the product hand each other in shared memory: its result, or their operand.
+
+    Large operands that lie as `passing` does are staged there too, so that no thread waits for memory.
+    """
+
+    def __init__(self, loop: Loop, schedule: Schedule, passing: Value, is_stored: Callable[[Value], bool]) -> None:
+        nest = Nest(loop, schedule.form, lane=loop.channel_axis(passing))
+        super().__init__(nest, schedule.buffer, 8)
+        self._passing, self._stores = passing, [pair for pair in nest.stores if is_stored(pair[0].target)]
+        form = schedule.form(passing)
+
+        def lies_alike(access: Access) -> bool:
+            same = access.value.dtype == form.dtype and access.value.size == passing.size and access.form.aligned
+            return same and nest.is_in_order(access.address)
+
+        loads = {n: access for n, access in nest.loads.items() if access.value is not passing}
+        self._staged = [n for n, access in loads.items() if lies_alike(access) and not self._body.terms[n].args]
+        del self._staged[MAX_STAGED:]
+        accesses = [*loads.values(), *(access for _, access in self._stores)]
+        self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(schedule.buffer(a.value) for a in accesses))}
+        self.stages_all = all(n in self._staged for n, access in loads.items() if access.value.size >= passing.size)
+
+        each_cell = [self._body.terms[n] for n in nest.live if self._counters(n) - {nest.lane.axis}]
+        operations = sum(COSTLY.get(term.detail, 1) if term.kind == "map" else 1 for term in each_cell)
+        stored = sum(access.value.dtype.itemsize / 2 for store, access in self._stores if store.per_cell)
+        stored += passing not in set(loop.writes()) and is_stored(passing)
+        self.work = Work(len(self._staged), operations, stored, self._state_bytes(0) if self._running else 0)
+        self._write_struct()
+        self.source = "\n".join(self._lines)
+
+    def _write_struct(self) -> None:
+        nest, add, lane = self._nest, self._lines.append, self._nest.lane.axis
+        add(f"static constexpr bool IS_LOOP = true, SUMS = {int(bool(self._running))};")
+        add(f"static constexpr unsigned STAGED = {len(self._staged)};")
+        for x, slot in self.buffers.items():
+            add(f"{stored_type(x.dtype)}* b{slot};")
+        if self._running:
+            self._declare_state(0)
+            add("State0 state0[8];")
+        choices = "".join(f"k == {k} ? {self._buffer(nest.loads[n])} : " for k, n in enumerate(self._staged))
+        add(f"DEVICE const Octet* source(int k) const {{ return (const Octet*)({choices}(Element*)0); }}")
+
+        each_cell = [(store.term, access) for store, access in self._stores if store.per_cell]
+        handed = [store.term for store, _ in nest.stores if store.target is self._passing]
+        roots = [*handed, *(term for term, _ in each_cell), *(r.operand for r in self._in_phase(0))]
+        add(f"template <class Each> DEVICE void run(const int i{lane}, Each each) {{")
+        self._compute(n for n in self._body.live(roots) if self._counters(n) <= {lane})
+        add("each([&](unsigned place, bool owned, const Octet* staged, unsigned stage, Octet* passing) INLINE {")
+        self._decode("place", nest.dimensions[:-1])
+        self._compute(self._body.live(roots))
+        self._accumulate(self._in_phase(0), in_order=False)
+        for term in handed:
+            add(f"{{ float v[8]; EACH(l, 8) v[l] = {self._name(term)}; store(v, (Element*)passing); }}")
+        add("if (owned) {")
+        for term, access in each_cell:
+            self._store(term, access)
+        add("}\n});\n}")
+
+        add(f"DEVICE void finish(const int i{lane}) {{")
+        self._done = set()
+        for store, access in self._stores:
+            if not store.per_cell:
+                self._compute(self._body.live([store.term], past_reductions=False))
+                self._store(store.term, access)
+        add("}")
+
+    def _statement(self, number: int) -> str:
+        if number in self._staged:
+            octet = f"staged + {self._staged.index(number)} * stage"
+        elif number in self._nest.loads and self._nest.loads[number].value is self._passing:
+            octet = "passing"
+        else:
+            return super()._statement(number)
+        return f"float t{number}[8]; load((const Element*)({octet}), t{number});"

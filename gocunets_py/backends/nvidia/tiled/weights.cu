@@ -1,0 +1,74 @@
+// Depth by output channels, summed over the pixels of a block's tiles. Each split leaves its sums in float32.
+// A warp has WARP_M pairs by WARP_N octets of one group. A team's warps cover the block's slice, and teams share the pixels.
+constexpr unsigned TEAM = WARPS_G * WARPS_M * WARPS_N, TEAMS = WARPS / TEAM, STEPS = up(Tile::COUNT, 16 * TEAMS);
+constexpr unsigned OUT_SLICE = WARPS_N * WARP_N, OUT_SLICES = up(OUT, OUT_SLICE);
+constexpr unsigned SLICES = up(GROUPS, GROUP_SLICE) * OUT_SLICES * IN_SLICES, LINE = WARPS_M * WARP_M * 16 + 4;
+using UpstreamBox = Box<Output, GROUPS * OUT, Tile, Unit, GROUP_SLICE * OUT_SLICE, STEPS * TEAMS * 16>;
+static_assert(WARP_G == 1 && WARPS_M * WARP_M >= PAIRS && TEAMS * GROUP_SLICE * OUT_SLICE * 8 * LINE * 4 <= SHARED_BYTES);
+static_assert(GROUP_SLICE == 1 || (IN_SLICES == 1 && OUT_SLICE == OUT));
+
+template <class First, class Second>
+DEVICE void convolve(unsigned block, Octet* memory, First first, Second second, float* partial_sums) {
+  Operand<PatchBox, First, ROUNDS> in{first, memory};
+  Operand<UpstreamBox, Second, ROUNDS> upstream{second, memory + in.SIZE};
+  static_assert((decltype(in)::SIZE + decltype(upstream)::SIZE) * 16 <= SHARED_BYTES);
+
+  const unsigned slice = block % SLICES, split = block / SLICES, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const unsigned first_in = slice % IN_SLICES * IN_SLICE, first_out = slice / IN_SLICES % OUT_SLICES * OUT_SLICE;
+  const unsigned first_group = slice / (IN_SLICES * OUT_SLICES) * GROUP_SLICE, team = warp / TEAM;
+  const unsigned my_pair = warp % WARPS_M * WARP_M, my_group = warp / (WARPS_M * WARPS_N) % WARPS_G;
+  const unsigned my_column = my_group * OUT_SLICE + warp / WARPS_M % WARPS_N * WARP_N;
+
+  auto patch = [&](unsigned tile) INLINE { return patch_under(tile, first_group, first_in, false); };
+  auto pixels = [&](unsigned tile) INLINE {
+    return UpstreamBox{Tiles::point(tile) * Tile::size(), first_group * OUT + first_out, end_group(first_group) * OUT};
+  };
+  auto fetch = [&](unsigned tile, unsigned round) INLINE {
+    in.fetch(patch(tile), round);
+    upstream.fetch(pixels(tile), round);
+    end_group_of_copies();
+  };
+
+  unsigned offsets[WARP_M];
+  EACH(m, WARP_M) offsets[m] = my_group * IN_SLICE + in_window(2 * (my_pair + m) + lane / 8 % 2);
+  float sums[WARP_M][WARP_N][4] = {};
+  fetch(split, 0);
+#pragma unroll 1
+  for (unsigned round = 0, tile = split; round < ROUNDS && tile < Tiles::COUNT; round++, tile += SPLITS) {
+    await_all_groups_but<0>();
+    in.make(patch(tile));
+    upstream.make(pixels(tile));
+    if (ROUNDS > 1 && tile + SPLITS < Tiles::COUNT) fetch(tile + SPLITS, round + 1);
+    __syncthreads();
+#pragma unroll 2
+    for (unsigned step = 0; step < STEPS; step++) {
+      const unsigned pixel = (step * TEAMS + team) * 16;
+      const Octet* cells = in.cells(round) + window(opaque(pixel) + lane / 16 * 8 + lane % 8);
+      Vector<unsigned, 2> b[WARP_N];
+      EACH(n, WARP_N) b[n] = load_matrices<2, true>(upstream.cells(round) + (pixel + lane % 16) * UpstreamBox::PITCH + my_column + n);
+      EACH(m, WARP_M) {
+        const Octet a = load_matrices<4, true>(cells + offsets[m]);
+        EACH(n, WARP_N) multiply(sums[m][n], a, b[n]);
+      }
+    }
+    __syncthreads();
+  }
+
+  constexpr unsigned CHANNELS = GROUP_SLICE * OUT_SLICE * 8, RUN = NARROW < 4 ? NARROW : 4, RUNS = NARROW / RUN;
+  using Run = Vector<float, RUN>;
+  float* teams = reinterpret_cast<float*>(memory);
+  EACH(m, WARP_M) EACH(n, WARP_N) EACH(i, 4)
+    teams[(team * CHANNELS + (my_column + n) * 8 + lane % 4 * 2 + i % 2) * LINE + (my_pair + m) * 16 + i / 2 * 8 + lane / 4] = sums[m][n][i];
+  __syncthreads();
+  sweep<CHANNELS * DEPTH * RUNS, THREADS, 2>(threadIdx.x, [&](unsigned i) INLINE {
+    const unsigned line = i / (DEPTH * RUNS), depth = i / RUNS % DEPTH, octet = first_in + depth % IN_SLICE;
+    const unsigned channel = (first_group * OUT + first_out) * 8 + line, diagonal = line % 8 / NARROW * NARROW;
+    Run total = {};
+    EACH(t, TEAMS) {
+      const Run part = *reinterpret_cast<Run*>(teams + (t * CHANNELS + line) * LINE + depth * 8 + diagonal + i % RUNS * RUN);
+      EACH(l, RUN) total.at[l] += part.at[l];
+    }
+    if (channel < end_group(first_group) * OUT * 8 && octet < IN)
+      reinterpret_cast<Run*>(partial_sums)[(((split * GROUPS * OUT * 8 + channel) * Taps::COUNT + depth / IN_SLICE) * IN + octet) * RUNS + i % RUNS] = total;
+  });
+}
