@@ -1,9 +1,11 @@
 """Step 3: rules that turn what a backend's libraries lack, or do slowly, into what it has."""
 
+import math
+import operator
 from dataclasses import replace
 
 from ..ir.collective import AllSum
-from ..ir.convolution import Conv
+from ..ir.convolution import Conv, Geometry
 from ..ir.elementwise import cast, full, widen
 from ..ir.graph import Op, Value
 from ..ir.indexing import ScatterAdd
@@ -80,6 +82,48 @@ def pad_channels(node: Value, multiple: int) -> Value | None:
     }[node.op.direction]
     operands = [pad(x, [(0, new - old) for old, new in zip(x.shape, shape)]) for x, shape in zip(node.inputs, shapes)]
     return replace(node.op, geometry=padded)(*operands)[: node.shape[0], : node.shape[1]]
+
+
+def fold_strides(node: Value, then: Rule = lambda _: None) -> Value | None:
+    """A strided convolution as one with no stride, on blocks of cells whose channels are laid end to end.
+
+    The three colours of a picture then fill a matrix unit's channels, where padding would leave most of them zero.
+    """
+    assert isinstance(node.op, Conv)
+    g = node.op.geometry
+    if g.groups > 1 or max(g.dilation) > 1 or max(g.stride) == 1 or any(map(operator.lt, g.kernel, g.stride)):
+        return None
+    rank, ones = len(g.kernel), (1,) * len(g.kernel)
+    taps = tuple(-(-k // s) for k, s in zip(g.kernel, g.stride))
+    cells = tuple(n + k - 1 for n, k in zip(g.y[2:], taps))
+    channels = g.x[1] * math.prod(g.stride)
+    folded = Geometry((g.x[0], channels, *cells), (g.w[0], channels, *taps), ones, ((0, 0),) * rank, ones, 1)
+    order = [0, *range(3, 2 + 2 * rank, 2), 1, *range(2, 2 + 2 * rank, 2)]
+    before = {"x": [before for before, _ in g.padding], "w": [0] * rank}
+
+    def margins(role: str) -> list[tuple[int, int]]:
+        axes = zip(before[role], getattr(g, role)[2:], getattr(folded, role)[2:], g.stride)
+        return [(first, blocks * s - first - n) for first, n, blocks, s in axes]
+
+    def split(role: str) -> list[int]:
+        return [*getattr(g, role)[:2], *(n for pair in zip(getattr(folded, role)[2:], g.stride) for n in pair)]
+
+    def in_blocks(x: Value, role: str) -> Value:
+        return reshape(transpose(reshape(pad(x, margins(role)), split(role)), order), getattr(folded, role))
+
+    roles = {"forward": "xwy", "backward_data": "ywx", "backward_weights": "xyw"}[node.op.direction]
+    given, made = roles[:2], roles[2]
+    result = replace(node.op, geometry=folded)(
+        *(x if r == "y" else in_blocks(x, r) for x, r in zip(node.inputs, given))
+    )
+    result = result if (lowered := then(result)) is None else lowered
+    if made == "y":
+        return result
+    result = transpose(
+        reshape(result, [split(made)[axis] for axis in order]), [order.index(axis) for axis in range(len(order))]
+    )
+    result = reshape(result, [*node.shape[:2], *map(operator.mul, getattr(folded, made)[2:], g.stride)])
+    return pad(result, [(-first, -last) for first, last in margins(made)])
 
 
 def even_padding(node: Value) -> Value | None:

@@ -18,7 +18,7 @@ from ...ir.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Options, Program
 from ...planner.fusion.fuse import Call
-from ...planner.lower import as_loops, is_product, pad_channels, skip_empty, widen_rank
+from ...planner.lower import as_loops, fold_strides, is_product, pad_channels, skip_empty, widen_rank
 from ...planner.rewrite import apply_rule
 from ...planner.scheduling.bind import Kernel, Task, bind
 from ...planner.scheduling.launches import Bundle, delayed
@@ -131,7 +131,10 @@ class GpuBackend(ABC):
             return as_loops(node)
         if rank == 1:
             return widen_rank(node, self.lower)
-        return pad_channels(node, MATRIX_UNIT_CHANNELS) if node.dtype.itemsize == 2 else None
+        if node.dtype.itemsize != 2:
+            return None
+        folded = fold_strides(node, self.lower) if 2 * node.op.geometry.w[1] <= MATRIX_UNIT_CHANNELS else None
+        return pad_channels(node, MATRIX_UNIT_CHANNELS) if folded is None else folded
 
     def as_tuned(self, node: Value) -> Value:
         """A convolution without its pins, in the form in which `product` would get it."""

@@ -80,9 +80,12 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
     rows = _power_of_two(max(spare, min(32, row / 2)) if lane.reduced else spare)
     rows = min(rows, THREADS // columns, _power_of_two(row))
     columns = min(_power_of_two(all_columns), THREADS // rows)
-    splits = 1
-    if rows * columns == THREADS and not nest.loop.revisits_rows():
+    splits, whole_block = 1, rows * columns == THREADS
+    if whole_block and all_columns % columns and rows > 2:
+        columns = min(range(columns // 2 + 1, 3 * columns // 2 + 1), key=lambda n: (-all_columns % n, n % 2, -n))
+        rows = THREADS // columns
+    if whole_block and not nest.loop.revisits_rows():
         splits = max(1, min(resident // (-(-all_columns // columns) * positions), row // (rows * TRIPS // 2)))
         splits = splits if row > rows * TRIPS * 2 else 1  # meeting in memory costs more than a few trips
-        splits = min(splits, 1 << splits.bit_length() - 1) if row % (rows * splits) else splits
-    return Tiling(width, all_columns, outer, inner, columns, rows, splits, -(-positions * columns * rows // THREADS))
+    groups = -(-positions // (THREADS // (columns * rows)))
+    return Tiling(width, all_columns, outer, inner, columns, rows, splits, groups)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 import re
 import weakref
@@ -15,6 +16,7 @@ from ..trial import Trial
 from ..tuning import Candidate, Offers
 from .plans import DnnHandle, Plan, SavedPlan, plans
 from .tiled.kernel import TiledKernel
+from .tiled.tilings import Tiling
 from .ways import TiledWay, Ways
 
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
@@ -60,6 +62,10 @@ class _TiledCandidate(Candidate):
     def __init__(self, backend: GpuBackend, way: TiledWay) -> None:
         kernel, self.way = TiledKernel(backend, way.call, way.tiling), way
         super().__init__(kernel, kernel.scratch_bytes, "direct", trusted=True)
+
+    def save(self) -> bytes:
+        """Spares a later process the search for tilings."""
+        return json.dumps(self.way.tiling).encode()
 
 
 class NvidiaOffers(Offers):
@@ -153,7 +159,8 @@ class NvidiaOffers(Offers):
     def restore(self, name: str, data: bytes) -> Candidate | None:
         if name == DirectKernel.name:
             return self._loops
-        if data:
-            plan = SavedPlan(name, data, self._handles)
-            return Candidate(plan, plan.scratch_bytes, "other")
-        return next((_TiledCandidate(self._backend, way) for way in self._ways.tiled() if way.name == name), None)
+        if name.startswith("tiled"):
+            tiling = Tiling._make(tuple(each) if isinstance(each, list) else each for each in json.loads(data))
+            return _TiledCandidate(self._backend, self._ways.way(name, tiling))
+        plan = SavedPlan(name, data, self._handles)
+        return Candidate(plan, plan.scratch_bytes, "other")

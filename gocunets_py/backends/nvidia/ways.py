@@ -68,6 +68,9 @@ class Ways:
         for call, option in zip(self._calls, self._options):
             yield from (TiledWay(call, tiling, self._seconds(*option[1:])) for tiling in call.tilings(on))
 
+    def way(self, name: str, tiling: Tiling) -> TiledWay:
+        return next(TiledWay(call, tiling, 0) for call in self._calls if tiling.name + call.suffix == name)
+
     def bound(self, kernel: Kernel) -> BoundCall:
         """The option that `kernel` runs, which may have been made for a twin of this convolution."""
         assert self._schedule

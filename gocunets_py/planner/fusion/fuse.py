@@ -9,9 +9,7 @@ from ...ir.graph import Input, Value
 from ...ir.movement import Concat
 from ..lower import is_product
 from .loop import Job, Loop
-from .storage import Storage
-
-NEGLIGIBLE = 16  # an operand this many times smaller than a loop does not count as its traffic
+from .storage import NEGLIGIBLE, Storage
 
 
 @dataclass(eq=False)

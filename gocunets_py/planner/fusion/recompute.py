@@ -7,8 +7,7 @@ from ...ir.convolution import Conv
 from ...ir.elementwise import Map
 from ...ir.graph import Value
 from ..lower import is_product
-from .fuse import NEGLIGIBLE
-from .storage import Storage
+from .storage import NEGLIGIBLE, Storage
 
 MIN_BYTES = 1 << 20
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ...ir.elementwise import unwidened
+from ...ir.elementwise import Map, unwidened
 from ...ir.graph import Input, Value
 from ...ir.movement import Concat, Pad, View
 from ...ir.reduction import Reduce
@@ -14,6 +14,8 @@ from ..lower import is_product
 # Storing costs a write and a read, so a shared value is stored once recomputing it reads more than twice its size.
 MAX_READ_RATIO = 2.25
 MAX_RECOMPUTED_OPERATIONS = 150
+NEGLIGIBLE = 16  # an operand this many times smaller than a loop does not count as its traffic
+LARGE = 1 << 20  # cells, from which a loop's arithmetic matters more than another launch
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class Storage:
 
         users = Counter(x for value in order for x in set(value.inputs))
         for value in order:
+            if value.size >= LARGE and not is_product(value):
+                for x in value.inputs:
+                    self._store_if_repeated(x, value.size)
+                    narrows = isinstance(value.op, Map) and value.nbytes < x.nbytes
+                    if narrows and isinstance(x.op, Reduce) and users[x] == 1:
+                        self.stored.add(value)  # in place of the wider sums
             self.recipes[value] = self._recipe(value)
             whole = not isinstance(value.op, Concat)  # each of whose parts has a loop to itself
             while whole and self.recipes[value].operations > MAX_RECOMPUTED_OPERATIONS and self._shorten(value):
@@ -63,6 +71,13 @@ class Storage:
             for source, nbytes in recipe.reads.items():
                 reads[source] = max(reads.get(source, 0), nbytes * share)
         return Recipe(reads, operations)
+
+    def _store_if_repeated(self, x: Value, cells: int) -> None:
+        """A thread computes a channel's scale once, but a gate for each sample and channel again at every cell."""
+        recipe = self.use(narrow := unwidened(x))
+        if x.size * NEGLIGIBLE <= cells and sum(n > 1 for n in x.shape) > 1 and recipe.operations > 2 and recipe.reads:
+            self.stored.add(narrow)
+            self.recipes[x] = self._recipe(x)
 
     def _shorten(self, value: Value) -> bool:
         """Stores the costliest input, from before any view that would blow it up."""

@@ -15,12 +15,14 @@ from gocunets_py.backends import tuning
 from gocunets_py.backends.cache import DiskCache
 from gocunets_py.backends.host import bytes_at
 from gocunets_py.backends.nvidia import card, libraries, nvrtc, plans
+from gocunets_py.backends.nvidia.backend import CudnnBackend
 from gocunets_py.backends.nvidia.offers import NvidiaOffers
 from gocunets_py.backends.nvidia.ways import Ways
 from gocunets_py.backends.trial import Trial
 from gocunets_py.ir.convolution import Conv, Geometry
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
+from gocunets_py.planner.scheduling.bind import Task
 from gocunets_py.tensor.dtypes import FLOAT32
 from tests.emulator import EmulatedBackend
 from tests.emulator.tiles import EmulatedTiles
@@ -255,6 +257,49 @@ def test_fused_kernels_stay_within_a_small_cards_shared_memory(monkeypatch):
     for code in codes:
         assert code.dynamic_shared_bytes <= small.shared_bytes
         assert code.source.count("__shared__") == code.source.count("extern __shared__")
+
+
+@pytest.mark.parametrize(("library_seconds", "prologues"), [(1e-9, 0), (9.0, 2)])
+def test_a_kernel_that_takes_on_loops_is_timed_whole_and_remembered(monkeypatch, cudnn, library_seconds, prologues):
+    timed, handles = [], [plans.DnnHandle(0)]
+
+    def seconds(trial, kernel, to_beat, buffers):
+        timed.append(kernel.name)
+        if not kernel.name.startswith("tiled"):
+            return library_seconds
+        trial.launcher(kernel, buffers)()
+        return 1.0 if "prologue" in kernel.name else 2.0
+
+    class Tuned(EmulatedTiles):
+        prepare = CudnnBackend.prepare
+
+        def __init__(self, options):
+            super().__init__(options)
+            self._tuner = tuning.Tuner(lambda ways: Offers(ways, self, handles, None), (), deterministic=False)
+
+    class Offers(NvidiaOffers):
+        def _theirs(self):
+            yield tuning.Candidate(self._backend.product(self.node), 0, "gemm")
+
+        def restore(self, name, data):
+            return next(self._theirs()) if name == "numpy" else super().restore(name, data)
+
+    def kernels_of_a_step():
+        layers = [L.Conv(8, 1), L.BatchNorm(), L.Tanh(), L.Conv(8, 3, groups=8), L.Flatten(), L.Dense(2)]
+        net, names = gn.Network.chain((8, 20, 20), layers, handler=gn.Handler("emulated")), []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Task, "launch", lambda task, *_, launch=Task.launch: (names.append(task.kernel.name), launch(task, *_))
+            )
+            gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1)).step(np.ones((3, 8, 20, 20)), [0] * 3)
+        return names
+
+    monkeypatch.setitem(handlers.BACKENDS, "emulated", Tuned)
+    monkeypatch.setattr(Trial, "seconds", seconds)
+    first = kernels_of_a_step()
+    assert timed and sum("prologue" in name for name in first) == prologues
+    timed.clear()
+    assert kernels_of_a_step() == first and not timed
 
 
 def test_the_frontend_gets_the_libraries_that_all_else_uses(monkeypatch, tmp_path):

@@ -123,8 +123,11 @@ DEVICE void convolve(unsigned block, Octet* filter, char* scratch, unsigned* tic
 
   if constexpr (Epilogue::SUMS) {
     constexpr unsigned OCTETS = GROUP_SLICE * OUT_SLICE;
+    static_assert(8 * OCTETS <= THREADS);
     if constexpr (SPLITS == 1) across_block<OCTETS, THREADS / OCTETS>(epilogue.state0, (char*)filter);
     else if (!across_blocks<OCTETS, SPLITS>(epilogue.state0, (char*)filter, scratch, tickets, slice, split)) return;
-    if (threadIdx.x < OCTETS && result.has_octet()) epilogue.finish(8 * result.octet());
+    const auto* totals = (const typename Epilogue::State0*)filter + threadIdx.x % 8 * PITCH + threadIdx.x / 8;
+    const unsigned channel = 8 * result.first_octet + threadIdx.x;
+    if (threadIdx.x < 8 * OCTETS && channel < 8 * result.end_octet) epilogue.finish(channel, totals);
   }
 }

@@ -50,7 +50,7 @@ class TiledCall:
         self.suffix = "".join(f"_and_{word}" for word in words)
 
     def tilings(self, on: Processors) -> list[Tiling]:
-        if not all(loop.stages_all for loop in self._loops[:2] if loop):
+        if not all(loop.is_staged for loop in self._loops[:2] if loop):
             return []
         first, second, last = (loop and loop.work for loop in self._loops)
         if first and first.stored and not self.problem.reads_every_cell:

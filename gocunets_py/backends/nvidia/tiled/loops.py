@@ -5,13 +5,16 @@ from collections.abc import Callable
 from ....ir.graph import Value
 from ....planner.fusion.loop import Loop
 from ....planner.fusion.nest import Access, Nest
+from ....planner.fusion.storage import NEGLIGIBLE
 from ....planner.scheduling.schedule import Schedule
+from ....tensor.dtypes import FLOAT32
 from ...gpu.expressions import stored_type
 from ...gpu.term_code import TermCode
 from .tilings import Work
 
 MAX_STAGED = 3
-COSTLY = {"sigmoid": 4, "exp": 3, "div": 3, "tanh": 10, "erf": 10, "log": 15, "log1p": 20, "pow": 40, "hash": 12}
+LOAD_OPERATIONS = 8  # what waiting for an operand that is not staged is worth
+COSTLY = {"sigmoid": 4, "exp": 3, "div": 8, "tanh": 10, "erf": 10, "log": 15, "log1p": 20, "pow": 40, "hash": 12}
 
 
 class TileLoop(TermCode):
@@ -35,14 +38,19 @@ class TileLoop(TermCode):
         del self._staged[MAX_STAGED:]
         accesses = [*loads.values(), *(access for _, access in self._stores)]
         self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(schedule.buffer(a.value) for a in accesses))}
-        self.stages_all = all(n in self._staged for n, access in loads.items() if access.value.size >= passing.size)
+        waited_for = [access.value for n, access in loads.items() if n not in self._staged]
+        self.is_staged = bool(self._staged) and all(x.size < passing.size for x in waited_for)
 
         each_cell = [self._body.terms[n] for n in nest.live if self._counters(n) - {nest.lane.axis}]
-        operations = sum(COSTLY.get(term.detail, 1) if term.kind == "map" else 1 for term in each_cell)
+        widenings = sum(term.kind == "map" and term.detail == "copy" and term.dtype == FLOAT32 for term in each_cell)
+        operations = sum(COSTLY.get(term.detail, 1) if term.kind == "map" else 1 for term in each_cell) - widenings
+        operations += LOAD_OPERATIONS * sum(x.size * NEGLIGIBLE >= passing.size for x in waited_for)
         stored = sum(access.value.dtype.itemsize / 2 for store, access in self._stores if store.per_cell)
         stored += passing not in set(loop.writes()) and is_stored(passing)
         self.work = Work(len(self._staged), operations, stored, self._state_bytes(0) if self._running else 0)
         self._write_struct()
+        if self._running:
+            self._write_finish()
         self.source = "\n".join(self._lines)
 
     def _write_struct(self) -> None:
@@ -73,8 +81,11 @@ class TileLoop(TermCode):
             self._store(term, access)
         add("}\n});\n}")
 
-        add(f"DEVICE void finish(const int i{lane}) {{")
-        self._done = set()
+    def _write_finish(self) -> None:
+        """For one channel, since a norm's square roots and divisions would take long on one thread for all eight."""
+        add, lane = self._lines.append, self._nest.lane.axis
+        add(f"DEVICE void finish(const int i{lane}, const State0* state0) {{")
+        self._done, self._width, self._state_lanes = set(), 1, 1
         for store, access in self._stores:
             if not store.per_cell:
                 self._compute(self._body.live([store.term], past_reductions=False))

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...gpu.tiling import PITCH, THREADS
@@ -51,8 +50,7 @@ class Processors(NamedTuple):
     shared_bytes: int
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """`warp` is one warp's share of a block's groups, rows and columns, and `warps` is how many stand along each."""
 
     tile: Point
