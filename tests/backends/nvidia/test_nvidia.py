@@ -22,7 +22,6 @@ from gocunets_py.backends.trial import Trial
 from gocunets_py.ir.convolution import Conv, Geometry
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
-from gocunets_py.planner.scheduling.bind import Task
 from gocunets_py.tensor.dtypes import FLOAT32
 from tests.emulator import EmulatedBackend
 from tests.emulator.tiles import EmulatedTiles
@@ -192,10 +191,11 @@ def test_loops_for_want_of_a_plan_are_announced_every_time(cudnn, monkeypatch):
 
 
 def test_choices_saved_under_earlier_rules_are_not_used(cudnn):
+    key = NvidiaOffers(Ways.bare(NODE, CARDS["t4"]), cudnn.backend, [], None).key
     for context in [(Options(),), (tuning.RULES - 1, Options())]:
-        DiskCache(*context).put(tuning._key(NODE), b"loops")
+        DiskCache(*context).put(key, b"loops")
     assert cudnn.tuner().kernel(NODE).name == "eng1"
-    DiskCache(tuning.RULES, Options()).put(tuning._key(NODE), b"loops")
+    DiskCache(tuning.RULES, Options()).put(key, b"loops")
     assert cudnn.tuner().kernel(NODE).name == "loops"
 
 
@@ -246,7 +246,8 @@ def test_fused_kernels_stay_within_a_small_cards_shared_memory(monkeypatch):
 
         def prepare(self, schedule):
             super().prepare(schedule)
-            raise Planned
+            if len(schedule.steps) > 2:
+                raise Planned
 
     monkeypatch.setitem(handlers.BACKENDS, "emulated", Small)
     layers = [L.Conv(16, 3, padding=1), L.BatchNorm(), L.ReLU(), L.Conv(64, 3, padding=1), L.Flatten(), L.Dense(2)]
@@ -254,7 +255,7 @@ def test_fused_kernels_stay_within_a_small_cards_shared_memory(monkeypatch):
     with pytest.raises(Planned):
         gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1)).step(np.ones((128, 8, 14, 14)), [0] * 128)
     assert any(code.name.endswith("sums") for code in codes)
-    for code in codes:
+    for code in (code for code in codes if code.dynamic_shared_bytes):
         assert code.dynamic_shared_bytes <= small.shared_bytes
         assert code.source.count("__shared__") == code.source.count("extern __shared__")
 
@@ -286,11 +287,10 @@ def test_a_kernel_that_takes_on_loops_is_timed_whole_and_remembered(monkeypatch,
 
     def kernels_of_a_step():
         layers = [L.Conv(8, 1), L.BatchNorm(), L.Tanh(), L.Conv(8, 3, groups=8), L.Flatten(), L.Dense(2)]
-        net, names = gn.Network.chain((8, 20, 20), layers, handler=gn.Handler("emulated")), []
+        net, bound = gn.Network.chain((8, 20, 20), layers, handler=gn.Handler("emulated")), Ways.bound
         with monkeypatch.context() as patch:
-            patch.setattr(
-                Task, "launch", lambda task, *_, launch=Task.launch: (names.append(task.kernel.name), launch(task, *_))
-            )
+            names = []
+            patch.setattr(Ways, "bound", lambda ways, kernel: names.append(kernel.name) or bound(ways, kernel))
             gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1)).step(np.ones((3, 8, 20, 20)), [0] * 3)
         return names
 

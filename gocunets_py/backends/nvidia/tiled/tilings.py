@@ -207,6 +207,6 @@ def tilings(p: Problem, first: Work | None, second: Work | None, on: Processors,
     """
     found = (_weight_gradient if p.direction == "backward_weights" else _forward)(p, first, second, on, c)
     best: dict[object, Tiling] = {}
-    for tiling in sorted(found, key=lambda tiling: (tiling.cycles, tiling.name)):
+    for tiling in sorted(found, key=lambda tiling: tiling.cycles):
         best.setdefault((tiling.tile, tiling.in_slice, tiling.octets, tiling.splits), tiling)
     return list(best.values())[:40]
