@@ -34,7 +34,7 @@ class BareSteps(gn.Callback):
     def __init__(self, workload, h, data):
         self._h, self._feed, self.seconds = h, Resident(h, data), []
         self._trainer, self._count = trainer_for(workload, h), len(data[0]) // workload.batch
-        self._plan = self._trainer._steps.plan(self._feed, workload.batch, training=True)
+        self._plan = self._trainer._steps.traced(self._feed, workload.batch, training=True).plan
 
     def on_epoch_end(self, trainer, logs):
         self._feed.start(np.random.default_rng(0).permutation(self._feed.size))

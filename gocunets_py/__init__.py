@@ -27,6 +27,7 @@ from .nn.config import register_layer
 from .nn.node import Input
 from .tensor.blend import Blend
 from .tensor.volume import Volume
+from .tracing.compiled import compile
 from .tracing.parameter import Parameter
 from .trainers.trainer import Trainer
 
@@ -48,6 +49,7 @@ __all__ = [
     "Trainer",
     "Volume",
     "augment",
+    "compile",
     "data",
     "layers",
     "losses",

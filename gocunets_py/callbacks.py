@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .errors import ConfigError
-
-if TYPE_CHECKING:
-    from .trainers.trainer import Trainer
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -21,11 +18,11 @@ class Callback:
     ...             trainer.stop()
     """
 
-    def on_epoch_end(self, trainer: "Trainer", logs: dict[str, Any]) -> None:
+    def on_epoch_end(self, trainer: Any, logs: dict[str, Any]) -> None:
         """`logs` is the history's new line. The run folder, if there is one, already holds this epoch."""
 
 
-def as_callbacks(given: Any, trainer: "Trainer") -> list[Listener]:
+def as_callbacks(given: Any, trainer: Any) -> list[Listener]:
     items = list(given) if isinstance(given, Iterable) else [given]
     if any(isinstance(item, type) or not callable(getattr(item, "on_epoch_end", None)) for item in items):
         raise ConfigError(f"callbacks takes a list of objects with on_epoch_end(trainer, logs), not {given!r}.")

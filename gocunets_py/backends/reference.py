@@ -1,8 +1,11 @@
 """Each operation's NumPy definition, one after another. It is slow, and it is what the others are tested against."""
 
+import time
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,8 @@ from ..ir.movement import View
 from ..planner.algorithms import Algorithm, pinned
 from ..planner.backend import Options, Program
 from ..planner.rewrite import apply_rule
+from ..planner.scheduling.bind import Task
+from ..planner.scheduling.streams import Turn
 from ..tensor.layout import Layout
 from .host import HostMemory, bytes_at, require_room
 
@@ -59,7 +64,21 @@ class Interpreter:
     def evaluate(self, node: Value, *arrays: np.ndarray) -> np.ndarray:
         return node.op.evaluate(node, *arrays)
 
-    def run(self, pointers: Sequence[int], workspace: int) -> None:
+    @property
+    def tasks(self) -> list[Task]:
+        """Each operation is a launch."""
+        kernels: list[Any] = [SimpleNamespace(name=getattr(x.op, "function", type(x.op).__name__)) for x in self._order]
+        return [
+            Task(kernel, Turn(end), (x.origin,), made={x.origin: _own_bytes(x)})
+            for end, (kernel, x) in enumerate(zip(kernels, self._order), 1)
+        ]
+
+    def profile(self, pointers: Sequence[int], workspace: int) -> list[float]:
+        ends = [time.perf_counter()]
+        self.run(pointers, workspace, lambda: ends.append(time.perf_counter()))
+        return np.diff(ends).tolist()
+
+    def run(self, pointers: Sequence[int], workspace: int, after_each: Callable[[], None] = lambda: None) -> None:
         places = {}
         for value, pointer in zip(self._program.inputs, pointers):
             assert isinstance(value.op, Input)
@@ -71,6 +90,7 @@ class Interpreter:
                 arrays[value] = np.asarray(result).astype(value.dtype, copy=False)
                 for x in self._expiring[value]:
                     del arrays[x]
+                after_each()
         # A result may be a view of memory that is about to be written.
         results = [arrays[value] for value in self._program.writes.values()]
         results = [array if array.flags.owndata else array.copy() for array in results]

@@ -4,7 +4,8 @@ import argparse
 
 from ..data.loading import PARTS
 from ..optimizers.rules import SGD
-from ..trainers.trainer import PRECISIONS, Trainer
+from ..tracing.state import PRECISIONS
+from ..trainers.trainer import Trainer
 from . import data_options, model_options, options, parts, recipe_options
 from .data_options import Reading
 from .output import report

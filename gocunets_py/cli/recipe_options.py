@@ -11,7 +11,8 @@ from ..data.targets import Wanted
 from ..errors import ConfigError
 from ..network.network import Network
 from ..optimizers import rules as optimizers
-from ..trainers.trainer import PRECISIONS, Trainer
+from ..tracing.state import PRECISIONS
+from ..trainers.trainer import Trainer
 from . import options
 
 LOSSES: dict[str, Any] = {

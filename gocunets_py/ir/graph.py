@@ -40,6 +40,10 @@ def made_by(maker: Origin) -> Iterator[None]:
         origin.reset(token)
 
 
+class NoGradientError(ConfigError):
+    pass
+
+
 class Op:
     """One operation's whole meaning: its shape rule, its NumPy definition and its gradient.
 
@@ -56,7 +60,7 @@ class Op:
 
     def gradient(self, node: "Value", dy: "Value") -> Gradients:
         """A gradient or None for each input. The caller undoes broadcasting and promotion."""
-        raise ConfigError(
+        raise NoGradientError(
             f"needs the gradient of {type(self).__name__}, which has no rule for one. Put gn.ops.stop_gradient around "
             "its result, or give it one with gn.ops.custom_gradient."
         )

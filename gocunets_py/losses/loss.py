@@ -22,7 +22,10 @@ from ..tensor.dtypes import DType
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
 from ..tracing.context import Context
-from .scoring import LossValue, score, value_and_grad
+from ..tracing.results import Result
+from ..tracing.step_tracer import StepTracer
+from .scoring import score, value_and_grad
+from .stepping import mean_in_step
 
 Label = Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
 Fault = tuple[np.ndarray, str]
@@ -64,7 +67,7 @@ class Loss(Layer):
                 cls.Config.model_fields["ignore_index"] = cls.Config.model_fields.pop("ignore_index")
         super().__init_subclass__()
 
-    def value_and_grad(self, h: Handler | None, y: Volume, target: Volume | np.ndarray) -> tuple[LossValue, Volume]:
+    def value_and_grad(self, h: Handler | None, y: Volume, target: Volume | np.ndarray) -> tuple[Result, Volume]:
         """The mean loss, which waits for the device only in `float()`, and its gradient with respect to `y`."""
         return value_and_grad(self, as_handler(h), y, target)
 
@@ -83,6 +86,9 @@ class Loss(Layer):
 
     def __truediv__(self, divisor: float) -> "Loss":
         return self * (1 / divisor)
+
+    def _in_step(self, tracer: StepTracer, inputs: Sequence[Any]) -> Value:
+        return mean_in_step(self, tracer, inputs)
 
     def _parts(self) -> list[tuple[float, "Loss"]]:
         return [(1.0, self)]

@@ -3,8 +3,8 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,35 +22,9 @@ from ..tensor.dtypes import FLOAT64, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
-from ..tracing.trace import Plan
-from ..trainers.feed.samples import checked_targets
-
-if TYPE_CHECKING:
-    from .loss import Loss
-
-
-class LossValue:
-    """A loss that may still be on the device. `float()` waits for it."""
-
-    __slots__ = ("__weakref__", "_fetch", "_number")
-
-    def __init__(self, fetch: Callable[[], float]) -> None:
-        self._fetch: Callable[[], float] | None = fetch
-        self._number = 0.0
-
-    def _settle(self, number: float) -> None:
-        self._number, self._fetch = float(number), None
-
-    def __float__(self) -> float:
-        if self._fetch:
-            self._settle(self._fetch())
-        return self._number
-
-    def __format__(self, specification: str) -> str:
-        return format(float(self), specification)
-
-    def __repr__(self) -> str:
-        return repr(float(self))
+from ..tracing.plan import Plan
+from ..tracing.results import Result
+from .targets import checked_targets
 
 
 class Score(NamedTuple):
@@ -86,7 +60,7 @@ def everything(x: Value) -> Value:
     return cast(reduce(widen(x), "add", keepdims=False), FLOAT64)
 
 
-def score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
+def score(loss: Any, tracer: Sketch, y: Value, target: Value) -> Score:
     scores = [_score(part, tracer, widen(y), widen(target)).scaled(factor) for factor, part in loss._parts()]
     return added(scores, y.shape[0] if y.ndim else 1)
 
@@ -99,7 +73,7 @@ def added(scores: Sequence[Score], samples: int) -> Score:
     return _evenly(terms, samples)._replace(parts=tuple(part for each in scores for part in each.parts or [each]))
 
 
-def _score(loss: "Loss", tracer: Sketch, y: Value, target: Value) -> Score:
+def _score(loss: Any, tracer: Sketch, y: Value, target: Value) -> Score:
     leaves_out = loss._ignored is not None and not loss._ignores_itself
     if leaves_out and (reached := counted_cells(target, loss._ignored, y)) is not None:
         y = custom_gradient(y, y, lambda dy: where(reached, dy, 0))
@@ -136,13 +110,13 @@ class CheckedVolumes:
     def __init__(self) -> None:
         self._seen: weakref.WeakKeyDictionary[Volume, tuple[int, Shape]] = weakref.WeakKeyDictionary()
 
-    def check(self, loss: "Loss", target: Volume, output: Shape) -> None:
+    def check(self, loss: Any, target: Volume, output: Shape) -> None:
         if self._seen.get(target) != (target._memory.version, output):
             checked_targets(loss, target.to_numpy(), output)
             self._seen[target] = (target._memory.version, output)
 
 
-def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[LossValue, Volume]:
+def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Result, Volume]:
     (y,) = as_volumes(h, [y], loss._label(), "the outputs")
     if isinstance(target, Volume):
         as_volumes(h, [target], loss._label(), "the target")
@@ -170,4 +144,4 @@ def value_and_grad(loss: "Loss", h: Handler, y: Volume, target: Any) -> tuple[Lo
 
     with h._turn():
         loss._passes.get((h, y._form, y.layout, target._form, kind), plan).run(y, target, value, dy)
-    return LossValue(lambda: float(value.to_numpy())), dy
+    return Result(value), dy

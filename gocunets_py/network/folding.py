@@ -14,7 +14,8 @@ from ..ir.reshaping import Reshape, reshape
 from ..planner.rewrite import rewrite
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
-from ..tracing.trace import Trace, Workspace
+from ..tracing.plan import Workspace
+from ..tracing.trace import Trace
 
 
 def steady_values(outputs: Iterable[Value], weights: Collection[Value]) -> set[Value]:

@@ -21,6 +21,7 @@ from ..nn.node import Call, DeclaredInput, Input, Node
 from ..support import tensor_file
 from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from ..tracing.context import Sketch
+from ..tracing.fitting import fitting
 from ..tracing.parameter import Variable
 from . import state
 from .graph import MAX_CALLS, Graph, as_list
@@ -239,7 +240,7 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
     shapes = {keys[layer][key]: x.shape for layer, own in sketch.declared.items() for key, x in own.items()}
     if len(shapes) < sum(map(len, keys.values())):
         raise DataError("its description is corrupt: two layers' weights have the same name.")
-    arrays = state.fitting(shapes, tensors, strict=True)
+    arrays = fitting(shapes, tensors, strict=True)
     for layer, own in sketch.declared.items():
         layer._create(h, own, FLOAT32, {key: arrays[keys[layer][key]] for key in own})
     return (*ends, meaning)
@@ -252,7 +253,7 @@ class _Stored(Sketch):
         super().__init__()
         self.names, self._tensors = names, tensors
 
-    def variable(self, layer: Layer, name: str, variable: Variable, dtype: DType) -> Value:
+    def variable(self, layer: Any, name: str, variable: Variable, dtype: DType) -> Value:
         if (key := f"{self.names[layer]}.{name}") not in self._tensors:
             raise DataError(f"needs the tensor {key!r}, which is missing.")
         return super().variable(layer, name, variable, dtype)

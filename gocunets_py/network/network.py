@@ -13,7 +13,7 @@ from ..backends.handler import Handler, as_handler
 from ..data.dataset import as_classes
 from ..data.preprocess import Preprocess, as_preprocess
 from ..data.targets import as_task
-from ..errors import ConfigError, labelled
+from ..errors import ConfigError, ShapeError, labelled
 from ..ir.graph import Value
 from ..nn.layer import Layer
 from ..nn.node import Call, Input, Node, as_nodes
@@ -22,9 +22,13 @@ from ..support.checks import whole_number
 from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
-from ..tracing.context import Sketch, Tracer, float_type
+from ..tensor.volume import Volume
+from ..tracing.context import Sketch, float_type
+from ..tracing.fitting import fitting
 from ..tracing.parameter import Parameter
-from ..tracing.trace import Workspace
+from ..tracing.plan import Workspace
+from ..tracing.step_tracer import StepTracer
+from ..tracing.tracer import Tracer
 from . import model_file, predicting
 from .folding import Prepared
 from .grad_cam import class_position, heat_map
@@ -34,7 +38,7 @@ from .inputs import check_batches, each_input, first_activations
 from .meaning import InputMeaning, Meaning
 from .nesting import entering
 from .outputs import FORWARDED, Output, read_output
-from .state import fitting, listed_volumes, named_volumes
+from .state import listed_volumes, named_volumes
 from .summary import summarise
 from .views import activation_type, as_views, averaged
 
@@ -200,7 +204,8 @@ class Network:
             ys = self._graph.apply(Sketch(training=False), [node._like for node in self._graph.inputs])
             return list(map(read_output, ys))
 
-        return self._known_outputs or self._kinds.get(tuple([layer._edits for layer in self._graph.names]), read)
+        key = tuple([layer._own_fingerprint() for layer in self._graph.names if layer._own])
+        return self._known_outputs or self._kinds.get(key, read)
 
     def __getitem__(self, name: str) -> Layer:
         layers = self._graph.layers
@@ -345,7 +350,7 @@ class Network:
             return self._apply(tracer, xs, float_type(xs))
 
         with h._turn():
-            key = (bool(training), self._settings(), *[(x._form, x.layout) for x in inputs])
+            key = (bool(training), self._fingerprint(), *[(x._form, x.layout) for x in inputs])
             done = self._passes.get(key, lambda: Pass(h, function, inputs, h._backend.layout, training, "The network"))
             outputs = done.forward(inputs, None, OVERWRITE, self._space)
             self._recording = Recording(done, inputs, graph.several_inputs)
@@ -363,9 +368,21 @@ class Network:
         self._refuse_blends()
         return self._graph.apply(tracer, first_activations(self._graph, inputs, dtype))
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _in_step(self, tracer: StepTracer, inputs: Sequence[Any]) -> Any:
+        graph, xs = self._graph, tracer.as_values(repr(self), inputs)
+        if len(xs) != len(graph.inputs):
+            raise ShapeError(f"gives {len(xs)} input(s) to {self!r}, which has {len(graph.inputs)}.")
+        check_batches(graph, xs, any_size=True)
+        ys = [tracer.handed_out(y) for y in self._apply(tracer, xs, tracer.state.dtype)]
+        return ys if graph.several_outputs else ys[0]
+
+    def _volumes(self) -> dict[str, Volume]:
+        return named_volumes(self._graph)
+
+    def _fingerprint(self) -> tuple[Any, ...]:
         """Differs whenever plans must."""
-        return (self._graph.meaning.inputs, *[layer._settings for layer in self._graph.names])
+        layers = [layer._fingerprint() if layer._own else layer._settings for layer in self._graph.names]
+        return (self._graph.meaning.inputs, *layers)
 
     def _refuse_blends(self) -> None:
         for layer, name in self._graph.names.items():

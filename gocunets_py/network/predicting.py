@@ -66,7 +66,7 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
     if type(x) is np.ndarray and batch_size is None and output == "raw" and not net._graph.several_inputs:
         # An array like the last has passed every check, which for a small network take longer than its plan.
         with net._handler._turn():
-            if batch := net._predictors.latest((net._settings(), (x.shape, x.dtype))):
+            if batch := net._predictors.latest((net._fingerprint(), (x.shape, x.dtype))):
                 check_scale(net._graph, [x])
                 return batch.run([x])
     if output not in ("raw", "probabilities", "labels"):
@@ -91,7 +91,7 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
 def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
     arrays = [as_samples(array) for array in arrays]
     with net.handler._turn():
-        key = (net._settings(), *[(x.shape, x.dtype) for x in arrays])
+        key = (net._fingerprint(), *[(x.shape, x.dtype) for x in arrays])
         return net._predictors.get(key, _Batch, net, arrays).run(arrays)
 
 

@@ -15,7 +15,8 @@ from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
 from ..tracing.parameter import Variable
-from ..tracing.trace import Plan, Trace
+from ..tracing.plan import Plan
+from ..tracing.trace import Trace
 from .layer import Layer, Shapes, as_shapes, placeholders
 from .passes import as_volumes, destinations, direct_tracer, require_shapes
 
@@ -82,7 +83,7 @@ class Convolution(Layer):
             return trace.compile(self._space)
 
         with h._turn():
-            return self._passes.get((h, direction, x, dy, self._settings), plan)
+            return self._passes.get((h, direction, x, dy, self._fingerprint()), plan)
 
     def _upstream(self, h: Handler, dy: Volume, input_shape: Shapes) -> Volume:
         volumes = as_volumes(h, dy, self._label(), "dy")
@@ -124,5 +125,5 @@ class Convolution(Layer):
             return trace.compile(self._space)
 
         with h._turn():
-            self._passes.get((h, dy._form, self._settings), plan).run(dy)
+            self._passes.get((h, dy._form, self._fingerprint()), plan).run(dy)
         return self.bias.grad

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 
@@ -10,22 +10,26 @@ import numpy as np
 
 from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError, ShapeError, labelled
+from ..ir.elementwise import cast
 from ..ir.graph import Value, placeholder
 from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
-from ..tensor.dtypes import DType, as_dtype
+from ..tensor.dtypes import DType, as_dtype, is_float
 from ..tensor.layout import Shape, as_shape, check_limits
 from ..tensor.volume import Form, Volume
-from ..tracing.context import Sketch, Tracer, float_type
+from ..tracing.context import Sketch, float_type
 from ..tracing.parameter import Parameter, Variable
-from ..tracing.trace import Workspace
+from ..tracing.plan import Workspace
+from ..tracing.step_tracer import StepTracer, in_step
+from ..tracing.tracer import Tracer
 from . import config as configs
+from .fingerprint import fingerprint
 from .node import Call, Node, as_nodes
 from .passes import Pass, Recording, Volumes, as_volumes, latest
 
 Shapes = Sequence[int] | Sequence[Sequence[int]]
 _BLENDS = ("forward_blend", "backward_blend", "weights_blend")
-_SETTINGS = (*_BLENDS, "trainable", "_pins", "_edits")
+_SETTINGS = (*_BLENDS, "trainable", "_pins")
 
 
 class Layer:
@@ -49,8 +53,9 @@ class Layer:
     forward_blend = backward_blend = weights_blend = OVERWRITE
     trainable = True
     _pins: tuple[str | None, ...] = (None, None, None)
-    _edits = 0  # how often an attribute of the user's own, which `apply` may read, has been set again
-    _settings: tuple[Any, ...] = ()  # all that plans depend on besides the config, in a form that hashes quickly
+    _settings: tuple[Any, ...] = ()  # those of the above that are not the defaults, in a form that hashes quickly
+    _own: tuple[str, ...] = ()  # attributes of the user's own, which `apply` may read
+    _noted: tuple[Hashable, Hashable] = (None, None)  # their fingerprint after `apply` changed them, and before
     _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
     _keeps_precision: ClassVar[bool] = False  # else results take the inputs' type
     _registered_as: ClassVar[type["Layer"] | None] = None
@@ -95,6 +100,7 @@ class Layer:
         self._parameters: dict[str, Parameter] = {}
         self.config, self.name = config, name
         self._handler: Handler | None = None
+        self._made_in_step = in_step.get()
         self._passes, self._space = LruCache[Any](), Workspace()
         self._recording: Recording | None = None
 
@@ -110,14 +116,13 @@ class Layer:
         kind = type(self)
         if name in kind.Config.model_fields and kind.__init__ is Layer.__init__ and not hasattr(kind, name):
             raise ConfigError(f"{self._label()} keeps its options. For another {name}, make a new layer.")
-        own = name[0] != "_" and name not in (*_SETTINGS, "name", "indices")
-        if own and "config" in vars(self) and hasattr(self, name):
-            self._edits += 1
+        if name[0] != "_" and name not in (*_SETTINGS, *self._own, "name", "indices", "config"):
+            self._own += (name,)
         super().__setattr__(name, value)
         if name in _SETTINGS:
             blends = [(blend.alpha, blend.beta) for blend in (getattr(self, each) for each in _BLENDS)]
-            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins) and not self._edits
-            self._settings = () if plain else (bool(self.trainable), self._pins, self._edits, *blends)
+            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins)
+            self._settings = () if plain else (bool(self.trainable), self._pins, *blends)
             for parameter in self._parameters.values():
                 parameter._trainable = bool(self.trainable)
 
@@ -148,6 +153,33 @@ class Layer:
     def parameters(self) -> dict[str, Parameter]:
         """The layer's parameters by name. It is empty until the layer is built."""
         return dict(self._parameters)
+
+    # ---- Tracing
+
+    def _volumes(self) -> dict[str, Volume]:
+        return self._variables
+
+    def _own_attributes(self) -> list[Any]:
+        return [vars(self).get(name) for name in self._own]
+
+    def _own_fingerprint(self) -> Hashable:
+        now = fingerprint(self._own_attributes()) if self._own else ()
+        return self._noted[1] if now == self._noted[0] else now
+
+    def _fingerprint(self) -> Hashable:
+        return (self._settings, own) if self._own and (own := self._own_fingerprint()) else self._settings
+
+    def _run(self, ctx: Any, inputs: Sequence[Value]) -> Any:
+        before = self._own_fingerprint()
+        result = self.apply(ctx, *inputs)
+        if self._own_fingerprint() != before:  # what a stray `apply` notes must not outdate the plan being made
+            self._noted = fingerprint(self._own_attributes()), before
+        return result
+
+    def _in_step(self, tracer: StepTracer, inputs: Sequence[Any]) -> Any:
+        xs = [cast(x, tracer.state.dtype) if is_float(x.dtype) else x for x in tracer.as_values(self._label(), inputs)]
+        result = tracer.apply(self, xs)
+        return [tracer.handed_out(y) for y in result] if isinstance(result, list) else tracer.handed_out(result)
 
     # ---- Shapes and building
 
@@ -196,7 +228,7 @@ class Layer:
         return result
 
     def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
-        key = [h, training, self.trainable, self._pins, self._edits]
+        key = [h, training, self.trainable, self._pins, self._own and self._own_fingerprint()]
         for x in inputs:
             key += x._form, x._layout
         return self._passes.get(tuple(key), self._new_pass, h, inputs, training)

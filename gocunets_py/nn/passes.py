@@ -20,8 +20,9 @@ from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume, overlap
-from ..tracing.context import Tracer
-from ..tracing.trace import Plan, Trace, Workspace
+from ..tracing.plan import Plan, Workspace
+from ..tracing.trace import Trace
+from ..tracing.tracer import Tracer
 
 if TYPE_CHECKING:
     from .layer import Layer

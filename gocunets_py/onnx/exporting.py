@@ -35,9 +35,9 @@ class _Trace(Sketch):
 
     def __init__(self, net: Network, batch: int) -> None:
         super().__init__(training=False)
-        self._names = net._graph.names
+        self._names: dict[Any, str] = net._graph.names
         self.weights: dict[Value, tuple[Layer, str]] = {}
-        self._variables: dict[tuple[Layer, str], Value] = {}
+        self._variables: dict[tuple[Any, str], Value] = {}
         self._ends: list[tuple[int, str]] = []  # for each application of a layer, the serial that follows it
         self.inputs = [
             placeholder((batch, *node.shape) if node._batched else node._like.shape, node._like.dtype)
@@ -51,7 +51,7 @@ class _Trace(Sketch):
                 waiting += value.inputs[: 1 if isinstance(value.op, Marker) else None]
         self.order = [value for value in ancestors(self.outputs) if value in needed]
 
-    def apply(self, layer: Layer, inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
+    def apply(self, layer: Any, inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
         self._ends = self._ends or [(placeholder((), FLOAT32).serial, "preprocess")]
         result = super().apply(layer, inputs, name)
         self._ends.append((placeholder((), FLOAT32).serial, self._names[layer]))
@@ -61,13 +61,13 @@ class _Trace(Sketch):
         position = bisect.bisect(self._ends, (value.serial, ""))
         return self._ends[position][1] if position < len(self._ends) else "preprocess"
 
-    def variable(self, layer: Layer, name: str, variable: Variable, dtype: DType) -> Value:
+    def variable(self, layer: Any, name: str, variable: Variable, dtype: DType) -> Value:
         if (layer, name) not in self._variables:
             self._variables[layer, name] = value = super().variable(layer, name, variable, dtype)
             self.weights[value] = (layer, name)
         return self._variables[layer, name]
 
-    def applied(self, ctx: Context, layer: Layer, inputs: Sequence[Value], result: Any) -> Any:
+    def applied(self, ctx: Context, layer: Any, inputs: Sequence[Value], result: Any) -> Any:
         if type(layer) not in PLAIN or any(x.dtype != FLOAT32 for x in inputs):
             return result
         y = PLAIN[type(layer)](

@@ -1,5 +1,5 @@
 """Update rules. Each takes a rate, or a schedule from `gn.schedules`."""
 
-from .rules import SGD, Adam, AdamW
+from .rules import SGD, Adam, AdamW, Optimizer
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

@@ -1,8 +1,9 @@
 """Update rules, with PyTorch's formulas."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from ..errors import ConfigError
 from ..ir.elementwise import sqrt
@@ -11,14 +12,22 @@ from ..ir.markers import keep
 from ..schedules.rates import Rate, checked_rate
 from ..support.checks import check_number
 from ..tracing.parameter import Parameter
+from ..tracing.step_tracer import StepTracer
+from .memory import Memory
 from .own_loop import OwnLoop
-from .update import Step
+from .update import UpdateContext, write_update
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """`rate` is a number or a schedule. Gradients are first scaled so that their joint norm is at most `clip_norm`;
-    then `l1 * sign(w) + l2 * w` is added."""
+    then `l1 * sign(w) + l2 * w` is added. One of your own is a subclass with an `apply`.
+
+    >>> class Signed(gn.optimizers.Optimizer):
+    ...     def apply(self, ctx, weight, gradient):
+    ...         return weight - ctx.rate * gn.ops.sign(gradient)
+    >>> Signed(1e-3).step(net.parameters())
+    """
 
     rate: Rate
     _: KW_ONLY
@@ -26,6 +35,7 @@ class Optimizer:
     l2: float = 0.0
     clip_norm: float | None = None
     _loop: OwnLoop = field(default_factory=OwnLoop, init=False, repr=False, compare=False)
+    _memory: Memory = field(default_factory=Memory, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         checked_rate(self.rate)
@@ -43,8 +53,21 @@ class Optimizer:
         """
         self._loop.step(self, parameters)
 
-    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
-        raise NotImplementedError
+    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
+        """The new weight. `ctx` has `rate`, `step`, `name`, `state(name, shape)` and `update(state, value)`."""
+        raise ConfigError("needs a method apply(self, ctx, weight, gradient).")
+
+    def _remembered(self) -> Memory:
+        return self._memory
+
+    def _update(self, tracer: StepTracer, gradients: Mapping[Parameter, Value]) -> Value:
+        return write_update(tracer, self, self._memory, gradients)
+
+    def _fresh(self) -> Self:
+        """One with the same options, which remembers nothing."""
+        twin = copy.copy(self)
+        vars(twin).update(_loop=OwnLoop(), _memory=Memory())
+        return twin
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +86,12 @@ class SGD(Optimizer):
         if self.nesterov and not self.momentum:
             raise ConfigError("SGD needs a momentum above 0 for nesterov=True.")
 
-    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
         if self.momentum:
-            velocity = step.carry("velocity", lambda old: old * self.momentum + gradient)
+            velocity = ctx.state("velocity", weight.shape) * self.momentum + gradient
+            ctx.update("velocity", velocity)
             gradient = gradient + velocity * self.momentum if self.nesterov else velocity
-        return weight - step.rate * gradient
+        return weight - ctx.rate * gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +112,13 @@ class Adam(Optimizer):
             check_number(self, "each beta", beta, below=1)
         check_number(self, "eps", self.eps, positive=True)
 
-    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
+    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
         first, second = self.betas
-        mean = step.carry("mean", lambda old: old * first + gradient * (1 - first))
-        square = step.carry("square", lambda old: old * second + gradient * gradient * (1 - second))
-        size, boost = keep(step.rate / step.warmed(first)), keep(1 / sqrt(step.warmed(second)))
+        mean = ctx.state("mean", weight.shape) * first + gradient * (1 - first)
+        square = ctx.state("square", weight.shape) * second + gradient * gradient * (1 - second)
+        ctx.update("mean", mean)
+        ctx.update("square", square)
+        size, boost = keep(ctx.rate / ctx.bias_correction(first)), keep(1 / sqrt(ctx.bias_correction(second)))
         return weight - size * mean / (sqrt(square) * boost + self.eps)
 
 
@@ -109,5 +135,5 @@ class AdamW(Adam):
         super().__post_init__()
         check_number(self, "weight_decay", self.weight_decay)
 
-    def _updated(self, step: Step, weight: Value, gradient: Value) -> Value:
-        return super()._updated(step, weight * (1 - step.rate * self.weight_decay), gradient)
+    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
+        return super().apply(ctx, weight * (1 - ctx.rate * self.weight_decay), gradient)

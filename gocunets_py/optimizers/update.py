@@ -1,93 +1,73 @@
 """One update of all parameters: the check for non-finite gradients, clipping, penalties and the optimizer's rule."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ..backends.handler import Handler
-from ..errors import ConfigError
-from ..ir.elementwise import cast, expm1, full, minimum, sign, sqrt, where, widen
+from ..errors import ConfigError, ShapeError, labelled
+from ..ir.elementwise import as_value, cast, expm1, full, minimum, sign, sqrt, where, widen
 from ..ir.graph import Value
 from ..ir.markers import keep
-from ..ir.reduction import reduce
-from ..schedules.rates import needs_steps, rate_at
-from ..tensor.dtypes import FLOAT64, wide
+from ..schedules.rates import Rate, needs_steps, rate_at
+from ..tensor.dtypes import wide
+from ..tensor.layout import as_shape
 from ..tensor.volume import Volume
-from ..tracing.parameter import Parameter
-from ..tracing.trace import Trace
-from .counters import MAX_SKIPPED, Counters
-
-if TYPE_CHECKING:
-    from .rules import Optimizer
-
-COUNTERS = ("updates", "planned_updates", "streak")
+from ..tracing.parameter import Init, Parameter, Variable
+from ..tracing.step_tracer import StepTracer
+from .memory import Memory
 
 
-class Memory:
-    """What an optimizer remembers. Parameters that first come together share a count of their updates."""
+class UpdateContext:
+    """What an optimizer's `apply` gets for one parameter.
 
-    def __init__(self, h: Handler) -> None:
-        self._h = h
-        self.slots: dict[tuple[Parameter, str], Volume] = {}
-        self.ages: dict[Parameter, Volume] = {}
+    Attributes:
+        rate: The learning rate of this update.
+        step: How many updates the parameter has had before this one, in float64.
+        name: The parameter's key in its network, such as "conv1.weight".
+    """
 
-    def admit(self, parameters: Iterable[Parameter]) -> None:
-        if new := [parameter for parameter in parameters if parameter not in self.ages]:
-            self.ages |= dict.fromkeys(new, Volume.zeros(self._h, (), dtype=FLOAT64))
+    def __init__(self, tracer: StepTracer, memory: Memory, parameter: Parameter, rate: Value, step: Value) -> None:
+        self.rate, self.step, self.name = keep(cast(rate, wide(parameter.value.dtype))), step, tracer.names[parameter]
+        self._tracer, self._memory, self._parameter = tracer, memory, parameter
+        self._slots: dict[str | Value, Volume] = {}
+        self._updates: dict[Volume, Value] = {}
 
-    def slot(self, parameter: Parameter, name: str) -> Volume:
-        if (parameter, name) not in self.slots:
-            like = parameter.value
-            form = like._form._replace(dtype=wide(like.dtype))
-            self.slots[parameter, name] = Volume._empty(self._h, form, like.layout, zeroed=True)
-        return self.slots[parameter, name]
+    def state(self, name: str, shape: Sequence[int], init: Init = 0.0) -> Value:
+        """What the optimizer remembers of this parameter under `name`, as it was before this update."""
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ConfigError(f"must name each state with a string that has no slash, not {name!r}.")
+        variable = Variable(as_shape(shape), init, is_parameter=False)
+        variable.check(name)
+        volume = self._memory.slot(self._parameter, name, variable)
+        self._slots |= dict.fromkeys([name, old := self._tracer.read(volume)], volume)
+        return old
 
-    def forget(self) -> None:
-        with self._h._turn() as backend:
-            for volume in {*self.slots.values(), *self.ages.values()}:
-                backend.fill(volume._pointer, volume._form.nbytes, 0)
+    def update(self, state: str | Value, value: Value) -> None:
+        """Sets a state, given by its name or as `ctx.state` gave it, unless the update is skipped."""
+        if not isinstance(state, str | Value) or state not in self._slots:
+            raise ConfigError(f"can update only what ctx.state gave it, but got {state!r}.")
+        volume, value = self._slots[state], as_value(value)
+        if value.shape != volume.shape:
+            raise ShapeError(f"cannot update a state of shape {volume.shape} with a value of {value.shape}.")
+        self._updates[volume] = cast(value, volume.dtype)
 
-
-@dataclass(frozen=True)
-class Step:
-    """What an optimizer's rule gets for one parameter."""
-
-    rate: Value
-    warmed: Callable[[float], Value]  # `1 - decay ** updates`: how much of a running average is not its zero start
-    carry: Callable[[str, Callable[[Value], Value]], Value]  # replaces a remembered value, and gives the new one
-
-
-def check_steps_known(optimizer: "Optimizer", counters: Counters) -> None:
-    """Outside `fit`, a schedule that spans the run must say how long that is."""
-    if needs_steps(optimizer.rate) and not counters.read()["planned_updates"]:
-        raise ConfigError(f"{optimizer.rate} needs steps=, the run's length, which only fit can supply.")
-
-
-def write_check(trace: Trace, counters: Counters, gradients: Iterable[Value], *, squares: bool) -> tuple[Value, Value]:
-    """Counts bad steps in a row. It gives whether all gradients are finite, and with `squares` the sum of those."""
-    # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
-    parts = [cast(g, FLOAT64) ** 2 if squares else widen(g) * 0 for g in gradients]
-    total = _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
-    streak = trace.read(counters["streak"])
-    # A run that has diverged stands still until the host notices, so that the host need not look often.
-    finite = keep((total < math.inf) & (streak < MAX_SKIPPED))
-    trace.write(streak, where(finite, 0, streak + 1))
-    return finite, total
+    def bias_correction(self, decay: float) -> Value:
+        """`1 - decay ** (step + 1)`: how much of a running average is not its zero start."""
+        dtype = self.rate.dtype
+        return keep(cast(-expm1((self.step + 1) * math.log(decay)), dtype)) if decay else full((), 1, dtype)
 
 
-def write_update(
-    trace: Trace, optimizer: "Optimizer", memory: Memory, counters: Counters, gradients: Mapping[Parameter, Value]
-) -> Value:
-    """Adds the update to `trace`, and gives whether it is applied."""
-    memory.admit(gradients)
-    finite, total = write_check(trace, counters, gradients.values(), squares=bool(optimizer.clip_norm))
-    updates = trace.read(counters["updates"])
-    trace.write(updates, where(finite, updates + 1, updates))
+def write_update(tracer: StepTracer, optimizer: Any, memory: Memory, gradients: Mapping[Parameter, Value]) -> Value:
+    """Adds the update to the step, and gives whether it is applied."""
+    finite, total = tracer.check(gradients.values(), squares=bool(optimizer.clip_norm))
+    ages = memory.ages(gradients)
+    before = {volume: tracer.read(volume) for volume in (memory.counters["updates"], *ages.values())}
+    for volume, count in before.items():
+        tracer.write(volume, where(finite, count + 1, count))
+    rate = _rate(tracer, optimizer.rate, memory, before[memory.counters["updates"]])
 
-    rate = rate_at(optimizer.rate, updates, trace.read(counters["planned_updates"]))
     for parameter, gradient in gradients.items():
-        weight = widen(trace.read(parameter.value))
+        weight = widen(tracer.read(parameter.value))
         gradient = cast(gradient, weight.dtype)
         if optimizer.clip_norm:
             gradient = gradient * keep(cast(minimum(optimizer.clip_norm / (sqrt(total) + 1e-6), 1), weight.dtype))
@@ -95,28 +75,19 @@ def write_update(
             gradient = gradient + sign(weight) * optimizer.l1
         if optimizer.l2:
             gradient = gradient + weight * optimizer.l2
-        step = _step_for(parameter, trace, memory, rate, finite)
-        trace.write(parameter.value, where(finite, optimizer._updated(step, weight, gradient), weight))
+        ctx = UpdateContext(tracer, memory, parameter, rate, before[ages[parameter]])
+        with labelled(f"{type(optimizer).__name__}, for {ctx.name!r},"):
+            new = optimizer.apply(ctx, weight, gradient)
+            if not isinstance(new, Value) or new.shape != weight.shape:
+                raise ShapeError(f"must return the new weight, of shape {weight.shape}, from apply, but gave {new!r}.")
+        for volume, value in ctx._updates.items():
+            tracer.write(volume, where(finite, value, tracer.read(volume)))
+        tracer.write(parameter.value, where(finite, cast(new, weight.dtype), weight))
     return finite
 
 
-def _step_for(parameter: Parameter, trace: Trace, memory: Memory, rate: Value, finite: Value) -> Step:
-    dtype, age = wide(parameter.value.dtype), trace.read(memory.ages[parameter])
-    trace.write(age, where(finite, age + 1, age))
-
-    def warmed(decay: float) -> Value:
-        return keep(cast(-expm1((age + 1) * math.log(decay)), dtype)) if decay else full((), 1, dtype)
-
-    def carry(name: str, rule: Callable[[Value], Value]) -> Value:
-        old = trace.read(memory.slot(parameter, name))
-        new = rule(old)
-        trace.write(old, where(finite, new, old))
-        return new
-
-    return Step(keep(cast(rate, dtype)), warmed, carry)
-
-
-def _sum(values: list[Value]) -> Value:
-    """As a tree, so that many parameters do not make a deep expression."""
-    half = len(values) // 2
-    return _sum(values[:half]) + _sum(values[half:]) if half else values[0]
+def _rate(tracer: StepTracer, rate: Rate, memory: Memory, updates: Value) -> Value:
+    planned = memory.counters["planned_updates"]
+    if needs_steps(rate) and not tracer.knows_length and not planned.to_numpy():
+        raise ConfigError(f"{rate} needs steps=, the run's length, which only fit can supply.")
+    return rate_at(rate, updates, tracer.read(planned))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Library(NamedTuple):
 
 class Executable(Protocol):
     workspace_bytes: int
+
+    @property
+    def tasks(self) -> Sequence[Any]:
+        """Its launches, in order: `scheduling.bind.Task`s."""
+
+    def profile(self, pointers: Sequence[int], workspace: int) -> list[float]:
+        """Runs the tasks one by one, any number of times, and gives the seconds that each takes."""
 
     def run(self, pointers: Sequence[int], workspace: int) -> None:
         """Queues the program on one address for each of its inputs."""

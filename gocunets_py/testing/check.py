@@ -15,6 +15,7 @@ from ..tensor.blend import Blend
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
 from .differences import nudged, wrong_gradient
+from .second_order import wrong_second_derivative
 from .twins import Arrays, Point, Twin, declarations, numbered
 
 TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "tf32": 1e-2}  # of the largest value, or of 1 if that is larger
@@ -32,9 +33,10 @@ def check_layer(
 ) -> None:
     """Raises AssertionError, saying what differs and where, unless the layer is sound on inputs of this shape.
 
-    It checks that `apply` leaves `self` alone; the shapes; each gradient against finite differences, in training and
-    evaluation; the config's way through JSON; and on `handler`, both layouts, the three blends and agreement with the
-    "reference" backend. Copies are run, so `layer` stays as it is. If it is built, they take its parameters.
+    It checks that `apply` leaves `self` alone; the shapes; first and second derivatives against finite differences, in
+    training and evaluation; the config's way through JSON; and on `handler`, both layouts, the three blends and
+    agreement with the "reference" backend. Copies are run, so `layer` stays as it is. If it is built, they take its
+    parameters.
 
     Args:
         input_shape: With the batch. For several inputs, a list of shapes.
@@ -84,6 +86,10 @@ class _Check:
         for training in (True, False):
             if problem := wrong_gradient(self._oracle, self._point, self._upstream, self._random, training=training):
                 self._fail(f"with training={training}, {problem}")
+        for training in (True, False):
+            at = (unbuilt_copy(self._oracle.layer), self._plain, self._point, self._upstream, self._random)
+            if problem := wrong_second_derivative(*at, training=training):
+                self._fail(f"with training={training}, a second derivative is wrong: through backward, {problem}")
         self._agrees_with_reference_backend("float64", "channels_first")
         self._agrees_with_reference_backend("float32", "channels_first")
         self._blends(self._agrees_with_reference_backend("float32", "channels_last"))
@@ -126,7 +132,7 @@ class _Check:
         twin = unbuilt_copy(self._layer)
         before = {name: _fingerprint(value) for name, value in vars(twin).items()}
         declarations(twin, self._shapes)
-        for name in sorted((before.keys() | vars(twin).keys()) - {"_edits", "_settings"}):
+        for name in sorted((before.keys() | vars(twin).keys()) - {"_own", "_noted", "_settings"}):
             if name not in before or before[name] != _fingerprint(vars(twin).get(name)):
                 self._fail(f"apply changes self.{name}. It runs once for each plan, so keep state with ctx.state")
 

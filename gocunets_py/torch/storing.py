@@ -6,7 +6,8 @@ import numpy as np
 
 from ..errors import ConfigError, DataError, Error
 from ..network.network import Network
-from ..network.state import fitting, listed_volumes
+from ..network.state import listed_volumes
+from ..tracing.fitting import fitting
 from .inventory import as_array, inventory, package, require_module
 
 

@@ -9,15 +9,12 @@ from typing import Any
 from ..errors import ConfigError, ShapeError, labelled
 from ..ir.elementwise import as_value, cast
 from ..ir.graph import Origin, Value, made_by, origin, placeholder
-from ..ir.markers import keep, stop_gradient
-from ..ir.randomness import derive_key, uniform
+from ..ir.markers import stop_gradient
+from ..ir.randomness import uniform
 from ..tensor.dtypes import FLOAT32, UINT32, DType, is_float, promote, wide
 from ..tensor.layout import Shape, as_shape, check_limits
-from ..tensor.volume import Volume
-from .parameter import Init, Parameter, Variable
-from .trace import Trace
-
-Layer = Any
+from .parameter import Init, Variable
+from .protocols import Traceable
 
 _signature = functools.lru_cache(256)(inspect.signature)
 
@@ -38,7 +35,7 @@ class Context:
     (2, 3, 8, 8)
     """
 
-    def __init__(self, tracer: "Sketch", owner: "Layer", dtype: DType, prefix: str = "") -> None:
+    def __init__(self, tracer: "Sketch", owner: Traceable, dtype: DType, prefix: str = "") -> None:
         self.training, self.trainable = tracer.training, owner.trainable
         self.runs = tracer.runs
         self._tracer, self._owner, self._dtype, self._prefix = tracer, owner, dtype, prefix
@@ -71,11 +68,11 @@ class Context:
         """Fresh float32 numbers in [0, 1) for each pass. The backward pass sees the same ones."""
         return self._tracer.random(check_limits(as_shape(shape)))
 
-    def expose(self, layer: "Layer", name: str, value: Value) -> None:
+    def expose(self, layer: Traceable, name: str, value: Value) -> None:
         """Makes a direct `forward` leave `value` on `layer`, as a Volume in the attribute `name`."""
         self._tracer.exposed.append((layer, name, value))
 
-    def apply(self, name: str, layer: "Layer", *inputs: Value) -> Any:
+    def apply(self, name: str, layer: Traceable, *inputs: Value) -> Any:
         """Another layer's result, as a part of this one. Its parameters become this one's `<name>.<parameter>`."""
         if isinstance(layer, type) or not hasattr(layer, "config") or not all(isinstance(x, Value) for x in inputs):
             raise ConfigError(f"must give ctx.apply a name, a layer and its symbolic values, not {(layer, *inputs)}.")
@@ -89,24 +86,21 @@ class Context:
         variable.check(name)
         return self._tracer.variable(self._owner, self._prefix + name, variable, self._dtype)
 
-    def _run(self, layer: "Layer", inputs: Sequence[Value]) -> Value | list[Value]:
+    def _run(self, layer: Traceable, inputs: Sequence[Value]) -> Value | list[Value]:
         try:
             _signature(type(layer).apply).bind(layer, self, *inputs)
         except TypeError:
             wanted = len(_signature(type(layer).apply).parameters) - 2
             raise ShapeError(f"takes {wanted} input(s), but got {len(inputs)}. Several go in one list.") from None
-        edits = layer._edits
-        result = layer.apply(self, *inputs)
-        if layer._edits != edits:  # what a stray `apply` notes on its layer must not outdate the plan being made
-            layer._edits = edits
-        result = self._tracer.applied(self, layer, inputs, result)
+        result = self._tracer.applied(self, layer, inputs, layer._run(self, inputs))
         outputs = list(result) if isinstance(result, list | tuple) else [result]
         if not outputs or not all(isinstance(y, Value) for y in outputs):
             raise ConfigError(f"must return a symbolic value, or a list of them, from apply, but gave {result!r}.")
         for y in outputs:
             check_limits(y.shape)
-        if any(is_float(x.dtype) for x in inputs) and not layer._keeps_precision:
-            outputs = [cast(y, self._dtype) if is_float(y.dtype) else y for y in outputs]
+        dtype = self._dtype if any(is_float(x.dtype) for x in inputs) else self._tracer.dtype
+        if dtype is not None and not layer._keeps_precision:
+            outputs = [cast(y, dtype) if is_float(y.dtype) else y for y in outputs]
         return outputs if isinstance(result, list | tuple) else outputs[0]
 
 
@@ -119,23 +113,24 @@ class Sketch:
     """Finds shapes and declarations. It needs no device, and changes no layer."""
 
     runs = False
+    dtype: DType | None = None  # of activations, for a layer whose inputs do not say it
     rows = range(0)  # of a batch that several ranks share, those that this one has
 
     def __init__(self, *, training: bool = True) -> None:
         self.training = training
-        self.declared: dict[Layer, dict[str, Variable]] = {}
-        self.exposed: list[tuple[Layer, str, Value]] = []  # by-products that a direct call leaves on the layer
+        self.declared: dict[Any, dict[str, Variable]] = {}  # by layer
+        self.exposed: list[tuple[Traceable, str, Value]] = []  # by-products that a direct call leaves on the layer
 
-    def apply(self, layer: "Layer", inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
+    def apply(self, layer: Traceable, inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
         label = layer._label(name)
         with labelled(label), made_by(Origin(label)):
             return Context(self, layer, float_type(inputs))._run(layer, inputs)
 
-    def applied(self, ctx: Context, layer: "Layer", inputs: Sequence[Value], result: Any) -> Any:
+    def applied(self, ctx: Context, layer: Traceable, inputs: Sequence[Value], result: Any) -> Any:
         """Sees each layer's result, a part's too, and may put another in its place."""
         return result
 
-    def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
+    def variable(self, layer: Traceable, name: str, variable: Variable, dtype: DType) -> Value:
         first = self.declared.setdefault(layer, {}).setdefault(name, variable)
         if first.is_parameter != variable.is_parameter:
             raise ConfigError(f"declares {name!r} as both a parameter and a state.")
@@ -147,7 +142,7 @@ class Sketch:
             )
         return placeholder(shape, dtype if variable.is_parameter else wide(dtype))
 
-    def update(self, layer: "Layer", name: str, value: Value) -> None:
+    def update(self, layer: Traceable, name: str, value: Value) -> None:
         pass
 
     def next_key(self) -> Value:
@@ -157,37 +152,3 @@ class Sketch:
         """A sample's draws follow from its place in the whole batch, so they are the same on any number of ranks."""
         before = self.rows.start * math.prod(shape[1:]) if shape[:1] == (len(self.rows),) else 0
         return uniform(self.next_key(), shape, before)
-
-
-class Tracer(Sketch):
-    """Ties layers' variables to a trace. Random numbers follow from `seed` and `counter`, a volume that it advances."""
-
-    runs = True
-
-    def __init__(self, trace: Trace, *, training: bool, seed: int, counter: Volume) -> None:
-        super().__init__(training=training)
-        self.trace = trace
-        self.parameters: dict[Parameter, Value] = {}  # the trainable ones
-        self.updates: dict[Volume, Value] = {}
-        self._seed, self._counter, self._sites = seed, counter, 0
-
-    def variable(self, layer: "Layer", name: str, variable: Variable, dtype: DType) -> Value:
-        super().variable(layer, name, variable, dtype)
-        layer._create(self.trace.h, {name: variable}, wide(dtype))  # one that only this kind of pass declares
-        volume = layer._variables[name]
-        if variable.is_parameter and layer.trainable:
-            self.parameters[layer._parameters[name]] = self.trace.read(volume)
-        return self.updates[volume] if volume in self.updates else self.trace.read(volume)
-
-    def update(self, layer: "Layer", name: str, value: Value) -> None:
-        self.updates[layer._variables[name]] = value
-
-    def next_key(self) -> Value:
-        counter = self.trace.read(self._counter)
-        self.trace.write(counter, counter + 1)
-        self._sites += 1
-        return keep(derive_key(derive_key(derive_key(counter, self._seed % 2**32), self._seed >> 32), self._sites))
-
-    def write_updates(self) -> None:
-        for volume, value in self.updates.items():
-            self.trace.write(volume, value)

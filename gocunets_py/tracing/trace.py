@@ -1,68 +1,18 @@
 """Step 1: tie symbolic values to volumes, and compile what is written into a plan."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
+from ..errors import ConfigError
 from ..ir.elementwise import cast, widen
 from ..ir.graph import Input, Value, ancestors
-from ..planner.backend import Executable, Program, Runner
+from ..planner.backend import Program, Runner
 from ..planner.rewrite import rewrite
 from ..tensor.blend import OVERWRITE, Blend
-from ..tensor.device import Memory
 from ..tensor.dtypes import DType
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume
-
-
-class Workspace:
-    """One arena for the intermediate results of several plans, which never run at once. It grows to the largest."""
-
-    def __init__(self) -> None:
-        self._memory: Memory | None = None
-        self._nbytes = 0
-        self._h: Runner | None = None
-
-    def reserve(self, h: Runner, nbytes: int) -> int:
-        if nbytes > self._nbytes or h is not self._h:
-            self._memory, self._nbytes, self._h = None, 0, h  # freed first, so that the two never add up
-            self._memory, self._nbytes = h._allocate(nbytes), nbytes
-        return self._memory.pointer if self._memory else 0
-
-
-class Plan:
-    """A compiled program. Volumes that were read when tracing are bound for good; arguments come with each run."""
-
-    def __init__(
-        self, h: Runner, program: Program, bound: Mapping[Value, Volume], arguments: Sequence[Value], space: Workspace
-    ) -> None:
-        with h._turn() as backend:
-            self.executable: Executable = backend.compile(program)
-        self._h, self._space = h, space
-        self._bound = [bound.get(value) for value in program.inputs]
-        self._pointers = [0 if volume is None else volume._pointer for volume in self._bound]
-        slots = {value: slot for slot, value in enumerate(program.inputs)}
-        self._slots = {position: slots[value] for position, value in enumerate(arguments) if value in slots}
-        self._written = [position for position, value in enumerate(arguments) if value in program.writes]
-        self._overwritten = list({bound[value]._memory for value in program.writes if value in bound})
-
-    def uses(self, position: int) -> bool:
-        """Whether the argument at `position` is needed at all."""
-        return position in self._slots
-
-    def run(self, *arguments: Volume) -> None:
-        with self._h._turn():
-            self.run_in_turn(arguments)
-
-    def run_in_turn(self, arguments: Sequence[Volume]) -> None:
-        """For a caller that already has the handler's turn."""
-        pointers, executable = self._pointers, self.executable
-        for position, slot in self._slots.items():
-            pointers[slot] = arguments[position]._pointer
-        executable.run(pointers, self._space.reserve(self._h, executable.workspace_bytes))
-        for memory in self._overwritten:
-            memory.version, memory.writes = memory.version + 1, None
-        for position in self._written:
-            arguments[position]._note_write()
+from .plan import Plan, Workspace
 
 
 class Trace:
@@ -102,6 +52,15 @@ class Trace:
         assert value.shape == destination.shape, (value, destination)
         self.writes[destination] = cast(value, destination.dtype)
 
+    def require_own(self, values: Iterable[Value]) -> None:
+        own = {*self.reads.values(), *self.arguments}
+        for x in ancestors(values):
+            if isinstance(x.op, Input) and x.op.data is None and x not in own:
+                raise ConfigError(
+                    "uses a value that was kept from an earlier trace, where it meant something else. Carry numbers "
+                    "between calls with s.state, or with ctx.state in a layer, or pass a result back as an argument."
+                )
+
     def program(self, replacements: Mapping[Value, Value] | None = None) -> Program:
         writes = {place: value for place, value in self.writes.items() if place.size}
         if replacements:
@@ -111,6 +70,7 @@ class Trace:
 
     def compile(self, space: Workspace | None = None, replacements: Mapping[Value, Value] | None = None) -> Plan:
         program = self.program(replacements)
+        self.require_own(program.inputs)
         bound = {value: volume for volume, value in self.reads.items()}
         for value in program.inputs:
             if isinstance(value.op, Input) and value.op.data is not None:

@@ -131,15 +131,21 @@ def _by_name(
 def settle(net: Network, loss: "Loss", output: Shape, data: Any, inputs: Sequence[np.ndarray]) -> None:
     """Records what the network is about to be trained on, so that its file is all that prediction needs."""
     before, given = net._meaning, data if isinstance(data, Dataset) else None
-    meanings = [
-        _input(net, meaning, x, None if position else given) if is_float(node._like.dtype) else meaning
-        for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, before.inputs, inputs))
-    ]
     # A loss of the user's may well fit probabilities to floats, so those alone do not make a regression.
     shown = given and (given._task or (given.task if given.task != "regress" else None))
     task = loss._task(output) or before.task or shown or None
     classes = class_names(net, loss, output, data)
-    net._meaning = dataclasses.replace(before, inputs=tuple(meanings), task=task, classes=classes)
+    settle_inputs(net, data, inputs)
+    net._meaning = dataclasses.replace(net._meaning, task=task, classes=classes)
+
+
+def settle_inputs(net: Network, data: Any, inputs: Sequence[np.ndarray]) -> None:
+    before, given = net._meaning, data if isinstance(data, Dataset) else None
+    meanings = [
+        _input(net, meaning, x, None if position else given) if is_float(node._like.dtype) else meaning
+        for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, before.inputs, inputs))
+    ]
+    net._meaning = dataclasses.replace(before, inputs=tuple(meanings))
     net._share_inputs(before)
 
 

@@ -1,26 +1,27 @@
-"""All that decides what a training step does."""
+"""All that decides what a training step does. `Supervised` and `OwnStep` are the two kinds."""
 
 import dataclasses
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..augment.augmentation import Augmentation
-from ..losses.loss import Loss
-from ..metrics.figures import Metrics
+from ..data.columns import Column
+from ..ir.graph import Value
 from ..network.network import Network
 from ..nn.configurable import Configurable, described
-from ..optimizers.rules import Optimizer
 from ..schedules.rates import described_rate
 from ..tensor.dtypes import DType
+from ..tracing.arguments import Argument
+from ..tracing.step import Step
 from .distributed.ranks import Ranks
+from .tracer import TrainingTracer
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    net: Network
-    loss: Loss
-    optimizer: Optimizer
-    metrics: Metrics
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe(ABC):
+    networks: dict[str, Network]  # by the stems of their files
     augment: tuple[Augmentation, ...]
     dtype: DType
     batch_size: int
@@ -28,15 +29,64 @@ class Recipe:
     seed: int
     ranks: Ranks
 
+    @property
+    def net(self) -> Network:
+        """The first."""
+        return next(iter(self.networks.values()))
+
+    # ---- The step
+
+    @abstractmethod
+    def arguments(
+        self, tracer: TrainingTracer, batch: list[Value], inputs: int, epoch: Value, indices: Value
+    ) -> tuple[Any, Any]:
+        """The step's `x` and `y`, augmented, from a feed's values."""
+
+    @abstractmethod
+    def step(self, s: Step, x: Any, y: Any) -> Any:
+        """It tallies the epoch's sums, and gives the scalar or the scalars that `Trainer.step` does."""
+
+    # ---- Data
+
+    @abstractmethod
+    def columns(self, data: Any, what: str, training_data: Any = None) -> list[Column]:
+        """The checked inputs, and then the targets."""
+
+    @abstractmethod
+    def batch(self, x: Any, y: Any) -> tuple[list[Argument], int]:
+        """As `columns`, for `Trainer.step`; and how many are inputs."""
+
+    @abstractmethod
+    def blank_batch(self) -> tuple[Any, Any]:
+        """An `x` and a `y` for `explain`, before there has been any data."""
+
+    @abstractmethod
+    def settle(self, data: Any, columns: Sequence[Column]) -> None:
+        """Records in the networks what they are about to be trained on."""
+
     def batch_sizes(self, samples: int) -> list[int]:
         whole, rest = divmod(samples, self.batch_size)
         return [self.batch_size] * whole + [rest] * bool(rest)
 
-    def settings(self) -> dict[str, Any]:
+    # ---- Figures
+
+    @abstractmethod
+    def figure_names(self, totals: Mapping[str, Any]) -> list[str]:
+        """Only the keys of `totals` count."""
+
+    @abstractmethod
+    def figures(self, totals: Mapping[str, Any], *, per_class: bool = False) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def lower_is_better(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def _objective(self, optimizers: Sequence[Any]) -> dict[str, Any]: ...
+
+    def settings(self, optimizers: Sequence[Any]) -> dict[str, Any]:
         """What a resumed run must share with its beginning, as JSON. The precision may change, as the device may."""
-        loss = {"kind": self.loss._kind} | self.loss.config.model_dump(mode="json", exclude={"layer"})
-        parts = {name: getattr(self, name) for name in ("optimizer", "augment", "batch_size", "accumulate", "seed")}
-        return json.loads(json.dumps({"loss": loss, "metrics": self.metrics.names, **parts}, default=_plain))
+        parts = {name: getattr(self, name) for name in ("augment", "batch_size", "accumulate", "seed")}
+        return json.loads(json.dumps(self._objective(optimizers) | parts, default=_plain))
 
 
 def _plain(part: Any) -> Any:

@@ -1,41 +1,41 @@
 """Training a network: one planned step, replayed."""
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from ..augment.augmentation import Augmentation
 from ..augment.batch import as_augmentations
 from ..callbacks import Callback, as_callbacks
-from ..errors import ConfigError, ShapeError
+from ..data.columns import Column
+from ..errors import ConfigError
 from ..losses.loss import Loss, as_loss
-from ..losses.scoring import CheckedVolumes, LossValue
 from ..metrics.figures import Metrics
 from ..metrics.metric import Metric
-from ..network.inputs import as_samples, check_batches, check_scale, each_input
 from ..network.network import Network
-from ..nn.passes import as_volumes
 from ..optimizers.rules import Optimizer
 from ..support.checks import whole_number
 from ..support.lru import LruCache
-from ..tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..tensor.volume import Volume
+from ..tracing.arguments import form_of
+from ..tracing.compiled import Compiled
+from ..tracing.state import activation_type
 from .distributed.agreement import agree, take_seat
 from .distributed.mpi import world
 from .distributed.ranks import Ranks
-from .feed.samples import checked_columns, checked_targets, fingerprint, output_shape
+from .feed.samples import fingerprint, output_shape
 from .feed.streaming import table_for
-from .feed.tables import Staged
-from .meaning import settle
+from .feed.tables import Batch, Resident
+from .own_step import OwnStep, as_networks
 from .recipe import Recipe
 from .run.epochs import Goal, Run
 from .run.folder import Bystander, RunFolder
 from .run.progress import Progress
 from .steps import Steps
-
-PRECISIONS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
+from .supervised import Supervised
 
 
 class Trainer:
@@ -75,51 +75,94 @@ class Trainer:
         run_dir: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> None:
-        ranks = world() if distributed else Ranks()
         if not isinstance(net, Network) or not isinstance(optimizer, Optimizer):
             raise ConfigError(
                 f"Trainer takes a Network, a loss and an optimizer, not {net!r}, {loss!r}, {optimizer!r}."
             )
         if len(net._graph.outputs) != 1:
-            raise ConfigError(
-                "Trainer needs a network of one output. For more, loop over net.forward and net.backward."
-            )
+            raise ConfigError("Trainer needs a network of one output. For more, write a step for Trainer.from_step.")
         if type(optimizer).step is not Optimizer.step:
             raise ConfigError(
                 f"{type(optimizer).__name__} overrides step, which a Trainer never calls, since it plans the update "
                 "with the rest of the step. Call it in a loop over net.forward and net.backward."
             )
-        if precision == "auto":
-            precision = "bfloat16" if net.handler._backend.prefers_bfloat16 else "float32"
-        if not isinstance(precision, str) or precision not in PRECISIONS:
-            raise ConfigError(f"precision must be 'auto' or one of {', '.join(PRECISIONS)}, not {precision!r}.")
-        self._output = output_shape(net, loss := as_loss(loss))
-        self._recipe = Recipe(
-            net,
-            loss,
-            optimizer,
-            Metrics(metrics, loss),
+        output_shape(net, loss := as_loss(loss))
+        if as_augmentations(augment) and len(net._graph.inputs) > 1:
+            raise ConfigError("augment needs a network of one input. For more, change the batches that you give step.")
+        kind = functools.partial(Supervised, loss=loss, optimizer=optimizer._fresh(), metrics=Metrics(metrics, loss))
+        self._start(kind, {"model": net}, batch_size, precision, seed, augment, accumulate, run_dir, distributed)
+
+    @classmethod
+    def from_step(
+        cls,
+        function: Callable[..., Any],
+        networks: Mapping[str, Network],
+        *,
+        batch_size: int = 128,
+        precision: str = "auto",
+        seed: int = 0,
+        augment: Sequence[Augmentation] = (),
+        accumulate: int = 1,
+        run_dir: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
+    ) -> Self:
+        """A trainer for `function(s, x, y)`, a step as `gn.compile` takes it, which returns a dict of scalars.
+
+        Pixels come as floats from 0 to 1, and `y` is None for data that is `x` alone. The scalars are logged as
+        `train_<key>` and `val_<key>`. A run folder has `<name>.safetensors` for each of `networks`.
+
+        >>> optimizer = gn.optimizers.Adam(1e-3)
+        >>> def step(s, x, y):
+        ...     size = gn.ops.reduce(s(net, x) ** 2, "avg")
+        ...     s.update(optimizer, s.grad(size, net))
+        ...     return {"size": size}
+        >>> list(gn.Trainer.from_step(step, {"net": net}).fit(images, epochs=1, progress=False))[:2]
+        ['epoch', 'train_size']
+        """
+        if not callable(function):
+            raise ConfigError(f"from_step takes a function(s, x, y) first, not {function!r}.")
+        function = function._function if isinstance(function, Compiled) else function
+        trainer, kind = cls.__new__(cls), functools.partial(OwnStep, function=function)
+        trainer._start(
+            kind, as_networks(networks), batch_size, precision, seed, augment, accumulate, run_dir, distributed
+        )
+        return trainer
+
+    def _start(
+        self,
+        kind: Callable[..., Recipe],
+        networks: dict[str, Network],
+        batch_size: int,
+        precision: str,
+        seed: int,
+        augment: Sequence[Augmentation],
+        accumulate: int,
+        run_dir: Any,
+        distributed: bool,
+    ) -> None:
+        ranks = world() if distributed else Ranks()
+        self._recipe = recipe = kind(
+            networks,
             as_augmentations(augment),
-            PRECISIONS[precision],
+            activation_type(precision, next(iter(networks.values())).handler),
             whole_number("batch_size", batch_size, 1),
             whole_number("accumulate", accumulate, 1),
             whole_number("seed", seed),
             ranks,
         )
-        if self._recipe.augment and len(net._graph.inputs) > 1:
-            raise ConfigError("augment needs a network of one input. For more, change the batches that you give step.")
-        self._folder = None if run_dir is None else (Bystander if ranks.rank else RunFolder)(run_dir)
+        self._folder = None if run_dir is None else (Bystander if ranks.rank else RunFolder)(run_dir, networks)
         if distributed:
             with ranks.together():
-                take_seat(ranks, net, self._recipe.batch_size)
-        self._h, self._has_stepped = net.handler, False
-        self._steps, self._staged, self._checked = Steps(self._recipe), LruCache[Staged](most=4), CheckedVolumes()
+                take_seat(ranks, list(networks.values()), recipe.batch_size)
+        self._h, self._has_stepped = recipe.net.handler, False
+        self._steps, self._batches = Steps(recipe), LruCache[Batch](most=4)
         self._run: Run | None = None
+        self._sample: list[Column] = []  # one batch of the latest `fit`, for `explain`
         self._batches_since_update = 0
 
     @property
     def net(self) -> Network:
-        """The network that it trains."""
+        """The network that it trains, or the first of several."""
         return self._recipe.net
 
     @property
@@ -156,18 +199,19 @@ class Trainer:
             patience: Stops after this many epochs in a row that are not the best. The network keeps the last weights.
             checkpoint_seconds: The time between checkpoints inside an epoch. Each epoch also ends with one.
         """
-        recipe, net = self._recipe, self.net
+        recipe = self._recipe
         with recipe.ranks.together():
             if self._run:
                 raise ConfigError("This trainer is already in fit. A callback may call evaluate and stop, but not fit.")
             if resume and not self._folder:
                 raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
-            goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds, recipe.metrics, validation is not None)
+            goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds)
             display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
-            train, held_out = checked_columns(net, recipe.loss, data, "the training data", data), None
+            train, held_out = recipe.columns(data, "the training data", data), None
             if validation is not None:
-                held_out = checked_columns(net, recipe.loss, validation, "the validation data", data)
-            settle(net, recipe.loss, self._output, data, [column.array for column in train[:-1]])
+                held_out = recipe.columns(validation, "the validation data", data)
+            recipe.settle(data, train)
+            self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in train]
             if self._folder:
                 self._folder.note_samples(data, validation)
             self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
@@ -175,7 +219,7 @@ class Trainer:
             try:
                 lines = self._run.train(self._folder, resume=bool(resume))
             finally:
-                self._run = None
+                self._run = self._steps.latest = None
         return {name: [line[name] for line in lines] for name in lines[0]}
 
     def stop(self) -> None:
@@ -189,43 +233,55 @@ class Trainer:
         With `per_class`, the entry of that name holds a list for each metric that is a mean over the classes.
         """
         with self._recipe.ranks.together():
-            columns = checked_columns(self.net, self._recipe.loss, data, "the data")
+            columns = self._recipe.columns(data, "the data")
+            table = table_for(self._h, columns, self._recipe.batch_size)
+            next(iter(self._steps.evaluations(table).values())).checks.run([column.array for column in columns])
             if self._recipe.ranks.distributed:
-                agree(self._recipe, "evaluate", {}, {"evaluation": fingerprint(columns)})
-            return self._steps.evaluate(table_for(self._h, columns, self._recipe.batch_size), per_class=per_class)
+                agree(self._recipe, self._steps, "evaluate", {}, {"evaluation": fingerprint(columns)})
+            return self._steps.evaluate(table, per_class=per_class)
 
-    def step(self, x: Any, y: Any) -> LossValue:
+    def step(self, x: Any, y: Any = None) -> Any:
         """One update on a batch of arrays or Volumes. `float()` of the result is the loss before it.
 
         It goes on from the latest `fit` or `step`, and fills each parameter's `grad`. With `accumulate`, only the
         last of that many calls updates. In a distributed run each rank gives its own part of the batch.
+        For a step of your own, the result is its dict.
         """
-        recipe, steps, graph = self._recipe, self._steps, self._recipe.net._graph
-        batch = [each if isinstance(each, Volume) else as_samples(each) for each in each_input(graph, x)]
-        check_batches(graph, batch)
-        check_scale(graph, batch)
-        as_volumes(self._h, [each for each in (*batch, y) if isinstance(each, Volume)], "The trainer", "the batch")
-        size = batch[0].shape[0]
-        if np.shape(y)[:1] != (size,) or not size:
-            raise ShapeError(f"A step needs samples with one target each, but got {batch[0].shape} and {np.shape(y)}.")
-        if isinstance(y, Volume):
-            self._checked.check(recipe.loss, y, self._output)
-        batch.append(y if isinstance(y, Volume) else checked_targets(recipe.loss, y, self._output).converted())
-        if recipe.ranks.distributed:
-            self._join_step()
+        recipe, steps = self._recipe, self._steps
+        batch, inputs = recipe.batch(x, y)
         with self._h._turn():
-            feed = self._staged.get(tuple([(each.shape, each.dtype) for each in batch]), lambda: Staged(self._h, batch))
+            feed = self._batches.get((inputs, *map(form_of, batch)), Batch, self._h, batch, inputs)
             waiting = (self._batches_since_update + 1) % recipe.accumulate
-            plan = steps.plan(feed, size, training=True, updates=not waiting)
+            traced = steps.traced(feed, batch[0].shape[0], training=True, updates=not waiting)
+            traced.checks.run(batch)
+            if recipe.ranks.distributed:
+                self._join_step()
             feed.fill(batch)
-            plan.run(*feed.volumes)
-            self._batches_since_update, loss = waiting, steps.latest_loss()
+            result, self._batches_since_update = steps.run(traced, feed), waiting
             steps.count()
-        return loss
+        return result
+
+    def explain(self, x: Any = None, y: Any = None) -> str:
+        """The training step's launches with their layers, streams and times, and its memory. It changes nothing.
+
+        Without a batch it takes one like the latest of `fit` or `step`, or else one of zeros.
+        """
+        recipe, steps = self._recipe, self._steps
+        with self._h._turn():
+            if x is None and steps.latest and not self._run:
+                return steps.latest[0].explain(steps.latest[1].volumes)
+            columns = self._sample
+            if x is not None or not columns:
+                batch, inputs = recipe.batch(*(recipe.blank_batch() if x is None else (x, y)))
+                arrays = [each.to_numpy() if isinstance(each, Volume) else np.array(each) for each in batch]
+                columns = [Column(array, array.dtype, position >= inputs) for position, array in enumerate(arrays)]
+            table = Resident(self._h, columns)
+            table.start(np.arange(table.size))
+            return steps.traced(table, recipe.ranks.share(table.size), training=True).explain(table.volumes)
 
     def _join_step(self) -> None:
         if not self._has_stepped:
             with self._recipe.ranks.together():
-                agree(self._recipe, "step", {}, {})
+                agree(self._recipe, self._steps, "step", {}, {})
             self._has_stepped = True
         self._recipe.ranks.note_step()

@@ -15,22 +15,8 @@ from tests.support import public
 
 ROOT = Path(__file__).parents[2]
 NAMES = dict(public.names())
-ORDER = [
-    "errors",
-    "support",
-    "tensor",
-    "ir",
-    "ops",
-    "planner",
-    "backends",
-    "tracing",
-    "nn",
-    "layers",
-    "data",
-    "network",
-]
-ORDER += ["trainers", "augment", "losses", "optimizers", "schedules", "models", "onnx", "torch", "testing", "cli"]
-ORDER += ["__init__", "__main__"]
+ORDER = """errors support tensor ir ops planner backends tracing nn layers data network schedules losses optimizers
+augment metrics callbacks trainers models onnx torch testing cli __init__ __main__""".split()  # noqa: SIM905
 
 
 def test_the_listing_is_current():

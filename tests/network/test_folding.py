@@ -8,7 +8,7 @@ from gocunets_py import layers as L
 from gocunets_py.ir.convolution import Conv
 from gocunets_py.ir.graph import ancestors, placeholder
 from gocunets_py.network.folding import fold_scales
-from gocunets_py.tracing.trace import Plan
+from gocunets_py.tracing.plan import Plan
 
 X = np.random.default_rng(0).normal(size=(3, 4, 6, 6)).astype(np.float32)
 

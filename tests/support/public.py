@@ -7,12 +7,15 @@ import textwrap
 
 import gocunets_py as gn
 from gocunets_py import cli
-from gocunets_py.losses.scoring import LossValue
 from gocunets_py.nn.node import Node
 from gocunets_py.planner.algorithms import Algorithm
+from gocunets_py.tracing.compiled import Compiled
 from gocunets_py.tracing.context import Sketch
+from gocunets_py.tracing.results import Result
+from gocunets_py.tracing.step import Step
 
-RETURNED = {"<node>": Node, "<algorithm>": Algorithm, "<loss value>": LossValue}  # users get them, but never name them
+# Users get them, but never name them.
+RETURNED = {"<node>": Node, "<algorithm>": Algorithm, "<compiled step>": Compiled, "<s>": Step, "<result>": Result}
 NEVER_MADE = (gn.Volume, gn.Parameter, gn.ops.Value, gn.layers.Context, *RETURNED.values())
 PROTOCOLS = {"__call__", "__contains__", "__cuda_array_interface__", "__dlpack__", "__dlpack_device__", "__enter__"}
 PROTOCOLS |= {"__float__", "__getitem__", "__len__"}

@@ -144,7 +144,7 @@ def counts_past_float32_stay_exact(backend, rank):
 
     trainer = line(gn.Handler(backend), gn.optimizers.SGD(0.1), loss=Many(), distributed=True)
     trainer.step(np.ones((2, 1), np.float32), np.float32([[2**30], [1]]))
-    assert trainer._steps.look()["weight"] == mpi.world().size * (2**30 + 1)
+    assert trainer._steps.latest[0].tracer.totals.read()["weight"] == mpi.world().size * (2**30 + 1)
 
 
 def disagreements_are_refused(backend, rank):

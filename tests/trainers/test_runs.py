@@ -206,7 +206,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(backend, tmp_path, da
     ("edit", "text"),
     [
         (lambda file: file.update(version=3), "Upgrade"),
-        (lambda file: file["tensors"].pop("draws"), "do not fit"),
+        (lambda file: file["tensors"].pop("counters/draws"), "do not fit"),
         (lambda file: file["tensors"].update({"optimizer/mean/dense1.weight": np.zeros(3)}), "do not fit"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.trainers import steps
+from gocunets_py.tracing import counters, step_tracer
 from tests.support.training import assert_same, blobs, classifier, line
 
 SGD, Adam, MSE = gn.optimizers.SGD, gn.optimizers.Adam, gn.losses.MSE
@@ -106,7 +106,7 @@ def test_fit_raises_when_it_diverges(handler):
 @pytest.mark.only("reference")
 def test_25_bad_steps_raise_even_if_good_ones_follow_before_the_host_looks(handler, monkeypatch):
     """In float16 this gradient overflows until the loss scale has halved 26 times."""
-    monkeypatch.setattr(steps.Watch, "is_due", lambda *_, **__: False)
+    monkeypatch.setattr(counters.Watch, "is_due", lambda *_, **__: False)
     trainer = line(handler, SGD(0), batch_size=1, precision="float16")
     with pytest.raises(gn.DivergedError):
         trainer.fit((np.ones((30, 1)), np.full((30, 1), -6e7)), epochs=1, progress=False)
@@ -158,11 +158,11 @@ def test_step_accumulates_and_leaves_a_bad_batch_out(handler):
 
 
 def test_float16_scales_the_loss_by_powers_of_two(handler, monkeypatch):
-    monkeypatch.setattr(steps, "STEPS_TO_DOUBLE_SCALE", 3)
+    monkeypatch.setattr(step_tracer, "STEPS_TO_DOUBLE_SCALE", 3)
     trainer, scales = line(handler, SGD(0), loss=gn.losses.L1(), precision="float16"), []
     for _ in range(9):
         trainer.step([[3.0]], [[0.0]])  # the scaled gradient is 3 * scale, and float16 ends at 65504
-        scales.append(math.log2(trainer._steps.counters.read()["loss_scale"]))
+        scales.append(math.log2(trainer._steps.state.counters.read()["loss_scale"]))
     assert scales == [14, 14, 14, 15, 14, 14, 14, 15, 14]
 
 

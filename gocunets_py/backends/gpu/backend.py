@@ -1,5 +1,6 @@
 """The planner's steps, put together for any GPU."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ SMALL_PRODUCT = 2**19
 MATRIX_UNIT_CHANNELS = 8
 LOOPS = Algorithm("loops", "direct", 0.0, 0, deterministic=True)  # a convolution as generated loops
 RUNS_BEFORE_CAPTURE = 2
+PROFILE_REPEATS = 20
 KEPT_FUNCTIONS = 4096  # besides those that a plan still uses
 MAX_GRAPHS = 8  # fresh results go round a few addresses
 
@@ -218,6 +220,24 @@ class GpuExecutable:
                 return self._launch(bases)
             graph.replay = self._backend.capture(lambda: self._launch(bases))
         graph.replay()
+
+    def profile(self, pointers: Sequence[int], workspace: int) -> list[float]:
+        """Each task is repeated in a graph of its own, so that the host's time to launch it does not count."""
+        return [self._time(task, (*pointers, workspace)) for task in self.tasks]
+
+    def _time(self, task: Task, bases: Sequence[int]) -> float:
+        def launches() -> None:
+            for _ in range(PROFILE_REPEATS):
+                task.launch(bases, 0)
+
+        replay, seconds = self._backend.capture(launches), []
+        for _ in range(3):
+            self._backend.synchronize()
+            start = time.perf_counter()
+            replay()
+            self._backend.synchronize()
+            seconds.append((time.perf_counter() - start) / PROFILE_REPEATS)
+        return min(seconds)
 
     def _launch(self, bases: Sequence[int]) -> None:
         backend = self._backend

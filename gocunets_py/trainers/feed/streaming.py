@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from ...backends.handler import Handler
+from ...data.columns import Column
 from ...tensor.dtypes import INT32
 from ...tensor.volume import Form, Volume
-from .samples import Column
 from .tables import Resident, Table, lies_in_place
 
 WINDOW_BYTES = 1 << 25

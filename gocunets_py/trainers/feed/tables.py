@@ -6,25 +6,29 @@ from typing import Protocol
 import numpy as np
 
 from ...backends.handler import Handler
+from ...data.columns import Column
 from ...data.storage import pieces
 from ...ir.elementwise import cast, positions
 from ...ir.graph import Value
 from ...ir.indexing import take_rows
-from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dtypes import INT32, as_dtype
 from ...tensor.layout import check_limits
 from ...tensor.volume import Form, Volume
-from ...tracing.trace import Plan, Trace
-from .samples import Column
+from ...tracing.arguments import Argument, Staged
+from ...tracing.trace import Trace
 
 
 class Feed(Protocol):
     volumes: list[Volume]  # the arguments of a plan that was traced with `batch`
     key: Hashable  # feeds with equal keys can share plans
+    inputs: int  # how many of a batch's values are inputs
+
+    def rewind(self, size: int) -> None:
+        """So that the next step takes the latest one's batch again."""
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
-        """The inputs, the target, and the samples' numbers."""
+        """The inputs, the targets, and the samples' numbers."""
 
 
 class Table:
@@ -35,6 +39,10 @@ class Table:
         self._order, self._position = (Volume.zeros(h, shape, dtype=INT32) for shape in (tables[0].shape[:1], ()))
         self.volumes = [self._order, self._position, *tables]
         self.key: Hashable = (*(volume._form for volume in self.volumes), *(column.dtype for column in columns))
+        self.inputs = sum(not column.is_target for column in columns)
+
+    def rewind(self, size: int) -> None:
+        self._position.copy_from(max(0, self._position.to_numpy() - size))
 
     def start(self, order: np.ndarray) -> None:
         self._order[: len(order)].copy_from(order)
@@ -84,30 +92,15 @@ def _uploaded(h: Handler, column: Column) -> Volume:
     return volume
 
 
-class Staged:
-    """One batch, always at the same addresses, since a GPU's graph holds on to those."""
+class Batch(Staged):
+    """One batch that each call of `Trainer.step` refills."""
 
-    def __init__(self, h: Handler, batch: Sequence[np.ndarray | Volume]) -> None:
-        self._h, self._copies = h, LruCache[Plan]()
-        self.volumes = [
-            Volume.zeros(h, x.shape, dtype=x.dtype, layout=getattr(x, "layout", "channels_first")) for x in batch
-        ]
-        self.key: Hashable = tuple(volume._form for volume in self.volumes)
-
-    def fill(self, batch: Sequence[np.ndarray | Volume]) -> None:
-        pairs = [(x, place) for x, place in zip(batch, self.volumes) if isinstance(x, Volume)]
-        for x, place in zip(batch, self.volumes):
-            if not isinstance(x, Volume):
-                place.copy_from(x)
-        if pairs:
-            key = tuple([(x._form, place) for x, place in pairs])
-            self._copies.get(key, lambda: self._copy(key)).run(*[x for x, _ in pairs])
-
-    def _copy(self, pairs: Sequence[tuple[Form, Volume]]) -> Plan:
-        trace = Trace(self._h, self._h._backend.layout)
-        for form, place in pairs:
-            trace.write(place, trace.argument(form))
-        return trace.compile()
+    def __init__(self, h: Handler, arguments: Sequence[Argument], inputs: int) -> None:
+        super().__init__(h, arguments)
+        self.inputs = inputs
 
     def batch(self, trace: Trace, size: int) -> list[Value]:
-        return [*(trace.argument(volume._form) for volume in self.volumes), positions((size,), 0)]
+        return [*self.values(trace), positions((size,), 0)]
+
+    def rewind(self, size: int) -> None:
+        pass

@@ -1,9 +1,8 @@
 """Charts and pictures as HTML that needs no other file and no script."""
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -84,10 +83,7 @@ def _stretched(x: np.ndarray) -> np.ndarray:
 
 
 def _image(rgb: np.ndarray) -> str:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+    from PIL import Image  # slow to import
 
-    header = struct.pack(">IIBBBBB", rgb.shape[1], rgb.shape[0], 8, 2, 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rgb))
-    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    return f'<img class="sample" alt="" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+    Image.fromarray(rgb).save(png := io.BytesIO(), "PNG")
+    return f'<img class="sample" alt="" src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">'

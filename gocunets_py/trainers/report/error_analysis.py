@@ -2,17 +2,15 @@
 
 import itertools
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backends.handler import Handler
 from ...ir.elementwise import where
 from ...ir.graph import Value
 from ...ir.reduction import reduce
 from ...metrics.metric import Context
-from ...tensor.volume import Volume
-from ...tracing.trace import Trace
 from ..distributed.ranks import Ranks
 from ..feed.tables import Table
 
@@ -29,38 +27,36 @@ class Mistake(NamedTuple):
     guess: np.ndarray | None
 
 
-class Inspector:
-    """Looks at each batch of an evaluation, and keeps only its findings."""
+def findings(answers: Context, terms: Value, classifies: bool) -> dict[str, Value]:
+    """For each sample of a batch."""
+    values = {}
+    if terms.shape[:1] == answers._y.shape[:1]:  # a loss of the user's may have taken the batch's mean itself
+        values["loss"] = reduce(terms, "avg", range(1, terms.ndim), keepdims=False)
+    if classifies:
+        values |= {"label": where(answers.counted, answers.labels, -1), "guess": answers.guesses}
+    return values
 
-    def __init__(self, h: Handler, classifies: bool) -> None:
-        self._h, self._classifies = h, classifies
-        self._volumes: dict[tuple[int, str], Volume] = {}
+
+class Inspector:
+    """Looks at each batch of an evaluation, and keeps only the worst."""
+
+    def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
         self.confusion: Counter[tuple[int, int]] = Counter()  # by label and guess
         self.worst: list[Mistake] = []
 
-    def write(self, trace: Trace, answers: Context, terms: Value) -> None:
-        size, values = answers._y.shape[0], {}
-        if terms.shape[:1] == (size,):  # a loss of the user's may have taken the batch's mean itself
-            values["loss"] = reduce(terms, "avg", range(1, terms.ndim), keepdims=False)
-        if self._classifies:
-            values |= {"label": where(answers.counted, answers.labels, -1), "guess": answers.guesses}
-        for name, value in values.items():
-            if (size, name) not in self._volumes:
-                self._volumes[size, name] = Volume.zeros(self._h, value.shape, dtype=value.dtype)
-            trace.write(self._volumes[size, name], value)
-
     def start(self, table: Table) -> None:
         self.forget()
         self._x = table.columns[0].array
 
-    def collect(self, first: int, size: int) -> None:
-        """Of the batch that has just run, whose samples are numbered from `first`."""
-        found = {name: volume.to_numpy() for (rows, name), volume in self._volumes.items() if rows == size}
+    def collect(self, first: int, results: Mapping[str, Any]) -> None:
+        """`results` are the `findings` of a batch whose samples are numbered from `first`."""
+        found = {name: np.asarray(result) for name, result in results.items()}
+        size, classifies = len(next(iter(found.values()))), "label" in found
         wrong = np.ones(size, bool)
-        if self._classifies:
+        if classifies:
             labels, guesses = found["label"], found["guess"]
             counted = labels >= 0
             pairs, counts = np.unique(labels[counted].astype(np.int64) << 32 | guesses[counted] + 1, return_counts=True)
@@ -70,7 +66,7 @@ class Inspector:
             losses = np.nan_to_num(found["loss"], nan=np.inf, posinf=np.inf)
             bar = self.worst[-1].loss if len(self.worst) == WORST else -np.inf
             for row in np.flatnonzero(wrong & (losses > bar)).tolist():
-                label, guess = (found[name][row].copy() if self._classifies else None for name in ("label", "guess"))
+                label, guess = (found[name][row].copy() if classifies else None for name in ("label", "guess"))
                 self.worst.append(Mistake(float(losses[row]), first + row, self._x[first + row], label, guess))
             self.worst = sorted(self.worst, key=lambda mistake: -mistake.loss)[:WORST]
 

@@ -1,39 +1,41 @@
 """A run's `report.html`: one page with no script, which needs no other file."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from html import escape
 from importlib import resources
 from typing import Any
 
 from ..recipe import Recipe
+from ..steps import Steps
 from .drawing import chart, label_map, picture
-from .error_analysis import Inspector, Mistake
+from .error_analysis import Mistake
 
 REFRESH_SECONDS = 10
 MAX_CLASSES, MAX_EPOCHS_LISTED = 30, 20
+PARTS = {"train": "training", "val": "validation"}
 
 Naming = Callable[[int], str]
 
 
 def render(
-    title: str, status: str, history: Sequence[dict[str, Any]], recipe: Recipe, found: Inspector, *, refresh: bool
+    title: str, status: str, history: Sequence[dict[str, Any]], recipe: Recipe, steps: Steps, *, refresh: bool
 ) -> str:
-    names = recipe.net.classes or []
+    names, found = recipe.net.classes or [], steps.inspector
 
     def name(label: int) -> str:
         return escape(names[label]) if 0 <= label < len(names) else "NaN" if label < 0 else str(label)
 
     body = f"<h1>{escape(title)}</h1><p>{escape(status)}</p>"
     if history:
-        body += _curves(history, recipe.metrics.names) + _epochs(history)
+        body += _curves(history) + _epochs(history)
     if found.confusion:
         body += _confusion(found.confusion, name)
     if found.worst:
         cards = "".join(_card(mistake, name) for mistake in found.worst)
         body += "<h2>Worst mistakes</h2><p>Validation samples, counted from 0, with the highest loss first.</p>"
         body += f'<div class="cards">{cards}</div>'
-    body += _setup(recipe)
+    body += _setup(recipe, steps.settings())
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -44,13 +46,15 @@ def render(
     )
 
 
-def _curves(history: Sequence[dict[str, Any]], metrics: list[str]) -> str:
-    parts = {
-        part: text for part, text in (("train", "training"), ("val", "validation")) if f"{part}_loss" in history[0]
-    }
-    key = " ".join(f'<span class="{part}">&#9644; {text}</span>' for part, text in parts.items())
-    charts = [chart({part: [line[f"{part}_{name}"] for line in history] for part in parts}) for name in metrics]
-    figures = "".join(f"<figure><b>{name}</b> by epoch {key}{svg}</figure>" for name, svg in zip(metrics, charts))
+def _curves(history: Sequence[dict[str, Any]]) -> str:
+    curves: dict[str, dict[str, list[float]]] = defaultdict(dict)
+    for part, _, name in (key.partition("_") for key in history[0]):
+        if part in PARTS:
+            curves[name][part] = [line[f"{part}_{name}"] for line in history]
+    figures = ""
+    for name, own in curves.items():
+        key = " ".join(f'<span class="{part}">&#9644; {PARTS[part]}</span>' for part in own)
+        figures += f"<figure><b>{escape(name)}</b> by epoch {key}{chart(own)}</figure>"
     return f'<div class="charts">{figures}</div>'
 
 
@@ -93,10 +97,14 @@ def _card(mistake: Mistake, name: Naming) -> str:
     return f"<figure><div>{pictures}</div><figcaption>{text}{note}</figcaption></figure>"
 
 
-def _setup(recipe: Recipe) -> str:
-    facts = {"device": recipe.net.handler._backend.description, "precision": recipe.dtype.name} | recipe.settings()
+def _setup(recipe: Recipe, settings: dict[str, Any]) -> str:
+    facts = {"device": recipe.net.handler._backend.description, "precision": recipe.dtype.name} | settings
     rows = "".join(f"<tr><th>{name}</th><td>{escape(_text(fact))}</td></tr>" for name, fact in facts.items())
-    return f'<h2>Setup</h2><table class="facts">{rows}</table><pre class="wide">{escape(recipe.net.summary())}</pre>'
+    tables = f'<table class="facts">{rows}</table>'
+    for name, net in recipe.networks.items():
+        title = f"{name}\n" * (len(recipe.networks) > 1)
+        tables += f'<pre class="wide">{escape(title + net.summary())}</pre>'
+    return f"<h2>Setup</h2>{tables}"
 
 
 def _text(setting: Any) -> str:

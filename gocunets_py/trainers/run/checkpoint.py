@@ -1,10 +1,11 @@
 """All that a run needs to go on, in one checksummed file. Reading one never runs code from it.
 
-Its tensors are `weights/<key>`, `optimizer/<slot>/<key>`, `counters/<name>` and `draws`.
+Its tensors are the step's state dict, and the epoch's `totals/<name>` so far.
 """
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ...network.network import Network
 from ...nn.layer import Layer
 from ...support import tensor_file
 from ...tensor.dtypes import FLOAT64
-from ...tensor.volume import Volume
+from ...tracing.counters import Counters
 from ..steps import Steps
 
 KIND, VERSION = "checkpoint", 2
@@ -50,9 +51,9 @@ class _Age(_Record):
 
 class Description(_Record):
     model: model_file.Description
+    other_models: list[model_file.Description] = []  # of a step with several networks
     identity: Identity
     position: Position
-    ages: list[_Age]
     command: dict[str, Any] | None
 
 
@@ -65,7 +66,7 @@ class Checkpoint(NamedTuple):
         return {key.removeprefix(f"{name}/"): x for key, x in self.tensors.items() if key.startswith(f"{name}/")}
 
     def network(self, h: Handler) -> Network:
-        inputs, outputs, meaning = model_file.rebuild(self.description.model, self.part("weights"), h)
+        inputs, outputs, meaning = model_file.rebuild(self.description.model, self.part("network1"), h)
         net = Network(inputs, outputs, handler=h)
         net._meaning = meaning
         return net
@@ -85,7 +86,8 @@ def read(path: Path) -> Checkpoint:
     if contents.version > VERSION:
         raise TooNew(f"'{path}' has format version {contents.version}, but this release reads {VERSION}. Upgrade it.")
     try:
-        return Checkpoint(path, Description.model_validate(_migrated(contents)), contents.tensors)
+        description, tensors = _migrated(contents)
+        return Checkpoint(path, Description.model_validate(description), tensors)
     except pydantic.ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"]))
         raise DataError(f"Cannot read '{path}': its description is corrupt at {where!r}.") from None
@@ -94,56 +96,70 @@ def read(path: Path) -> Checkpoint:
 class _Version1(pydantic.BaseModel, extra="allow", defer_build=True):
     model: dict[str, Any]
     identity: dict[str, Any]
+    ages: list[_Age]
     command: dict[str, Any] | None
 
 
-def _migrated(contents: tensor_file.Contents) -> dict[str, Any]:
+def _migrated(contents: tensor_file.Contents) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if contents.version == VERSION:
-        return contents.description
+        return contents.description, contents.tensors
     old = _Version1.model_validate(contents.description)
     model = model_file.migrated(old.model, 1)
     command = old.command and {"loss": "cross-entropy" if model["meaning"]["classes"] else "mse"} | old.command
-    return old.model_dump() | {"model": model, "identity": old.identity | {"first_version": 1}, "command": command}
+    changed = {"model": model, "identity": old.identity | {"first_version": 1}, "command": command}
+    tensors = {new: x for key, x in contents.tensors.items() if (new := _renamed(key))}
+    tensors |= {
+        f"optimizer1/ages/network1/{key}": np.array(x.updates, FLOAT64) for x in old.ages for key in x.parameters
+    }
+    return old.model_dump(exclude={"ages"}) | changed, tensors
+
+
+def _renamed(key: str) -> str | None:
+    """A tensor of version 1."""
+    match key.split("/"):
+        case ["weights", *path]:
+            return "/".join(["network1", *path])
+        case ["optimizer", slot, *path]:
+            return "/".join(["optimizer1/slots/network1", *path, slot])
+        case ["counters", "updates" | "planned_updates" | "accumulated" as name]:
+            return f"optimizer1/{name}"
+        case ["counters", "recent" | "slot"]:
+            return None
+        case ["counters", name] if name not in ("streak", "skipped", "loss_scale", "steps_at_scale"):
+            return f"totals/{name}"
+    return "counters/draws" if key == "draws" else key
 
 
 def capture(
-    net: Network, steps: Steps, identity: Identity, position: Position, command: dict[str, Any] | None
+    networks: Sequence[Network],
+    steps: Steps,
+    totals: Counters,
+    identity: Identity,
+    position: Position,
+    command: dict[str, Any] | None,
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    model, keys, memory = model_file.describe(net._graph), {p: key for key, p in net.parameters().items()}, steps.memory
-    if any(parameter not in keys for parameter in memory.ages):
-        raise ConfigError("A checkpoint holds only the network's weights, but this loss has some. Move them there.")
-    tensors = {f"counters/{name}": np.asarray(x) for name, x in steps.look().items()} | {
-        "draws": steps.draws.to_numpy()
-    }
-    tensors |= {f"weights/{key}": x for key, x in net.state_dict().items()}
-    tensors |= {f"optimizer/{slot}/{keys[parameter]}": x.to_numpy() for (parameter, slot), x in memory.slots.items()}
-    ages = [
-        _Age(parameters=[keys[p] for p, own in memory.ages.items() if own is age], updates=int(age.to_numpy()))
-        for age in dict.fromkeys(memory.ages.values())
-    ]
-    description = Description(model=model, identity=identity, position=position, ages=ages, command=command)
+    steps.look()
+    model, *others = (model_file.describe(net._graph) for net in networks)
+    tensors = steps.state.arrays() | {f"totals/{name}": np.asarray(x) for name, x in totals.read().items()}
+    description = Description(model=model, other_models=others, identity=identity, position=position, command=command)
     return description.model_dump(), tensors
 
 
-def restore(saved: Checkpoint, net: Network, steps: Steps, identity: Identity) -> Position:
-    """Into `steps` that have just been restarted."""
-    _require_same_run(saved, net, identity)
-    steps.drop_plans()
-    parameters, memory = net.parameters(), steps.memory
+def restore(
+    saved: Checkpoint, networks: Sequence[Network], steps: Steps, totals: Counters, identity: Identity
+) -> Position:
+    """Into `steps` that have traced the training step."""
+    models = [saved.description.model, *saved.description.other_models]
+    for net, model in zip(networks, models):
+        _require_same_run(saved, net, model, identity)
     try:
-        for age in saved.description.ages:
-            count = Volume.from_numpy(net.handler, age.updates, dtype=FLOAT64)
-            memory.ages |= {parameters[key]: count for key in age.parameters}
-        for key, array in saved.part("optimizer").items():
-            slot, _, name = key.partition("/")
-            memory.slot(parameters[name], slot).copy_from(array)
-        steps.counters.set(**saved.part("counters"))
-        steps.draws.copy_from(saved.tensors["draws"])
-        net.load_state_dict(saved.part("weights"))
-    except (KeyError, ValueError) as error:
+        totals.set(**{name: x for name, x in saved.part("totals").items() if name in totals.volumes})
+        steps.state.load({key: x for key, x in saved.tensors.items() if not key.startswith("totals/")})
+    except ValueError as error:
         raise DataError(f"Cannot resume from '{saved.path}': its tensors do not fit the run ({error}).") from None
-    for layer, record in zip(_layers(net), _records(saved.description.model)):
-        layer.trainable = record.trainable  # a callback may have changed it
+    for net, model in zip(networks, models):
+        for layer, record in zip(_layers(net), _records(model)):
+            layer.trainable = record.trainable  # a callback may have changed it
     identity.first_version = saved.description.identity.first_version
     steps.look()
     return saved.description.position
@@ -165,7 +181,7 @@ def _outline(model: model_file.Description, first_version: int) -> dict[str, Any
     return model.model_dump(exclude=ignored)
 
 
-def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> None:
+def _require_same_run(saved: Checkpoint, net: Network, model: model_file.Description, identity: Identity) -> None:
     refusal = f"Cannot resume from '{saved.path}'"
     advice = "or start a new run, in another folder, from its model.safetensors."
     then = saved.description.identity
@@ -173,13 +189,13 @@ def _require_same_run(saved: Checkpoint, net: Network, identity: Identity) -> No
     for part, mark in identity.data.items():
         if same_seed and mark != then.data.get(part):
             raise DataError(f"{refusal}: the {part} data has changed since the run began. Put it back, {advice}")
-    old = then.settings | {"network": _outline(saved.description.model, then.first_version)}
+    old = then.settings | {"network": _outline(model, then.first_version)}
     new = identity.settings | {"network": _outline(model_file.describe(net._graph), then.first_version)}
     for name, setting in old.items():
         if found := difference(name, setting, new.get(name), "{} was {}, and is now {}"):
             raise ConfigError(f"{refusal}: {found}. Change it back, {advice}")
     if then.first_version == 1 and len(_layers(net)) == len(net.layers):  # it goes on reading files as it began
-        inputs = zip(saved.description.model.meaning.restored().inputs, net._meaning.inputs)
+        inputs = zip(model.meaning.restored().inputs, net._meaning.inputs)
         kept = tuple(InputMeaning(began.preprocess, now.scale) for began, now in inputs)
         net._meaning = dataclasses.replace(net._meaning, inputs=kept)
 

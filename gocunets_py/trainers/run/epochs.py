@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...callbacks import Listener
+from ...data.columns import Column
 from ...errors import ConfigError, DataError
-from ...metrics.figures import Metrics
 from ...support.checks import whole_number
-from ...tracing.trace import Plan
+from ...tracing.traced import Traced
 from ..distributed.agreement import agree
-from ..feed.samples import Column, fingerprint
+from ..feed.samples import fingerprint
 from ..feed.streaming import table_for
 from ..recipe import Recipe
 from ..report.page import render
-from ..steps import Steps
+from ..steps import Steps, shared_totals
 from . import checkpoint
 from .checkpoint import Identity, Position
-from .folder import BEST, LATEST, RunFolder
+from .folder import RunFolder
 from .orders import Orders, SharedOrders
 from .progress import Progress
 
@@ -35,29 +35,32 @@ def best_epoch(figures: Sequence[float], lower_is_better: bool) -> int:
 
 class Goal(NamedTuple):
     epochs: int
-    monitor: str
+    monitor: str | None  # None for a step that has no figure called loss, unless another is named
     patience: int | None
     checkpoint_seconds: float
-    lower_is_better: bool
+    lower_is_better: bool = True
 
     @classmethod
-    def checked(
-        cls, epochs: Any, monitor: Any, patience: Any, seconds: Any, metrics: Metrics, validates: bool
-    ) -> "Goal":
-        if monitor == "val_loss" and not validates and patience is None:
-            monitor = "train_loss"
-        known = [f"{part}_{name}" for part in ["val"] * validates + ["train"] for name in metrics.names]
-        if monitor not in known:
-            advice = "" if validates else " Figures that begin with val_ need validation data."
-            raise ConfigError(f"monitor must be one of {', '.join(known)}, not {monitor!r}.{advice}")
+    def checked(cls, epochs: Any, monitor: Any, patience: Any, seconds: Any) -> "Goal":
         if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
             raise ConfigError(f"checkpoint_seconds must be a number, 0 or more, not {seconds!r}.")
         patience = None if patience is None else whole_number("patience", patience, 1)
-        lower = metrics.lower_is_better(monitor.partition("_")[2])
-        return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds), lower)
+        return cls(whole_number("epochs", epochs, 1), monitor, patience, float(seconds))
+
+    def among(self, known: Sequence[str], recipe: Recipe, validates: bool) -> "Goal":
+        """`known` are the figures that the run will have."""
+        monitor = self.monitor
+        if monitor == "val_loss" and monitor not in known and self.patience is None:
+            if "train_loss" not in known:
+                return self._replace(monitor=None)
+            monitor = "train_loss"
+        if monitor is None or monitor not in known:
+            advice = "" if validates else " Figures that begin with val_ need validation data."
+            raise ConfigError(f"monitor must be one of {', '.join(known)}, not {monitor!r}.{advice}")
+        return self._replace(monitor=monitor, lower_is_better=recipe.lower_is_better(monitor.partition("_")[2]))
 
     def best_epoch(self, history: Sequence[dict[str, Any]]) -> int:
-        return best_epoch([line[self.monitor] for line in history], self.lower_is_better)
+        return best_epoch([line[self.monitor] for line in history if self.monitor], self.lower_is_better)
 
     def lost_patience(self, history: Sequence[dict[str, Any]]) -> bool:
         return self.patience is not None and len(history) - self.best_epoch(history) >= self.patience
@@ -87,22 +90,41 @@ class Run:
         self._at, self._interrupts = Position(), self.orders.interrupts
         self._folder: RunFolder | None = None
 
+    def _survey(self, inspect: bool) -> None:
+        """Traces the step, which shows its figures, its optimizers and the rules for its targets."""
+        parts = [("train", self._train, self._traces())]
+        if table := self._validation:
+            parts.insert(0, ("val", table, list(self._steps.evaluations(table, inspect=inspect).values())))
+        known = []
+        for part, table, traces in parts:
+            traces[0].checks.run([column.array for column in table.columns])
+            self._totals = shared_totals(traces)  # in the end, those of training
+            known += [f"{part}_{name}" for name in self._recipe.figure_names(self._totals.volumes)]
+        self._goal = self._goal.among(known, self._recipe, bool(self._validation))
+
     def train(self, folder: RunFolder | None, *, resume: bool) -> list[dict[str, Any]]:
         """Gives the history's lines."""
+        self._survey(inspect=folder is not None)
         if self._ranks.distributed:
             options = {name: getattr(self._goal, name) for name in ("epochs", "monitor", "patience")}
-            agree(self._recipe, "fit", options | {"resume": resume, "run_dir": bool(folder)}, self._fingerprints)
-        planned_updates = self._goal.epochs * math.ceil(len(self._sizes) / self._recipe.accumulate)
-        self._steps.restart(planned_updates)
+            agree(
+                self._recipe,
+                self._steps,
+                "fit",
+                options | {"resume": resume, "run_dir": bool(folder)},
+                self._fingerprints,
+            )
+        self._steps.restart()
+        self._totals.clear()
         if folder is None:
             self._epochs()
             return self._at.history
         with folder.locked():
             self._open(folder, resume)
-            self._steps.counters.set(planned_updates=planned_updates)
-            self._plans()  # a run that cannot take a step leaves nothing in the way of the next try
+            for traced in dict.fromkeys(self._traces()):
+                _ = traced.plan  # a run that cannot take a step leaves nothing in the way of the next try
             with self._interrupts:
-                folder.start(self._recipe.net, *self._captured())
+                folder.start(self._recipe.networks, *self._captured())
                 self.orders.checkpoint_written()
                 folder.write_history(self._at.history)
                 self._report("Running")
@@ -114,7 +136,7 @@ class Run:
                     raise
                 self._report("Interrupted" if self._interrupts.received else "Finished")
                 if self._interrupts.received:
-                    folder.save_model(self._recipe.net, LATEST)
+                    folder.save_models(self._recipe.networks)
                     self._display.say(f"Saved a checkpoint in '{folder.path}', from which the run can resume.")
                 self.orders.confer()  # no rank leaves before the files are written
         return self._at.history
@@ -125,14 +147,16 @@ class Run:
         return {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
 
     def _open(self, folder: RunFolder, resume: bool) -> None:
-        settings = self._recipe.settings() | {"monitor": self._goal.monitor}
+        settings = self._steps.settings() | {"monitor": self._goal.monitor}
         self._identity = Identity(settings=settings, data=self._fingerprints)
         self._folder = folder
         self._steps.inspector.forget()
         if not folder.has_lock:
             self._display.say(f"The drive of '{folder.path}' has no locks, so nothing keeps a second run out of it.")
         if saved := self._ranks.from_first("fit", lambda: folder.begin(resume=resume)):
-            self._at = checkpoint.restore(saved, self._recipe.net, self._steps, self._identity)
+            self._at = checkpoint.restore(
+                saved, list(self._recipe.networks.values()), self._steps, self._totals, self._identity
+            )
             self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
             if self._validation and self._at.history:
                 self._steps.evaluate(self._validation, inspect=True)  # for the report
@@ -147,32 +171,34 @@ class Run:
             if self._train_epoch():
                 self._end_epoch()
 
-    def _plans(self) -> list[Plan]:
+    def _traces(self) -> list[Traced]:
         """One for each batch of an epoch. Its last always updates."""
         count, every = len(self._sizes), self._recipe.accumulate
         kinds = [(size, batch % every == 0 or batch == count) for batch, size in enumerate(self._sizes, 1)]
-        plan, share = self._steps.plan, self._ranks.share
-        plans = {x: plan(self._train, share(x[0]), training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
-        return [plans[kind] for kind in kinds]
+        trace, share = self._steps.traced, self._ranks.share
+        traces = {x: trace(self._train, share(x[0]), training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
+        return [traces[kind] for kind in kinds]
 
     def _train_epoch(self) -> bool:
         """Gives whether it came to its end."""
-        at, table, orders, display, plans = self._at, self._train, self.orders, self._display, self._plans()
+        at, table, orders, display, traces = self._at, self._train, self.orders, self._display, self._traces()
         order = np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(table.size)
         if not at.batch:
-            self._steps.clear_totals()
-        self._steps.counters.set(epoch=len(at.history))
+            self._totals.clear()
+            self._steps.state.counters.set(skipped=0)
+        self._steps.epoch.copy_from(len(at.history))
+        self._steps.set_length(traces[0], self._goal.epochs * math.ceil(len(self._sizes) / self._recipe.accumulate))
         display.start(len(at.history), len(self._sizes), at.batch)
         try:
             for stretch in table.stretches(
                 *self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])
             ):
-                for plan in plans[at.batch : at.batch + len(stretch)]:
-                    plan.run(*table.volumes)
+                for traced in traces[at.batch : at.batch + len(stretch)]:
+                    self._steps.run(traced, table)
                     at.batch += 1
                     display.advance()
-                    if (totals := orders.count_step()) and display.wants_figures():
-                        display.show(self._recipe.metrics.values(totals), at.batch)
+                    if orders.count_step() and display.wants_figures():
+                        display.show(self._recipe.figures(self._totals.read()), at.batch)
                     if self._folder and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
                         at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
                         self._checkpoint()
@@ -183,38 +209,40 @@ class Run:
         return True
 
     def _end_epoch(self) -> None:
-        at, folder, totals = self._at, self._folder, self._steps.look()
-        figures = {"train": self._recipe.metrics.values(totals)}
+        at, folder, counters = self._at, self._folder, self._steps.look()
+        figures = {"train": self._recipe.figures(self._totals.read())}
         if self._validation:
             figures["val"] = self._steps.evaluate(self._validation, inspect=folder is not None)
         line: dict[str, Any] = {"epoch": len(at.history) + 1}
         line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
-        line |= {"skipped_steps": int(totals["skipped"]), "seconds": time.perf_counter() - self._began}
+        line |= {"skipped_steps": int(counters["skipped"]), "seconds": time.perf_counter() - self._began}
         lines, listening = zip(*self._ranks.gather("the end of an epoch", (line, bool(self._listeners))))
         at.history.append(line := lines[0])
         at.batch, at.seconds = 0, 0.0
         if folder:
             # In this order, resuming mends whatever a kill between two of them leaves.
             if self._goal.best_epoch(at.history) == line["epoch"]:
-                folder.save_model(self._recipe.net, BEST)
+                folder.save_models(self._recipe.networks, best=True)
             self._checkpoint()
-            folder.save_model(self._recipe.net, LATEST)
+            folder.save_models(self._recipe.networks)
             folder.add_to_history(line)
             self._report("Running")
         self._display.report(line)
         for listener in self._listeners:
             listener(dict(line))
         if any(listening) and self._ranks.distributed:
-            agree(self._recipe, "the end of the callbacks", {}, {})
+            agree(self._recipe, self._steps, "the end of the callbacks", {}, {})
         if any(listening) and folder:  # they may have frozen layers or set weights
             self._checkpoint()
-            folder.save_model(self._recipe.net, LATEST)
+            folder.save_models(self._recipe.networks)
 
     def _captured(self) -> tuple[int, dict[str, Any], dict[str, np.ndarray]]:
         assert self._folder
-        net, step = self._recipe.net, len(self._at.history) * len(self._sizes) + self._at.batch
-        with net.handler._turn():
-            return step, *checkpoint.capture(net, self._steps, self._identity, self._at, self._folder.command)
+        networks, step = list(self._recipe.networks.values()), len(self._at.history) * len(self._sizes) + self._at.batch
+        with self._recipe.net.handler._turn():
+            return step, *checkpoint.capture(
+                networks, self._steps, self._totals, self._identity, self._at, self._folder.command
+            )
 
     def _checkpoint(self) -> None:
         assert self._folder
@@ -225,7 +253,7 @@ class Run:
         assert self._folder
         history, goal, name = self._at.history, self._goal, self._folder.path.resolve().name
         status = f"{state}: {len(history)} of {goal.epochs} epochs done at {time.strftime('%H:%M on %Y-%m-%d')}."
-        if best := goal.best_epoch(history):
+        if goal.monitor and (best := goal.best_epoch(history)):
             status += f" The best {goal.monitor}, {history[best - 1][goal.monitor]:.4g}, came in epoch {best}."
-        page = render(name, status, history, self._recipe, self._steps.inspector, refresh=state == "Running")
+        page = render(name, status, history, self._recipe, self._steps, refresh=state == "Running")
         self._folder.write_report(page)

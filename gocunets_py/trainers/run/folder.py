@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,16 @@ _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)\.safetensors")
 _HALF_WRITTEN = f".{'[0-9a-f]' * 16}.tmp"  # by write_atomically, in a process that was killed
 
 
+def _model_file(name: str, *, best: bool = False) -> str:
+    """A Trainer's one network is called "model"."""
+    return f"{name}.safetensors" if not best else BEST if name == "model" else f"best-{name}.safetensors"
+
+
 class RunFolder:
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Any, names: Iterable[str] = ("model",)) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ConfigError(f"run_dir must be a folder's path, not {path!r}.")
-        self.path = Path(path)
+        self.path, self._names = Path(path), list(names)
         self.command: dict[str, Any] | None = None  # the command line's options, for it to resume with
         self.overwrite, self.has_lock = False, True
         self.seen: Seen | None = None  # by the model, earlier runs included; without it `fit`'s own data is recorded
@@ -73,7 +78,8 @@ class RunFolder:
         return [path for _, path in sorted(found, reverse=True)]
 
     def run_files(self) -> list[Path]:
-        named = [self.path / name for name in (LATEST, BEST, HISTORY, REPORT, SAMPLES)]
+        models = [_model_file(name, best=best) for name in ("model", *self._names) for best in (False, True)]
+        named = [self.path / name for name in (*dict.fromkeys(models), HISTORY, REPORT, SAMPLES)]
         return [path for path in named if os.path.lexists(path)] + self.checkpoints()
 
     def newest_checkpoint(self) -> Checkpoint | None:
@@ -114,19 +120,22 @@ class RunFolder:
     def read_seen(self) -> Seen | None:
         return seen.read(self.path / SAMPLES) if (self.path / SAMPLES).exists() else None
 
-    def start(self, net: Network, step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    def start(
+        self, networks: Mapping[str, Network], step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]
+    ) -> None:
         """Writes the first files. A run that was here stands until all of them are on the disk."""
         if self._good:  # it resumes
             if not (self.path / SAMPLES).exists():
                 seen.write(self.path / SAMPLES, self._seen())
             self.save_checkpoint(step, description, tensors)
-            self.save_model(net, LATEST)
+            self.save_models(networks)
             return
         new = self.path / _UNFINISHED
         try:
             seen.write(new / SAMPLES, self._seen())
             checkpoint.write(new / _checkpoint_name(0), description, tensors)
-            net.save(new / LATEST)
+            for name, net in networks.items():
+                net.save(new / _model_file(name))
             os.replace(new, self.path / _SUCCESSOR)
         finally:
             shutil.rmtree(new, ignore_errors=True)
@@ -139,7 +148,7 @@ class RunFolder:
     def _finish_replacing(self) -> None:
         """Any step may be repeated, so that the next run in this folder finishes what a kill has left."""
         shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
-        new, kept = self.path / _SUCCESSOR, (SAMPLES, LATEST, _checkpoint_name(0))
+        new, kept = self.path / _SUCCESSOR, (SAMPLES, *map(_model_file, self._names), _checkpoint_name(0))
         if not new.is_dir() or new.is_symlink():
             return
         sync_folder(self.path)
@@ -160,8 +169,9 @@ class RunFolder:
         for old in set(self.checkpoints()) - set(self._good):
             old.unlink()
 
-    def save_model(self, net: Network, name: str) -> None:
-        net.save(self.path / name)
+    def save_models(self, networks: Mapping[str, Network], *, best: bool = False) -> None:
+        for name, net in networks.items():
+            net.save(self.path / _model_file(name, best=best))
 
     def write_history(self, lines: Sequence[dict[str, Any]]) -> None:
         write_atomically(self.path / HISTORY, "".join(map(_as_json, lines)).encode())
@@ -181,7 +191,7 @@ class Bystander(RunFolder):
     def _leave_to_rank_0(self, *_: Any, **__: Any) -> None:
         pass
 
-    start = save_checkpoint = save_model = write_history = add_to_history = write_report = _leave_to_rank_0
+    start = save_checkpoint = save_models = write_history = add_to_history = write_report = _leave_to_rank_0
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from typing import Any
 
 from ..distributed.ranks import Ranks
 from ..steps import Steps
@@ -18,8 +17,8 @@ class Orders:
         self._steps, self._checkpoint_seconds = steps, checkpoint_seconds
         self.interrupts, self.next_checkpoint, self.stopped = Interrupts(), math.inf, False
 
-    def count_step(self) -> dict[str, Any] | None:
-        """Now and then it looks at the device, and gives the counters."""
+    def count_step(self) -> bool:
+        """Now and then it looks at the device, and gives whether it did."""
         return self._steps.count(loosely=True)
 
     def checkpoint_written(self) -> None:
@@ -38,14 +37,14 @@ class SharedOrders(Orders):
         self.interrupts, self._ranks, self._checkpoint_due = Interrupts(shared=True), ranks, math.inf
         self._gap, self._taken, self._met_at = 1, 0, time.perf_counter()
 
-    def count_step(self) -> dict[str, Any] | None:
+    def count_step(self) -> bool:
         self._taken += 1
         if self._taken < self._gap:
-            return None
-        totals = self._steps.look()  # at the same step on all ranks, so all or none find that the run has diverged
+            return False
+        self._steps.look()  # at the same step on all ranks, so all or none find that the run has diverged
         seconds = min(SECONDS_BETWEEN_MEETINGS, self._checkpoint_seconds)
         self._meet(round(self._taken * seconds / (time.perf_counter() - self._met_at)))
-        return totals
+        return True
 
     def checkpoint_written(self) -> None:
         self._ranks.gather("a checkpoint", None)  # if rank 0 could not write it, all hear of that here

@@ -2,12 +2,12 @@
 
 import math
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..backends.handler import Handler
-from ..errors import DivergedError
 from ..tensor.dtypes import FLOAT64
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
@@ -17,41 +17,32 @@ SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Counters:
-    """Named scalars and vectors in one block, so that one copy reads them all. float64 holds any count exactly."""
+    """Named arrays in one block, so that one copy reads them all. float64 holds any count exactly."""
 
-    def __init__(self, h: Handler, *scalars: str, **shapes: Shape) -> None:
-        self._places, self._cells, end = {}, {}, 0
-        self._h, self.added = h, dict[str, Volume]()
-        shapes = dict.fromkeys(scalars, ()) | shapes
+    def __init__(self, h: Handler, shapes: Mapping[str, Shape]) -> None:
+        self.volumes: dict[str, Volume] = {}
+        self._places, end = {}, 0
         self._block = Volume.zeros(h, (sum(map(math.prod, shapes.values())),), dtype=FLOAT64)
         for name, shape in shapes.items():
-            self._places[name] = slice(end, end + shape[0]) if shape else end
+            self._places[name] = slice(end, end + math.prod(shape))
             form, offset = Form.dense(shape, FLOAT64), end * FLOAT64.itemsize
-            self._cells[name] = Volume._wrap(h, self._block._memory, form, "channels_first", offset)
+            self.volumes[name] = Volume._wrap(h, self._block._memory, form, "channels_first", offset)
             end += math.prod(shape)
 
     def __getitem__(self, name: str) -> Volume:
-        return self._cells[name]
-
-    def add(self, name: str, shape: Shape) -> None:
-        """One more, outside the block, whose shape is known only once a step is traced."""
-        if name not in self._cells:
-            self._cells[name] = self.added[name] = Volume.zeros(self._h, shape, dtype=FLOAT64)
+        return self.volumes[name]
 
     def set(self, **numbers: Any) -> None:
         for name, number in numbers.items():
-            self.add(name, np.shape(number))
-            self._cells[name].copy_from(np.broadcast_to(number, self._cells[name].shape))
+            self.volumes[name].copy_from(np.broadcast_to(number, self.volumes[name].shape))
 
     def clear(self) -> None:
         self._block.copy_from(np.zeros(self._block.shape))
-        self.set(**dict.fromkeys(self.added, 0))
 
     def read(self) -> dict[str, Any]:
         """It waits for the device."""
         numbers = self._block.to_numpy()
-        added = {name: volume.to_numpy()[()] for name, volume in self.added.items()}
-        return {name: numbers[place] for name, place in self._places.items()} | added
+        return {name: numbers[place].reshape(self.volumes[name].shape)[()] for name, place in self._places.items()}
 
 
 class Watch:
@@ -66,15 +57,8 @@ class Watch:
         self._unseen += 1
         return self._streak + self._unseen >= MAX_SKIPPED and not (loosely and self._unseen < self._leeway)
 
-    def saw(self, counters: Counters, streak: float) -> None:
+    def saw(self, streak: float) -> None:
         now = time.perf_counter()
         if self._unseen >= MAX_SKIPPED:
             self._leeway = int(self._unseen * SECONDS_BETWEEN_LOOKS / (now - self._seen_at))
         self._unseen, self._streak, self._seen_at = 0, int(streak), now
-        if streak >= MAX_SKIPPED:
-            self._streak = 0
-            counters.set(streak=0)
-            raise DivergedError(
-                f"{MAX_SKIPPED} steps in a row had gradients that were not finite, and changed nothing. "
-                "Lower the learning rate, set clip_norm, or look for NaN in the data or in a layer of your own."
-            )

@@ -1,0 +1,45 @@
+"""A loss inside a compiled step."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConfigError
+from ..ir.elementwise import as_value, full
+from ..ir.graph import Origin, Value, made_by
+from ..ir.movement import broadcast
+from ..tensor.dtypes import FLOAT32, INT32
+from ..tensor.layout import Shape
+from ..tracing.step_tracer import StepTracer
+from .scoring import score
+from .targets import check_targets
+
+
+def mean_in_step(loss: Any, tracer: StepTracer, inputs: Sequence[Any]) -> Value:
+    """The mean loss of `(y, target)`. One number stands for every target."""
+    if len(inputs) != 2 or not isinstance(inputs[0], Value):
+        raise ConfigError(f"must give a loss an output and a target, as in s(loss, y, 1), not {list(inputs)!r}.")
+    y, given = inputs
+    target = as_value(given, FLOAT32)
+    if not target.ndim:
+        labels = y.shape[:1] + y.shape[2:]
+        shape = labels if loss._target_type(labels, y.shape) == INT32 else y.shape
+        target = broadcast(target, shape) if target is given else full(shape, np.asarray(given).item())
+    check = functools.partial(_check, loss, target.shape, y.shape)
+    for _, part in loss._parts():
+        tracer.use(part)
+    result = score(loss, tracer, y, target)
+    if not isinstance(given, Value):
+        check(np.asarray(given))
+    elif loss._wrong_targets(np.zeros((1, *target.shape[1:]), target.dtype), y.shape) is not None:
+        tracer.checks.append((given, check))
+    with made_by(Origin(loss._label())):
+        mean = result.mean
+    tracer.means[mean] = result
+    return mean
+
+
+def _check(loss: Any, shape: Shape, output: Shape, targets: np.ndarray) -> None:
+    check_targets(loss, targets if targets.ndim else np.broadcast_to(targets, (1, *shape[1:])), output)
