@@ -159,10 +159,10 @@ class Resize(Layer):
         antialias: bool = False
 
     def apply(self, ctx: Context, x: Value, *like: Value) -> Value:
-        options = dict(self.config)
-        if len(like) != (options["size"] is None):
+        c = self.config
+        if len(like) != (c.size is None):
             raise ShapeError(f"takes one input and a size, or [x, like] and no size, but got {1 + len(like)} input(s).")
-        return resize(x, **options | ({"size": like[0].shape[2:]} if like else {}))
+        return resize(x, c.size or like[0].shape[2:], mode=c.mode, align_corners=c.align_corners, antialias=c.antialias)
 
 
 @register_layer

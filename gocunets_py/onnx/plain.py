@@ -10,6 +10,7 @@ from .. import layers as L
 from ..ir.convolution import Conv
 from ..ir.elementwise import as_value
 from ..ir.graph import Op, Value
+from ..ir.movement import transpose
 from ..ir.reduction import as_axes
 from ..ir.reshaping import reshape
 from ..ir.windows import Pairs, explicit_pairs, per_axis, reach
@@ -121,6 +122,35 @@ def _upsample(use: Use) -> Value | None:
     return use.node("Resize", "", scales, mode="linear") if use.x.ndim <= 2 + MAX_POOL_RANK else None
 
 
+def _resize(use: Use) -> Value | None:
+    c, old, new = use.config, use.x.shape[2:], use.y.shape[2:]
+    if c.mode.startswith("nearest"):
+        # Elsewhere, runtimes round the cells' places differently.
+        if any(m % n for n, m in zip(old, new)):
+            return None
+        options: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        operands: tuple[Any, ...] = ("", np.array([1, 1, *np.divide(new, old)], FLOAT32))
+    elif c.antialias or len(old) != 2:
+        return None
+    else:
+        placing = "align_corners" if c.align_corners else "half_pixel"
+        options, operands = {"mode": c.mode, "coordinate_transformation_mode": placing, "axes": [2, 3]}, ("", "", new)
+    return Value(Plain("Resize", options, operands), (use.x,), use.y.shape, FLOAT32)
+
+
+def _layer_norm(use: Use) -> Value:
+    """ONNX standardises the last axes."""
+    c, axes = use.config, as_axes(use.config.axis, use.x.shape)
+    order = [axis for axis in range(use.x.ndim) if axis not in axes] + list(axes)
+    moved = order != sorted(order)
+    x = transpose(use.x, order) if moved else use.x
+    ones = as_value(np.ones(x.shape[-len(axes) :], FLOAT32))
+    weights = [use.variable("weight"), use.variable("bias")] if c.affine else [ones]
+    y = Value(Plain("LayerNormalization", {"axis": -len(axes), "epsilon": c.eps}), (x, *weights), x.shape, FLOAT32)
+    back = Plain("Transpose", {"perm": np.argsort(order).tolist()})
+    return Value(back, (y,), use.y.shape, FLOAT32) if moved else y
+
+
 def _prelu(use: Use) -> Value:
     weight = use.variable("weight")
     if use.config.per_channel and use.x.ndim > 2:
@@ -143,6 +173,7 @@ def _batch_norm(use: Use) -> Value:
 
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 PLAIN: dict[type, Callable[[Use], Value | None]] = {
+    L.AdaptiveAvgPool: lambda use: use.node("GlobalAveragePool") if max(use.y.shape[2:]) == 1 else None,
     L.Add: lambda use: use.node("Add" if len(use.inputs) == 2 else "Sum"),
     L.AvgPool: _pool,
     L.BatchNorm: _batch_norm,
@@ -161,6 +192,7 @@ PLAIN: dict[type, Callable[[Use], Value | None]] = {
     ),
     L.HardSigmoid: lambda use: use.node("HardSigmoid", alpha=1 / 6, beta=0.5),
     L.HardSwish: lambda use: use.node("HardSwish"),
+    L.LayerNorm: _layer_norm,
     L.LeakyReLU: lambda use: use.node("LeakyRelu", alpha=use.config.negative_slope),
     L.MaxPool: _pool,
     L.Multiply: lambda use: use.node("Mul") if len(use.inputs) == 2 else None,
@@ -169,6 +201,7 @@ PLAIN: dict[type, Callable[[Use], Value | None]] = {
     L.ReLU: lambda use: use.node("Relu"),
     L.Reduce: _reduce,
     L.Reshape: lambda use: use.node("Reshape", [0, *use.config.shape]),
+    L.Resize: _resize,
     L.Sigmoid: lambda use: use.node("Sigmoid"),
     L.Softmax: lambda use: use.node("Softmax", axis=use.config.axis),
     L.Tanh: lambda use: use.node("Tanh"),

@@ -315,6 +315,51 @@ def test_random_upsampling(handler, backend, mode):
         )
 
 
+def resized_source(mode, cells, size, n, c, *cell):
+    axes = []
+    for i, old, new in zip(cell, cells, size):
+        at = i * old // new if mode == "nearest" else min(max((i + 0.5) * old / new - 0.5, 0), old - 1)
+        window = range(math.floor(i * old / new), math.ceil((i + 1) * old / new))
+        tent = [(j, 1 - abs(at - j)) for j in range(old) if abs(at - j) < 1]
+        axes.append([(j, 1 / len(window)) for j in window] if mode == "pool" else tent)
+    return {(n, c, *(j for j, _ in corner)): math.prod(w for _, w in corner) for corner in itertools.product(*axes)}
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "pool"])
+def test_random_sizes(handler, backend, mode):
+    for random, rank, dtype, layout in random_cases(backend):
+        cells, size = whole(random, 1, 7, rank), whole(random, 1, 7, rank)
+        layer = L.AdaptiveAvgPool(size) if mode == "pool" else L.Resize(size, mode=mode)
+        source = functools.partial(resized_source, mode, cells, size)
+        assert_moves(handler, layer, (2, 2, *cells), (2, 2, *size), source, random, dtype, layout)
+
+
+def test_embedding(handler):
+    layer, tokens = L.Embedding(4, 2, padding_index=1), np.array([[3, 1, 3], [0, 4, -1]], np.int32)
+    tokens = gn.Volume.from_numpy(handler, tokens)
+    assert not layer.forward(handler, tokens).to_numpy()[0, :, 1].any()
+    layer.weight.value.copy_from([[1, 2], [3, 4], [5, 6], [7, 8]])
+    wanted = [[[7, 3, 7], [8, 4, 8]], [[1, math.nan, math.nan], [2, math.nan, math.nan]]]
+    assert_close(layer.forward(handler, tokens), wanted)
+    layer.backward(handler, volume(handler, np.arange(12).reshape(2, 2, 3)))
+    assert_close(layer.weight.grad, [[6, 9], [0, 0], [0, 0], [0 + 2, 3 + 5]])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention(handler, causal):
+    random, layer = np.random.default_rng(0), L.Attention(2, causal=causal)
+    x, (w, b, w_out, b_out) = normal(random, (2, 6, 2, 2)), randomise(handler, layer, (2, 6, 2, 2), random, "float32")
+    wanted = np.zeros((2, 6, 4))
+    for n, cell in np.ndindex(2, 4):
+        q, k, v = np.split(w @ x[n].reshape(6, 4) + b[:, None], 3)
+        seen, mixed = cell + 1 if causal else 4, []
+        for head in (slice(0, 3), slice(3, 6)):
+            powers = np.exp(q[head, cell] @ k[head, :seen] / 3**0.5)
+            mixed += list(v[head, :seen] @ powers / powers.sum())
+        wanted[n, :, cell] = w_out @ mixed + b_out
+    assert_close(layer.forward(handler, volume(handler, x)), wanted.reshape(x.shape))
+
+
 def test_random_blocks_and_tiles(handler, backend):
     for random, rank, dtype, layout in random_cases(backend):
         grid, block = whole(random, 1, 3, rank), whole(random, 1, 3, rank)

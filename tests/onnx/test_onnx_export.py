@@ -62,6 +62,8 @@ COMPOSED = [
     *[(L.AdaptiveAvgPool(size), IMAGE) for size in (1, 2, (4, 3))],
     *[(L.Resize((9, 5), mode=mode), IMAGE) for mode in ("nearest", "nearest_exact", "linear", "cubic")],
     (L.Resize(2, mode="linear", antialias=True), IMAGE),
+    (L.Resize((1, 11), mode="linear", align_corners=True), IMAGE),
+    (L.Resize((12, 24), mode="nearest_exact"), IMAGE),
     (L.MaxPool(2, padding=[(-1, 0), (1, 1)]), IMAGE),
     (L.AvgPool(3, stride=2, padding=1, ceil_mode=True, count_padding=True), IMAGE),
     (L.Pad([(-1, 2), (1, -2)], mode="reflect"), IMAGE),
@@ -201,3 +203,30 @@ def test_ready_models_keep_their_layers_preprocessing_and_classes(handler, tmp_p
     )
     assert back.preprocess == gn.Preprocess(8, crop=0.9) and kinds(back)[2:] == kinds(net)
     assert list(back.state_dict()) == list(net.state_dict())
+
+
+def exported(net, tmp_path, *arrays):
+    gn.onnx.save(net, path := tmp_path / "net.onnx")
+    onnx.checker.check_model(model := onnx.load(path), full_check=True)
+    assert_same(in_onnxruntime(model, *arrays), expected := predicted(net, *arrays))
+    assert_same(predicted(gn.onnx.load(path, handler=net.handler), *arrays), expected)
+    return model
+
+
+@pytest.mark.parametrize(
+    "layer", [L.LSTM(3, layers=2, bidirectional=True, states=True), L.GRU(3, last=True), L.RNN(3, activation="relu")]
+)
+def test_tokens_with_lengths_and_first_states(handler, tmp_path, layer):
+    tokens, lengths = gn.Input((5,), dtype="int32"), gn.Input((1,), dtype="int32")
+    first = [gn.Input((4, 3)), gn.Input((4, 3))] if isinstance(layer, L.LSTM) else [gn.Input((1, 3))]
+    y = L.from_config(layer.config)([L.Embedding(9, 4, padding_index=0)(tokens), lengths, *first])
+    net = scrambled(gn.Network([tokens, lengths, *first], y, handler=handler))
+    numbers = np.arange(15, dtype=np.int32).reshape(3, 5) % 9, np.array([[5], [0], [2]], np.int32)
+    exported(net, tmp_path, *numbers, *(normal(3, *node.shape, seed=seed) for seed, node in enumerate(first)))
+
+
+@pytest.mark.parametrize("name", ["mobilenetv3_small_100", "convnext_atto"])
+def test_backbones_are_plain_nodes(handler, tmp_path, name):
+    net = gn.models.backbone(name, (3, 32, 32), 4, handler=handler)
+    model = exported(net, tmp_path, normal(3, 3, 32, 32))
+    assert not {"Slice", "Gather", "Where", "ReduceSum"} & set(operators(model))

@@ -72,6 +72,20 @@ def test_architectures_are_timms(handler, name):
 
 
 @pytest.mark.only("reference")
+def test_grad_cam(handler):
+    model, x = peer().eval(), torch.rand(2, 3, 64, 96)
+    net = gn.models.resnet18(x.shape[1:], 1000, handler=handler)
+    net.load_state_dict({key: value.numpy() for key, value in model.state_dict().items()})
+    features = torch.nn.Sequential(*list(model)[:7])(x)
+    scores = torch.nn.Sequential(*list(model)[7:])(features)
+    (slopes,) = torch.autograd.grad(scores.amax(1).sum(), features)
+    heat = (slopes.mean((2, 3), keepdim=True) * features).sum(1, keepdim=True).relu()
+    heat = torch.nn.functional.interpolate(heat, x.shape[2:], mode="bilinear")[:, 0].detach()
+    expected = (heat / heat.amax((1, 2), keepdim=True)).numpy()
+    np.testing.assert_allclose(net.explain(x.numpy(), layer="layer3.1.act2"), expected, atol=1e-3)
+
+
+@pytest.mark.only("reference")
 @pytest.mark.parametrize("name", BACKBONES)
 def test_benchmarks_twins_have_the_same_weights(handler, name):
     pytest.importorskip("timm")

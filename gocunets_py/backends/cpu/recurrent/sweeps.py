@@ -94,7 +94,7 @@ class Unwind(Native):
                 _store([carried, *walk.parts(gradients + at, row, cell.gradients)], results)
             for _ in walk.code.when(walk.code.alike(turn)[0] >= stack.steps - 1) if start else ():
                 for sample, at, n in walk.vectors(samples):
-                    carries = _load(walk.parts(walk.lasting + at, sample, 1), n) * cell.gradients
+                    carries = [*_load(walk.parts(walk.lasting + at, sample, 1), n)] * cell.gradients
                     _store(walk.parts(gradients + at, first + sample + stack.x[0], cell.gradients), carries)
             walk.multiply(gradients + first * pitch, pitch, stack.gates * hidden, weights, samples)
         return walk.kernel(f"{stack.cell}_gradient", stack.gates * hidden, cell.gradients)
