@@ -13,7 +13,7 @@ from ...ir.movement import broadcast, select, transpose
 from ...ir.reduction import as_axes, drop_axes
 from ...ir.reshaping import as_axis, reshape
 from ...ops import resampling
-from ...ops.selection import take, tile
+from ...ops.selection import gather, take, tile
 from ...tensor.dtypes import FLOAT32
 from ...tensor.layout import as_shape, check_limits
 from .arithmetic import Flag
@@ -47,7 +47,9 @@ def counted(start: Static, limit: Static, delta: Static, *, stash_type: int = 1)
 
 
 @operator("Gather", trained=(0,))
-def pick(x: Value, indices: Static, *, axis: int = 0) -> Value:
+def pick(x: Value, indices: Value | Static, *, axis: int = 0) -> Value:
+    if isinstance(indices, Value):
+        return gather(x, indices, axis)
     axis = as_axis(axis, x.shape)
     n, cells = x.shape[axis], indices.ravel().astype(np.int64)
     if (outside := (cells < -n) | (cells >= n)).any():
