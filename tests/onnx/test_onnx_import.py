@@ -211,7 +211,7 @@ def test_one_error_lists_all_that_is_unsupported(handler):
         node("Relu", ["b"], ["c"], "third", domain="com.example"),
         node("Tanh", ["c"], ["d"], "fourth", gain=2),
         node("Relu", ["d"], ["y"], "fine"),
-        node("Gather", ["s", "x"], ["z"], "fifth"),
+        node("Expand", ["s", "x"], ["z"], "fifth"),
         node("Einsum", ["x"], ["unread"], "unused", equation="ab->ba"),
     ]
     with pytest.raises(gn.DataError) as error:
@@ -222,7 +222,7 @@ def test_one_error_lists_all_that_is_unsupported(handler):
         "  Resize node 'second' has the unsupported attribute(s) mode='sinc'.",
         "  com.example.Relu node 'third' is not a supported operator.",
         "  Tanh node 'fourth' has the unsupported attribute(s) gain=2.",
-        "  Gather node 'fifth' needs a constant as its input 'indices', but that is computed from the data.",
+        "  Expand node 'fifth' needs a constant as its input 'shape', but that is computed from the data.",
     ]
 
 
