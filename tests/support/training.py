@@ -27,3 +27,32 @@ def line(h, optimizer, *, loss=None, **options):
 
 def assert_same(found, expected):
     assert {key: x.tobytes() for key, x in found.items()} == {key: x.tobytes() for key, x in expected.items()}
+
+
+def adversaries(h, *, rate=0.1, norm=True, **options):
+    """A GAN for `blobs`, with dropout, a state, and two updates of its critic a step; and its networks."""
+    networks = {
+        name: gn.Network.chain(
+            (inputs,),
+            [L.Dense(8, bias=False), *[L.BatchNorm()] * norm, L.Tanh(), L.Dropout(0.1), L.Dense(outputs)],
+            handler=h,
+        )
+        for name, inputs, outputs in [("generator", 2, 4), ("critic", 4, 1)]
+    }
+    (generator, critic), bce = networks.values(), gn.losses.BinaryCrossEntropy()
+    critic_optimizer, generator_optimizer = (
+        gn.optimizers.SGD(rate, momentum=0.5),
+        gn.optimizers.Adam(gn.schedules.Cosine(0.01)),
+    )
+
+    def step(s, real, _):
+        s.assign(calls := s.state("calls", ()), calls + gn.ops.reduce(real, "avg", keepdims=False))
+        fake = s(generator, s.normal((real.shape[0], 2)))
+        for _ in range(2):
+            d = s(bce, s(critic, real), 1) + s(bce, s(critic, gn.ops.stop_gradient(fake)), 0)
+            s.update(critic_optimizer, s.grad(d, critic))
+        g = s(bce, s(critic, fake), 1)
+        s.update(generator_optimizer, s.grad(g, generator))
+        return {"d": d, "<g>": g, "calls": calls}
+
+    return gn.Trainer.from_step(step, networks, **{"batch_size": 6, "precision": "float32"} | options), networks

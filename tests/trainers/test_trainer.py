@@ -332,3 +332,47 @@ def test_wrong_calls(handler):
     trainer.net.freeze()
     with pytest.raises(gn.ConfigError, match="nothing to train"):
         trainer.fit(blobs(8), epochs=1)
+
+
+@pytest.mark.only("reference")
+def test_steps_and_evaluation_take_any_size_that_the_layers_allow(handler, tmp_path):
+    net = gn.Network.chain((1, 4, 4), [L.Conv(1, 3, bias=False, init=1.0)], handler=handler)
+    trainer = gn.Trainer(net, MSE(), SGD(0), run_dir=tmp_path)
+    usual, wide = ((np.ones((2, 1, 4, n)), np.zeros((2, 1, 2, n - 2))) for n in (4, 7))
+    assert float(trainer.step(*wide)) == trainer.evaluate(wide)["loss"] == 81
+    assert trainer.fit(usual, epochs=1, validation=wide, progress=False)["val_loss"] == [81]
+    with pytest.raises(gn.ShapeError, match=r"\(N, 1, 4, 4\)"):
+        trainer.step(np.ones((2, 1, 2, 2)), usual[1])
+
+
+@pytest.mark.only("reference")
+def test_a_step_does_not_trace_its_loss_again(handler):
+    traces = []
+
+    class Noting(MSE):
+        def apply(self, ctx, y, target):
+            traces.append(y)
+            return super().apply(ctx, y, target)
+
+    trainer = line(handler, SGD(0), loss=Noting())
+    trainer.step([[1.0]], [[0.0]])
+    traces.clear()
+    assert float(trainer.step([[2.0]], [[0.0]])) == 4 and not traces
+
+
+def test_a_run_that_diverges_names_the_layer(handler):
+    root = type("Root", (L.Layer,), {"apply": lambda self, ctx, x: gn.ops.sqrt(x)})()
+    net = gn.Network.chain((1,), [L.Dense(1, bias=False, init=-1.0), root, L.Dense(1)], handler=handler)
+    with pytest.raises(gn.DivergedError, match="the output of Root 'root1'"):
+        gn.Trainer(net, MSE(), SGD(0.1), batch_size=2).fit((np.ones((60, 1)),) * 2, epochs=1, progress=False)
+
+
+def test_explain_leaves_training_as_it_would_have_gone(backend):
+    def final_state(explains):
+        trainer = classifier(gn.Handler(backend, deterministic=True), Adam(0.1))
+        for act in (lambda: trainer.fit(blobs(32), epochs=1, progress=False), *[lambda: trainer.step(*blobs(8))] * 2):
+            assert not explains or "Dense 'dense2' backward" in trainer.explain()
+            act()
+        return trainer.net.state_dict()
+
+    assert_same(final_state(True), final_state(False))
