@@ -26,7 +26,7 @@ def pretrained(
     Args:
         name: A folder, or a name on the Hugging Face hub, which may end in `@revision`. "resnet18" stands for
             "timm/resnet18.a1_in1k", timm's default. `net.pretrained` records which weights they were.
-        classes: A count or a list of names. With another number than the weights have, the head starts afresh.
+        classes: A count or a list of names. Unless they are the weights' own, the head starts afresh.
         size: A side, or `(height, width)`. By default, that at which the weights were trained.
         channels: 1 takes the sum of the first layer's filters for the three colours.
 
@@ -86,5 +86,7 @@ def _classifier(
     y = L.Dense(count(classes), name=architecture.head)(architecture.features(architecture.stages(x)[-1]))
     net = finish(x, y, classes, handler)
     if weights:
-        weights.fill(net, state, architecture.stem, None if count(classes) == theirs else architecture.head)
+        names = weights.labels()
+        same = count(classes) == theirs and (not names or net.classes in (None, list(map(str, names))))
+        weights.fill(net, state, architecture.stem, None if same else architecture.head)
     return net

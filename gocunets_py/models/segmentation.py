@@ -56,5 +56,5 @@ def _on_backbone(x: Node, classes: Classes, weights: Weights, handler: Handler |
             y = L.ReLU(name=f"{name}.act{part}")(y)
     net = finish(x, L.Conv(count(classes), 1, name="decoder.head")(y), classes, handler)
     state = {key: array for key, array in weights.read().items() if key.rpartition(".")[0] in net}
-    weights.fill(net, state, architecture.stem, "decoder")
+    weights.fill(net, state, architecture.stem, "decoder", resize="pad", crop=1)  # every pixel needs its class
     return net

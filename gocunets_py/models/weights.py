@@ -1,5 +1,6 @@
 """Other people's weights, from a file or the Hugging Face hub, and what timm's config.json says of them."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -87,12 +88,8 @@ class Weights:
     def settings(self) -> dict[str, Any]:
         """The options of a `Preprocess`. Those that config.json lacks are ImageNet's usual ones."""
         names = {"mean": "mean", "std": "std", "crop_pct": "crop", "interpolation": "interpolation"}
-        framing = {"resize": "stretch" if self._trained.get("crop_mode") == "squash" else "crop"}
-        return (
-            IMAGENET
-            | framing
-            | {ours: self._trained[theirs] for theirs, ours in names.items() if theirs in self._trained}
-        )
+        given = {ours: self._trained[theirs] for theirs, ours in names.items() if theirs in self._trained}
+        return IMAGENET | given | {"resize": "stretch" if self._trained.get("crop_mode") == "squash" else "crop"}
 
     def read(self) -> dict[str, np.ndarray]:
         if self._repository:
@@ -105,9 +102,9 @@ class Weights:
         with self._path.open("rb") as file:
             return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
-    def fill(self, net: Network, state: dict[str, np.ndarray], stem: str, fresh: str | None) -> None:
-        """Gives `net` the weights in `state`, but for its layers within `fresh`, and their preprocessing."""
-        shape, settings = net._graph.inputs[0].shape, self.settings()
+    def fill(self, net: Network, state: dict[str, np.ndarray], stem: str, fresh: str | None, **options: Any) -> None:
+        """Gives `net` the weights in `state`, but for layers within `fresh`, and their preprocessing with `options`."""
+        shape = net._graph.inputs[0].shape
         first = state.get(f"{stem}.weight")
         if first is not None and first.ndim == 4 and first.shape[1] != shape[0]:
             if shape[0] != 1:
@@ -116,9 +113,10 @@ class Weights:
         if fresh:
             state = state | {key: x for key, x in net.state_dict().items() if key.startswith(f"{fresh}.")}
         net.load_state_dict(state)
-        if shape[0] == 1:
-            settings |= {name: float(np.mean(settings[name])) for name in ("mean", "std")}
-        net._meaning = net._meaning.with_first(InputMeaning(Preprocess(shape[1:], **settings), "pixels"))
+        rules = Preprocess(shape[1:], **self.settings() | options)
+        if shape[0] == 1 and rules.mean and rules.std:
+            rules = dataclasses.replace(rules, mean=(float(np.mean(rules.mean)),), std=(float(np.mean(rules.std)),))
+        net._meaning = net._meaning.with_first(InputMeaning(rules, "pixels"))
         net.pretrained = self.revision()
 
 

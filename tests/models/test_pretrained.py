@@ -84,6 +84,8 @@ def test_a_folder_says_what_it_holds(h, state, folder):
     assert (net.preprocess.crop, net.preprocess.std) == (0.9, (0.25,) * 3)
     np.testing.assert_array_equal(net.state_dict()["fc.weight"], state["fc.weight"])
     assert net.pretrained == "sha256:" + hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+    reordered = gn.models.pretrained(folder, list("edcba"), handler=h)
+    assert not np.allclose(reordered.state_dict()["fc.weight"], state["fc.weight"])
     other = gn.models.pretrained(folder, ["cat", "dog"], size=48, channels=1, handler=h)
     assert (other.inputs.shape, other.outputs.shape, other.preprocess.size) == ((1, 48, 48), (2,), (48, 48))
 
@@ -109,4 +111,19 @@ def test_a_unet_on_a_backbone_takes_any_size(h, state, folder):
     found = net.state_dict()
     assert all(np.array_equal(x, state[key]) for key, x in found.items() if key.startswith(("layer", "bn1")))
     assert "layer4.1.bn2.bias" in found and "fc" not in net and net.preprocess.std == (0.25,)
+    assert (net.preprocess.resize, net.preprocess.crop) == ("pad", 1)
     assert net.predict(np.zeros((1, 1, 9, 14), np.uint8)).shape == (1, 3, 9, 14)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("resnet50", 25_557_032),
+        ("mobilenetv3_large_100", 5_483_032),
+        ("efficientnet_b0", 5_288_548),
+        ("convnext_atto", 3_695_520),
+    ],
+)
+def test_backbones_have_as_many_parameters_as_timms(h, name, count):
+    net = gn.models.backbone(name, SHAPE, 1000, handler=h)
+    assert sum(np.prod(parameter.value.shape) for parameter in net.parameters().values()) == count
