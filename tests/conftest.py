@@ -14,6 +14,7 @@ from gocunets_py.backends.nvidia import libraries
 from gocunets_py.errors import BackendError
 from tests.emulator import EmulatedBackend, compiler
 from tests.support.cards import CARDS, stand_in_for
+from tests.support.commands import gocunets  # noqa: F401
 from tests.support.cpu import shaped_like
 
 BACKENDS["emulated"] = EmulatedBackend

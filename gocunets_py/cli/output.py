@@ -1,10 +1,12 @@
 """Results for standard output and remarks for standard error. Names from files stay plain text in both."""
 
+import contextlib
+import contextvars
 import json
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TextIO, cast
 
 from ..support.remarks import Remarks
@@ -13,6 +15,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 # Controls, line breaks, what turns the direction of the text after it, and the bytes of a name that are not text.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_silent = contextvars.ContextVar("silent", default=False)
 
 
 def printable(text: str) -> str:
@@ -26,8 +29,18 @@ def cell(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text) else text
 
 
+@contextlib.contextmanager
+def silenced(silent: bool) -> Iterator[None]:
+    token = _silent.set(silent)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
+
+
 def note(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=cast(TextIO, Remarks(sys.stderr)), flush=True)
+    if not _silent.get():
+        print("\n".join(map(printable, message.split("\n"))), file=cast(TextIO, Remarks(sys.stderr)), flush=True)
 
 
 def report(figures: Mapping[str, Any], *, as_json: bool) -> None:

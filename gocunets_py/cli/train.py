@@ -26,7 +26,7 @@ from ..trainers.run.epochs import best_epoch
 from ..trainers.run.folder import BEST, LATEST, REPORT, RunFolder
 from . import data_options, importing, model_options, options, parts, recipe_options, transfer_options, version_1
 from .data_options import Reading
-from .output import note, report
+from .output import note, report, silenced
 from .parts import Parts
 from .settings import Settings, read_config
 
@@ -61,7 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(typed: argparse.Namespace) -> None:
     ranks = world() if typed.distributed else Ranks()
     try:
-        with ranks.together():
+        with ranks.together(), silenced(ranks.rank > 0):
             _train(typed, ranks)
     except (Error, OSError, KeyboardInterrupt):
         if ranks.rank == 0:  # it has heard of any other's failure, and its status becomes the job's
@@ -92,13 +92,12 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
     assert folder
     folder.command = settings.of(args) | data_options.absolute_paths(args)
     folder.overwrite, folder.seen = args.overwrite, seen
-    if ranks.rank == 0:
-        note(
-            f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
-            f"{len(validation or ()):,}, with the {backend} backend in {trainer.precision}"
-            + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
-            + f"Follow it in {args.out / REPORT}"
-        )
+    note(
+        f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
+        f"{len(validation or ()):,}, with the {backend} backend in {trainer.precision}"
+        + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
+        + f"Follow it in {args.out / REPORT}"
+    )
     started, monitor = time.perf_counter(), args.monitor if validation else args.monitor.replace("val_", "train_", 1)
     history = trainer.fit(
         train,

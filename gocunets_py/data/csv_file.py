@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 import warnings
 from pathlib import Path
 
@@ -15,9 +16,15 @@ from .csv_table import LABEL_NAMES, MISSING, Table, encoding_advice, plain_name
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
-from .targets import Targets, listed
+from .targets import Targets, labels_of, listed
 
 _HOW = "with --label (label= in Python): by its name, by its number counting from 1, or as first or last."
+
+
+def _bare(label: str) -> str:
+    """Without what typing and pasting add. A letter's case stays, as it tells handwriting's classes apart."""
+    word = " ".join(unicodedata.normalize("NFKC", label).strip(".*\0\u200b\ufeff").split())
+    return word.casefold() if len(word) > 1 else unicodedata.normalize("NFC", label)
 
 
 class CsvFile:
@@ -50,6 +57,11 @@ class CsvFile:
                 raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
         if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
             return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
+        spellings: dict[str, str] = {}
+        for word in words:
+            if (first := spellings.setdefault(_bare(word), word)) != word and labels_of([word], [first])[0] < 0:
+                problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
+                return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
         return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
@@ -87,7 +99,7 @@ class CsvFile:
             return self._known
         table, numeric = self._table, self._numeric(self._label)
         numbering = table.identifiers + self._counting(numeric)
-        for left, what in (table.text_columns, "holds only text"), (numbering, "only numbers the rows"):
+        for left, what in (table.text_columns, "holds only text or nothing"), (numbering, "only numbers the rows"):
             if shown := ", ".join(map(table.describe, sorted({*left} - {self._label})[:12])):
                 warnings.warn(f"Left out what {what} in {table.origin}: {shown}.", stacklevel=2)
         if not (columns := tuple(i for i in numeric if i not in numbering)):

@@ -40,7 +40,7 @@ def encoding_advice(text: str) -> str:
 class Table:
     """Titles above it, blank rows, blank columns, an index and rows of totals are passed over.
 
-    Of the `columns` that hold data, `text_columns` have only words in the first rows. `identifiers` are called so,
+    Of the `columns` that hold data, `text_columns` have only words, or nothing, in the first rows. `identifiers` are called so,
     and are among the `columns` only in the last place, where they may be the label.
     """
 
@@ -208,7 +208,7 @@ def _filled(cells: list[str]) -> int:
 
 def _is_text(rows: list[list[str]], column: int) -> bool:
     cells = [row[column].strip() for row in rows if column < len(row)]
-    return not any(map(is_number, cells)) and any(cell not in MISSING for cell in cells)
+    return not any(map(is_number, cells)) and (any(cell not in MISSING for cell in cells) or not any(cells))
 
 
 def _numbers_columns(cells: list[str], names_label: bool) -> bool:

@@ -34,6 +34,9 @@ class Dataset:
     (2, (1, 3, 8, 8), (1,))
     """
 
+    # What `split` held out, and what it drew at first: the samples of a run that began in format version 1.
+    _drawn: tuple[np.ndarray, np.ndarray] | None = None
+
     def __init__(
         self,
         x: ArrayLike,
@@ -92,7 +95,9 @@ class Dataset:
             if not (chosen := held_out.choose(self.y, task, np.arange(len(self)), order, picked)).any():
                 raise DataError("No sample can be held out, since each is the only one of its class.")
             warnings.warn("Each class has one sample and copies of it, so those held out are not new.", stacklevel=2)
-        return self._subset(~chosen), self._subset(chosen)
+        rest, held = self._subset(~chosen), self._subset(chosen)
+        rest._drawn = held._drawn = (chosen, picked)
+        return rest, held
 
     def _subset(self, chosen: np.ndarray) -> "Dataset":
         if chosen.all():

@@ -87,7 +87,7 @@ def encode(targets: Targets, classes: list[str] | None, task: Wanted = None, ign
         return Encoded(_measurements(targets), None, task)
     if isinstance(y, list):
         if targets.doubt and task != "classify" and not classes:
-            raise DataError(f"{targets.doubt} If they are classes, pass {flag('classify')}.")
+            raise DataError(f"{targets.doubt} If all are classes, pass {flag('classify')}.")
         y, classes = _from_names(targets, y, classes)
     elif targets.names and classes and classes != numbered(len(classes)):
         y, classes = _from_names(targets, [targets.names[label] for label in y], classes)

@@ -9,6 +9,7 @@ from ..data.targets import Task
 from ..tensor.layout import Shape
 
 Scale = Literal["pixels", "numbers", "unknown"]
+READ_IN_VERSION_1: dict[str, Any] = {"resize": "crop", "background": "white", "depth": 8}
 _PLAIN = Preprocess()
 
 
@@ -53,4 +54,4 @@ def from_version_1(options: dict[str, Any] | None, shape: Shape) -> dict[str, An
     """The options of a Preprocess with which files are read as they were when such a model was trained."""
     if options is None and len(shape) != 3:
         return None
-    return (options or {}) | {"resize": "crop", "background": "white", "depth": 8}
+    return (options or {}) | READ_IN_VERSION_1

@@ -34,6 +34,7 @@ from .recipe import Recipe
 from .run.epochs import Goal, Run
 from .run.folder import Bystander, RunFolder
 from .run.progress import Progress
+from .run.version_1 import as_it_began
 from .steps import Steps
 from .supervised import Supervised
 
@@ -207,6 +208,8 @@ class Trainer:
                 raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
             goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds)
             display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
+            if resume and self._folder:
+                data, validation = as_it_began(self._folder, recipe.ranks, data, validation)
             train, held_out = recipe.columns(data, "the training data", data), None
             if validation is not None:
                 held_out = recipe.columns(validation, "the validation data", data)

@@ -1,14 +1,10 @@
 """The command line, as its users see it: exit status, standard output and standard error."""
 
-import csv
-import io
-import json
 import os
 import struct
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -19,42 +15,11 @@ from gocunets_py import layers as L
 from gocunets_py.backends.amd.libraries import has_gpu
 from gocunets_py.backends.handler import BACKENDS
 from gocunets_py.backends.reference import ReferenceBackend
-from gocunets_py.cli import main
 from gocunets_py.cli.output import cell, report
 
 COMMAND = [sys.executable, "-m", "gocunets_py"]
 ROOT = Path(__file__).parents[2]
 QUICK = ("--backend", "reference", "--epochs", "1")
-
-
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.status == 0, self.err
-        return json.loads(self.out.splitlines()[-1])
-
-    @property
-    def rows(self):
-        assert self.status == 0, self.err
-        return list(csv.reader(io.StringIO(self.out)))
-
-
-@pytest.fixture
-def gocunets(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return Result(status, *capsys.readouterr())
-
-    return run
 
 
 def noise(count):

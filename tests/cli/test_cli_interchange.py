@@ -6,9 +6,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import gocunets_py as gn
-from tests.cli.test_cli import QUICK, gocunets  # noqa: F401
-
-# ruff: noqa: F811
+from tests.cli.test_cli import QUICK
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.cli.test_cli import COMMAND, write_part
 from tests.support.processes import child_environment
 from tests.support.training import blobs, classifier
 
-gocunets, digits = test_cli.gocunets, test_cli.digits
+digits = test_cli.digits
 START = ("train", "--data", "digits", "--backend", "reference", "--batch-size", 8)
 OWN = """
 import gocunets_py as gn

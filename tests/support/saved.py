@@ -27,6 +27,9 @@ import gocunets_py as gn
 
 def linear(input_shape, classes, *, handler):
     return gn.Network.chain(input_shape, [gn.layers.Flatten(), gn.layers.Dense(len(classes))], handler=handler)
+
+def number(input_shape, outputs, *, handler):
+    return gn.Network.chain(input_shape, [gn.layers.Dense(outputs)], handler=handler)
 """
 
 
@@ -66,6 +69,14 @@ def fit_nested(folder, epochs):
     return trainer.fit(train, epochs=epochs, validation=validation, resume=True, progress=False)["val_loss"][-1]
 
 
+def fit_photos(folder, epochs):
+    """A run from Python on pictures that are not square, and of which `split` draws copies."""
+    net = gn.Network.chain((1, 3, 3), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
+    train, validation = gn.data.load("photos", preprocess=gn.Preprocess(3)).split(0.3)
+    trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), run_dir=folder)
+    return trainer.fit(train, epochs=epochs, validation=validation, resume=True, progress=False)["val_loss"][-1]
+
+
 def _train(*words):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         assert main(["train", "--json", *map(str, (*words, *BACKEND))]) == 0
@@ -77,15 +88,18 @@ def _write(target):
     Path("nets.py").write_text(LINEAR)
     flags = ("--model", "nets.py:linear", "--schedule", "constant", "--epochs", 1)
     for name, data in RUNS.items():
-        _train(*data, *flags, *["--task", "classify"] * (name == "table" and VERSION > 1), "--out", f"out/{name}")
+        later = ("--loss", "mse", "--model", "nets.py:number") * (name == "table" and VERSION > 1)
+        _train(*data, *flags, *later, "--out", f"out/{name}")
     fit_nested("out/nested", 1)
+    fit_photos("out/split", 1)
     bare = gn.Network.chain((1, 3, 3), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
     bare.save("out/bare.safetensors")
     gn.onnx.save(gn.Network.load("out/photos/best.safetensors", handler=bare.handler), "out/export.onnx")
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree("out", target, ignore=shutil.ignore_patterns(".lock", "report.html", "checkpoint-*00.*"))
     resumed = {name: _train("--resume", f"out/{name}", "--epochs", 2) for name in RUNS}
-    record = {"answers": answers(target), "second_val_loss": resumed | {"nested": fit_nested("out/nested", 2)}}
+    resumed |= {"nested": fit_nested("out/nested", 2), "split": fit_photos("out/split", 2)}
+    record = {"answers": answers(target), "second_val_loss": resumed}
     (target / "expected.json").write_text(json.dumps(record) + "\n")
 
 

@@ -8,7 +8,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,12 @@ class RunFolder:
         if faults:
             raise DataError(f"No checkpoint can be resumed. {' '.join(faults)} Start a new run from {LATEST}.")
         return None
+
+    def began_in_version_1(self) -> bool:
+        with suppress(DataError), warnings.catch_warnings(action="ignore"):  # resuming reports both
+            saved = self.newest_checkpoint()
+            return saved is not None and saved.description.identity.first_version == 1
+        return False
 
     def begin(self, *, resume: bool) -> Checkpoint | None:
         """What to go on from, if anything. Call it under the lock."""

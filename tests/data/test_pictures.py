@@ -1,0 +1,167 @@
+"""Pictures reach a network whole: all their levels, their edges and their drawings, whatever they are called."""
+
+import base64
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import gocunets_py as gn
+from gocunets_py import layers as L
+from gocunets_py.data import image_files, load, storage
+from gocunets_py.support import quota
+from tests.support.commands import save, write_noise
+
+LEVELS = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+# 16 by 16 pixels of (200, 40, 40), encoded by libheif.
+HEIC = base64.b64decode(
+    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAXxtZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAACJpbG9jAAAA"
+    "AERAAAEAAQAAAAABoAABAAAAAAAAADcAAAAjaWluZgAAAAAAAQAAABVpbmZlAgAAAAABAABodmMxAAAAAA5waXRtAAAAAAABAAAA/GlwcnAAAADc"
+    "aXBjbwAAAHVodmNDAQNwAAAAkAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH//wNwAAADAJAAAAMAAAMAHroCQGEAAQApQgEBA3AAAAMAkAAAAwAA"
+    "AwAeoCCBBZbqrprm4CGgwIAAAAyAAAADAIRiAAEABkQBwXPBiQAAABNjb2xybmNseAABAA0ABoAAAAAUaXNwZQAAAAAAAABAAAAAQAAAAChjbGFw"
+    "AAAAEAAAAAEAAAAQAAAAAf///9AAAAAC////0AAAAAIAAAAQcGl4aQAAAAADCAgIAAAAGGlwbWEAAAAAAAAAAQABBYECAwWEAAAAP21kYXQAAAAz"
+    "KAGvBjIWhzSJIPC/p0///71v9l+yTazWyeuEfoBjx+S3kJGe9F97GFLlPHQg9JxTuc2A"
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos/a").mkdir(parents=True)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_16_bits_keep_all_their_levels(name):
+    save(f"photos/a/{name}", LEVELS)
+    assert_array_equal(load("photos").x[0, 0], LEVELS, strict=True)
+
+
+@pytest.mark.parametrize("byteorder", "<>")
+def test_16_bits_of_colour_keep_all_their_levels(byteorder):
+    colour = np.dstack([LEVELS, LEVELS.T, 65535 - LEVELS])
+    tifffile.imwrite("photos/a/a.tif", colour, byteorder=byteorder)
+    assert_array_equal(load("photos").x[0], np.moveaxis(colour, 2, 0))
+
+
+@pytest.mark.parametrize("values", [LEVELS * 1e-6, LEVELS / 16.06, LEVELS - 2000.0], ids=["faint", "to 255", "signed"])
+def test_a_float_tiff_keeps_its_values(values):
+    save("photos/a/a.tif", values.astype(np.float32))
+    assert_array_equal(load("photos").x[0, 0], values.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [(np.uint16, 1), (np.float32, 1e-5), (np.float32, 500)])
+def test_faint_and_harsh_pictures_train(dtype, unit):
+    random = np.random.default_rng(0)
+    for number in range(40):
+        save(
+            f"photos/{'ab'[number % 2]}/{number}.tif",
+            (unit * random.poisson(30 + 60 * (number % 2), (4, 4))).astype(dtype),
+        )
+    net = gn.Network.chain((1, 4, 4), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
+    gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(0.03)).fit(load("photos"), epochs=20, progress=False)
+    assert net.predict("photos", output="labels").tolist() == [0] * 20 + [1] * 20
+
+
+def test_one_deep_colour_picture_among_many_is_noticed(monkeypatch):
+    monkeypatch.setattr(image_files, "MEASURED", 2)
+    write_noise("photos", range(8), "a")
+    tifffile.imwrite("photos/a/0001b.tif", np.broadcast_to(np.uint16([1, 2, 3]), (8, 8, 3)))
+    x = load("photos").x
+    assert (x.shape, x[2, :, 0, 0].tolist()) == ((9, 3, 8, 8), [1, 2, 3])
+    assert_array_equal(x[0, 0], 257 * np.asarray(Image.open("photos/a/0000.png"), np.uint16))
+
+
+@pytest.mark.parametrize("shade", [255, 0, 128])
+def test_a_drawing_on_a_transparent_ground_shows(shade):
+    drawn = np.eye(8, dtype=bool)
+    save("photos/a/a.png", np.dstack([np.full((8, 8, 3), shade), 255 * drawn]).astype(np.uint8))
+    x = load("photos").x[0, 0].astype(int)
+    assert {*x[drawn]} == {shade} and np.abs(x[~drawn] - shade).min() > 100
+
+
+def test_marks_near_the_edge_of_a_wide_picture_survive():
+    for name, columns in ("a", np.s_[:30]), ("b", np.s_[-30:]):
+        pixels = np.zeros((100, 300), np.uint8)
+        pixels[:, columns] = 255
+        save(f"photos/{name}/a.png", pixels)
+    left, right = load("photos", preprocess=gn.Preprocess(30)).x[:, 0]
+    assert left[15, :2].tolist() == right[15, -2:].tolist() == [255, 255]
+    assert not left[:10].any() and not left[:, 5:].any()
+    assert load("photos", preprocess=gn.Preprocess(30, resize="stretch")).x[0, 0, :, 0].tolist() == [255] * 30
+    assert not load("photos", preprocess=gn.Preprocess(30, resize="crop")).x.any()
+
+
+def test_pictures_are_known_by_content_and_the_rest_is_counted(tmp_path):
+    names = {"img_001": "PNG", "a.jpg?w=600": "PNG", "a.jpg_large": "PNG", "a.jp2": "JPEG2000", "a.tga": "TGA"}
+    for name, kind in names.items():
+        save(f"photos/a/{name}", np.full((4, 4), len(name), np.uint8), format=kind)
+    (tmp_path / "photos/a/notes").write_text("Taken in May.")
+    with pytest.warns(UserWarning, match=r"Left out 1 file\(s\) that are not pictures: 'photos/a/notes'"):
+        data = load("photos")
+    assert data.paths == [f"photos/a/{name}" for name in sorted(names)]
+    assert data.x[:, 0, 0, 0].tolist() == list(map(len, sorted(names)))
+
+
+def test_heic_and_avif_are_read(tmp_path):
+    (tmp_path / "photos/a/IMG_0001.HEIC").write_bytes(HEIC)
+    save("photos/a/b.avif", np.broadcast_to(np.uint8([40, 40, 200]), (16, 16, 3)))
+    assert_allclose(load("photos").x[:, :, 8, 8], [[200, 40, 40], [40, 40, 200]], atol=4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "cause"),
+    [
+        ((5, 8, 8), {}, "5 pages"),
+        ((8, 8, 6), {"planarconfig": "contig"}, "bands"),
+        ((4, 8, 8), {"planarconfig": "separate"}, "band"),
+        ((8, 8, 4), {"photometric": "rgb"}, "band"),
+    ],
+)
+def test_a_tiff_is_never_cut_to_its_first_page_or_bands(shape, options, cause):
+    values = np.random.default_rng(0).integers(1, 250, shape, np.uint8)
+    tifffile.imwrite("photos/a/stack.tif", values, **{"photometric": "minisblack"} | options)
+    with pytest.raises(gn.DataError, match=f"stack.tif.*{cause}"):
+        load("photos")
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_systems_leave_in_folders_is_no_class_and_no_sample():
+    write_noise("photos", range(2))
+    for litter in "@eaDir", "$RECYCLE.BIN", "a/@eaDir/0000.png", "#recycle":
+        save(f"photos/{litter}/thumb.png", LEVELS)
+    data = load("photos")
+    assert (data.classes, len(data)) == (["a", "b"], 2)
+
+
+@pytest.mark.parametrize("names", [("images", "masks"), ("JPEGImages", "SegmentationClass"), ("img", "gt")])
+def test_pictures_beside_masks_are_not_two_classes(tmp_path, names):
+    write_noise("set", range(4), names)
+    with pytest.raises(gn.DataError):
+        load("set")
+    assert load("set", task="classify").classes == sorted(names)
+
+
+def test_folders_that_could_be_parts_are_not_taken_for_classes():
+    for fold in "fold1", "fold2":
+        write_noise(f"set/{fold}", range(2))
+    with pytest.raises(gn.DataError, match=r"classes, or parts.*--task classify"):
+        load("set")
+
+
+def test_readers_keep_within_the_cgroups_limits(tmp_path, monkeypatch):
+    group = "sys/fs/cgroup/job"
+    limits = {"cpu.max": "100000 100000", "memory.max": 20 << 20, "memory.current": 0, "memory.stat": ""}
+    for name, text in {"proc/self/cgroup": "0::/job", **{f"{group}/{x}": y for x, y in limits.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(quota, "ROOT", tmp_path)
+    monkeypatch.setattr(image_files, "_Worker", lambda _: pytest.fail("One core needs no worker."))
+    write_noise("photos", range(40))
+    assert len(load("photos")) == 40
+    small, large = (storage.collect([bytes(1 << 20)] * count, np.uint8) for count in (5, 6))
+    assert not isinstance(small, np.memmap) and isinstance(large, np.memmap)
+    np.savez_compressed("a.npz", x=np.zeros((21, 1024, 1024), np.uint8), y=np.arange(21) % 2)
+    with pytest.raises(gn.DataError, match="memory left to this process, 20,971,520 bytes"):
+        load("a.npz")
