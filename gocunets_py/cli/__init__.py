@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import DivergedError, Error
+from ..support.remarks import discard
 from . import doctor, evaluate, export, importing, predict, summary, train
 from .output import note
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        discard(sys.stdout)
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         note("Interrupted.")

@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import errno
 import itertools
 import math
 import os
 import shutil
+import sys
 import tempfile
 import time
 import warnings
@@ -19,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.held_out import Seen
 from ..errors import ConfigError, DataError, Error
 from ..network.network import Network
+from ..support.remarks import discard
 from ..trainers.distributed.mpi import world
 from ..trainers.distributed.ranks import Ranks
 from ..trainers.run.checkpoint import Checkpoint
@@ -82,7 +85,17 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
             result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
             result |= _test(args, h, data) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
-            report(result, as_json=args.json)
+            _report(result, as_json=args.json)
+
+
+def _report(result: dict[str, Any], *, as_json: bool) -> None:
+    try:
+        report(result, as_json=as_json)
+        sys.stdout.flush()
+    except OSError as error:
+        if error.errno != errno.EIO:  # the terminal has gone, and the run has succeeded all the same
+            raise
+        discard(sys.stdout)
 
 
 def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts, ranks: Ranks) -> dict[str, Any]:

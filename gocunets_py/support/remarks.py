@@ -31,6 +31,10 @@ class Remarks:
         try:
             yield
         except OSError:
-            # Every later write would fail too, as would Python's last flush, which sets the exit status.
-            with contextlib.suppress(OSError), open(os.devnull, "wb") as nothing:
-                os.dup2(nothing.fileno(), self._stream.fileno())
+            discard(self._stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Every later write would fail too, as would Python's last flush, which sets the exit status."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nothing:
+        os.dup2(nothing.fileno(), stream.fileno())

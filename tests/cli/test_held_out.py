@@ -88,9 +88,11 @@ def test_samples_are_known_by_content_under_other_names_formats_and_framing(gocu
 def test_the_test_part_is_used_once_on_the_best_model(gocunets, train, fits):
     write_noise("photos/train", range(40))
     write_noise("photos/test", [0, *range(100, 110)])
-    result = train("--data", "photos", "--epochs", 5, "--rate", 0.3, "--monitor", "val_loss", "--out", "run")
+    result = train(
+        "--data", "photos", "--epochs", 30, "--patience", 2, "--rate", 0.3, "--monitor", "val_loss", "--out", "run"
+    )
     assert len(fits[0][1]) == 4 and all(path.startswith("photos/train") for path in set.union(*fits[0]))
-    assert result.json["best_epoch"] < 5 and "test" not in Path("run/history.jsonl").read_text()
+    assert result.json["best_epoch"] < result.json["epochs"] and "test" not in Path("run/history.jsonl").read_text()
     assert "Left out of the test: 1 of 11" in result.err
     best, test = (
         gn.Network.load("run/best.safetensors", handler=gn.Handler("reference")),

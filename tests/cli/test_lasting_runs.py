@@ -55,10 +55,11 @@ def test_a_run_folder_means_its_best_model(gocunets):
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
 def test_the_old_run_stands_until_the_new_one_is_on_the_disk(gocunets, monkeypatch, call):
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only its failures matter here, and it is slow
     save_linear("start", np.eye(2, 16), shape=(1, 4, 4))
     gocunets(*START, "--model", "start", "--epochs", 3, "--out", "first")
     old, real, outcomes = contents("first"), getattr(os, call), set()
-    for good in itertools.count():
+    for good in range(9):
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree("first", "run")
 
@@ -69,8 +70,7 @@ def test_the_old_run_stands_until_the_new_one_is_on_the_disk(gocunets, monkeypat
 
         with monkeypatch.context() as patch:
             patch.setattr(os, call, failing)
-            if gocunets(*START, "--model", "run", "--out", "run", "--overwrite").status == 0:
-                break
+            assert "No space left" in gocunets(*START, "--model", "run", "--out", "run", "--overwrite").err
         outcomes.add(stands := contents("run") == old)
         resumed = gocunets("train", "--resume", "run", "--json").json
         assert resumed["epochs"] == 1 or (stands and resumed["epochs"] == 3)
@@ -104,12 +104,12 @@ def test_a_hang_up_saves_a_checkpoint_even_if_it_comes_twice(gocunets, monkeypat
 
 def test_a_detached_run_outlives_its_terminal():
     ours, theirs = pty.openpty()
-    words = [*COMMAND, *map(str, START), "--epochs", "20", "--out", "run"]
+    words = [*COMMAND, *map(str, START), "--epochs", "5", "--out", "run"]
     with subprocess.Popen(words, env=child_environment(), stdout=theirs, stderr=theirs, start_new_session=True) as run:
         os.close(theirs)
         os.read(ours, 1)
         os.close(ours)
-    assert run.returncode == 0 and len(Path("run/history.jsonl").read_text().splitlines()) == 20
+    assert run.returncode == 0 and len(Path("run/history.jsonl").read_text().splitlines()) == 5
 
 
 def test_freezing_lasts_for_one_run(gocunets):

@@ -184,7 +184,7 @@ def test_the_loss_settles_the_task(h, tmp_path):
 def test_labels_are_matched_by_name(h):
     net = trained(passing(h, 3), Dataset(np.eye(3), [0, 1, 2], list("abc")))
     assert trainer(net).evaluate(Dataset(np.eye(3)[[2, 1]], [0, 1], ["c", "b"]))["accuracy"] == 1
-    with pytest.raises(gn.DataError, match="lacks the class.* 'd'"):
+    with pytest.raises(gn.DataError, match=r"lacks the class.* 'd'"):
         trainer(net).fit((np.eye(3), [0, 1, 2]), validation=Dataset(np.eye(3), [0, 1, 2], list("bcd")), epochs=1)
     history = trainer(passing(h, 3)).fit(
         Dataset(np.eye(3), [0, 1, 2], list("abc")), validation=Dataset(np.eye(3)[1:], [0, 1], list("bc")), epochs=1
