@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import errno
 import itertools
 import math
@@ -19,6 +20,7 @@ from .. import models
 from ..backends.handler import Handler
 from ..data.dataset import Dataset
 from ..data.held_out import Seen
+from ..data.targets import UnknownClass
 from ..errors import ConfigError, DataError, Error
 from ..network.network import Network
 from ..support.remarks import discard
@@ -216,10 +218,13 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts]:
         for layer in net.layers.values():
             layer.trainable = True
     reading = Reading.of(args, net, recipe_options.task(args), transfer_options.reading(args) if args.weights else None)
-    train = reading.load(path, "train")
+    try:
+        train = reading.load(path, "train")
+    except UnknownClass:  # the model gets a new head
+        train = dataclasses.replace(reading, classes=None).load(path, "train")
     if train.classes and len(train.classes) < 2 and train.task != "multilabel":
         raise DataError(f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
-    net = transfer_options.with_head_for(net, train, args) if net else _new_network(args, train, h)
+    net = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
     return net, parts.for_training(args, reading, train, seen or Seen(), resumes=False)
 
 

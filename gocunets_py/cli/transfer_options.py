@@ -6,8 +6,8 @@ from ..data import loading
 from ..data.class_folders import ClassFolders
 from ..data.dataset import Dataset
 from ..data.preprocess import Preprocess
-from ..data.targets import as_number, listed
-from ..errors import ConfigError, DataError
+from ..data.targets import are_outputs, listed
+from ..errors import ConfigError
 from ..models.weights import Weights
 from ..network.network import Network
 from . import data_options, model_options
@@ -38,17 +38,18 @@ def reading(args: argparse.Namespace) -> Preprocess | None:
     return Preprocess(size, crop=settings["crop"], interpolation=settings["interpolation"])
 
 
-def with_head_for(net: Network, train: Dataset, args: argparse.Namespace) -> Network:
+def with_head_for(net: Network, train: Dataset) -> Network:
     """A saved network, with an output for each class of the data."""
     shape, names = net._graph.outputs[0].shape, train.classes
-    if net.classes or not names or not shape or (count := max(2, shape[net._outputs()[0].axis - 1])) == len(names):
+    if not names or not shape or names == net.classes:
         return net
-    if not args.freeze and all(number is not None and 0 <= number < count for number in map(as_number, names)):
+    count = max(2, shape[net._outputs()[0].axis - 1])
+    # Digits 3 and 7 are two of ten outputs, but 0, 1 and 2 are hardly three of ImageNet's.
+    among = count <= 10 * len(names) and are_outputs(names, count)
+    if not net.classes and (count == len(names) or among):
         return net
-    raise DataError(
-        f"'{args.model}' has {count:,} outputs, but '{args.data}' has the {len(names):,} classes {listed(names)}. "
-        "Give the network a head of that size with --model FILE.py:FUNCTION."
-    )
+    note(f"The model's {count:,} outputs are for other classes, so it gets a new head for {listed(names)}.")
+    return net.with_classes(names)
 
 
 def freeze(net: Network) -> None:

@@ -40,8 +40,8 @@ def encoding_advice(text: str) -> str:
 class Table:
     """Titles above it, blank rows, blank columns, an index and rows of totals are passed over.
 
-    Of the `columns` that hold data, `text_columns` have only words, or nothing, in the first rows. `identifiers` are called so,
-    and are among the `columns` only in the last place, where they may be the label.
+    Of the `columns` that hold data, `text_columns` have only words, or nothing, in the first rows. `identifiers` are
+    called so, and are among the `columns` only in the last place, where they may be the label.
     """
 
     def __init__(self, path: Path, label: str | None) -> None:

@@ -33,6 +33,10 @@ class Targets(NamedTuple):
         return DataError(f"{self.place(sample)} of {self.origin} {problem}")
 
 
+class UnknownClass(DataError):
+    pass
+
+
 class Encoded(NamedTuple):
     y: np.ndarray
     classes: list[str] | None
@@ -63,6 +67,11 @@ def numbered(count: int) -> list[str]:
 
 def as_number(name: str) -> int | None:
     return int(name) if _WHOLE.fullmatch(name) else None
+
+
+def are_outputs(names: Sequence[str], count: int) -> bool:
+    """Whether each name is the number of one of `count` outputs."""
+    return all(number is not None and 0 <= number < count for number in map(as_number, names))
 
 
 def labels_of(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
@@ -125,10 +134,8 @@ def _from_names(targets: Targets, names: list[str], classes: list[str] | None) -
     y = labels_of(names, classes)
     if (unknown := y < 0).any():
         first = int(unknown.argmax())
-        raise targets.fault(
-            first,
-            f"has the class {names[first][:80]!r}, which the training data lacks. Its classes are {listed(classes)}.",
-        )
+        problem = f"has the class {names[first][:80]!r}, which the training data lacks."
+        raise UnknownClass(f"{targets.fault(first, problem)} Its classes are {listed(classes)}.")
     return y, classes
 
 

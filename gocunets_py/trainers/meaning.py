@@ -10,7 +10,7 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..data.preprocess import Preprocess
 from ..data.storage import collect, pieces
-from ..data.targets import as_number, distinct, labels_of, listed, numbered, relabelled
+from ..data.targets import are_outputs, as_number, distinct, labels_of, listed, numbered, relabelled
 from ..errors import DataError
 from ..ir.elementwise import widen
 from ..ir.graph import Value
@@ -70,11 +70,7 @@ def class_names(net: Network, loss: "Loss", output: Shape, data: Any) -> list[st
     count = max(2, output[1])
     if len(data.classes) > count or (loss._task(output) == "regress" and data.y.shape[1:] != output[1:]):
         return None
-    return numbered(count) if len(data.classes) < count and _are_outputs(data.classes, count) else data.classes
-
-
-def _are_outputs(names: Sequence[str], count: int) -> bool:
-    return all(number is not None and 0 <= number < count for number in map(as_number, names))
+    return numbered(count) if len(data.classes) < count and are_outputs(data.classes, count) else data.classes
 
 
 def matched(data: Dataset, known: list[str] | None, loss: "Loss", output: Shape, what: str) -> np.ndarray:
@@ -85,7 +81,7 @@ def matched(data: Dataset, known: list[str] | None, loss: "Loss", output: Shape,
     are_labels, count = y.shape[1:] == output[2:], max(2, output[1])
     if task == "regress":
         return _as_measurements(y, names) if are_labels and output[1] == 1 else y
-    if known is None and _are_outputs(names, count):
+    if known is None and are_outputs(names, count):
         known = numbered(count)
     elif known is None and len(names) < count and loss._classifies:
         raise DataError(

@@ -78,8 +78,14 @@ def test_a_group_norm_as_pytorch_exports_it_trains_only_its_own_weights():
     assert_allclose(net.predict(x), in_onnxruntime(model, x)[0], atol=1e-4)
 
 
-def test_a_head_of_1000_is_not_trained_for_three_classes(gocunets):
+def test_a_model_of_other_classes_gets_a_new_head(gocunets):
     onnx.save(linear((1, 8, 8), 1000), "model.onnx")
-    write_noise("photos", range(12), "abc")
-    refused = gocunets("train", "--data", "photos", "--model", "model.onnx", "--range", 1, "--freeze", *REFERENCE)
-    assert refused.status == 2 and "1,000 outputs" in refused.err and "3 classes" in refused.err
+    for model, names in ("model.onnx", "abc"), ("runs/abc-1", "wxyz"):
+        write_noise(names, range(12), names)
+        trained = gocunets(
+            "train", "--data", names, "--model", model, "--range", 1, "--freeze", "--epochs", 1, *REFERENCE
+        )
+        assert "new head" in trained.err
+        assert gocunets("predict", f"runs/{names}-1", names, "--output", "probabilities", *REFERENCE).rows[0][1:] == [
+            *names
+        ]
