@@ -1,5 +1,6 @@
 """Loading data, beside PyTorch's DataLoader and at ten times the size: `python -m benchmarks.loading`.
 
+`--against FOLDER` compares it with another checkout, such as the latest release, in place of those two.
 Every load runs in a process of its own, on files that the system has cached. Linux only.
 """
 
@@ -50,6 +51,13 @@ def write_csv(path, count):
     return path
 
 
+def write_features(path, count):
+    rows = np.random.default_rng(0).normal(size=(count, 7)).round(4).tolist()
+    lines = (",".join(map(str, [*row, f"class{number % CLASSES}"])) + "\n" for number, row in enumerate(rows))
+    path.write_text("a,b,c,d,e,f,g,label\n" + "".join(lines))
+    return path
+
+
 def write_npz(path, count):
     np.savez(path, x=np.broadcast_to(np.uint8(7), (count, 3, 64, 64)), y=np.arange(count) % CLASSES)
     return path
@@ -91,8 +99,9 @@ def measure(runs, *cases):
     """Each case's median seconds, CPU seconds and peak memory. They take turns, so other load falls on all alike."""
 
     def once(who, path, side, count):
-        command = [sys.executable, "-m", "benchmarks.loading", "--once", who, str(path), str(side)]
-        *figures, loaded = json.loads(subprocess.check_output(command))
+        command = [sys.executable, "-P", __file__, "--once", str(who), str(path), str(side)]
+        checkout = who if isinstance(who, Path) else Path(__file__).parents[1]
+        *figures, loaded = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(checkout)}))
         assert loaded == count
         return figures
 
@@ -112,6 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", choices=["peer", "scaling"])
+    parser.add_argument("--against", type=Path, metavar="FOLDER")
     parser.add_argument("--once", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.once:
@@ -119,7 +129,7 @@ def main():
     print(f"{CORES} cores, Pillow {Image.__version__}, median of {args.runs}")
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
-        for width, height, side in JPEGS * (args.only != "scaling"):
+        for width, height, side in JPEGS * (args.only != "scaling" and not args.against):
             folder = write_jpegs(root / "photos", 10_000, width, height)
             cases = [(who, folder, side, 10_000) for who in ("torch", "ours")]
             compare(f"10,000 JPEGs, {width}x{height} to {side}", ("DataLoader", "ours"), measure(args.runs, *cases))
@@ -127,8 +137,14 @@ def main():
         for name, count, side, write in [
             ("JPEGs", 12_000, 64, lambda count: write_jpegs(root / f"photos{count}", count, 96, 96)),
             ("CSV rows", 6_000, 0, lambda count: write_csv(root / f"{count}.csv", count)),
+            ("CSV rows of features", 60_000, 0, lambda count: write_features(root / f"features{count}.csv", count)),
             ("npz images", 12_000, 0, lambda count: write_npz(root / f"{count}.npz", count)),
         ] * (args.only != "peer"):
+            if args.against:
+                path = write(count)
+                cases = [(who, path, side, count) for who in (args.against.resolve(), "ours")]
+                compare(f"{count:,} {name}", (args.against.name, "ours"), measure(args.runs, *cases))
+                continue
             cases = [("ours", write(n), side, n) for n in (count, 10 * count)]
             compare(name, (f"{count:,}", f"{10 * count:,}"), measure(args.runs, *cases))
 
