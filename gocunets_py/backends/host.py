@@ -34,6 +34,16 @@ def require_room(nbytes: int) -> None:
         )
 
 
+class HostCopies:
+    pointer: int | None = None
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def synchronize(self) -> None:
+        pass
+
+
 class HostMemory:
     prefers_bfloat16 = False
     is_host = True
@@ -71,6 +81,9 @@ class HostMemory:
 
     def download(self, pointer: int, nbytes: int) -> np.ndarray:
         return bytes_at(pointer, nbytes).copy()
+
+    def copy_stream(self) -> HostCopies:
+        return HostCopies()
 
     def order_streams(self, first: int, then: int) -> None:
         pass

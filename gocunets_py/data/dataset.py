@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from ..errors import ConfigError, DataError
 from ..support.checks import whole_number
 from . import held_out
+from ..tensor.dtypes import on_host
 from .preprocess import Preprocess, as_preprocess
 from .storage import select
 from .targets import Task, as_task, look_like_labels, task_of_rows
@@ -125,7 +126,7 @@ def as_dataset(data: object) -> Dataset:
 
 def _as_samples(values: ArrayLike, name: str) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = np.asarray(on_host(values))
     except (TypeError, ValueError) as error:
         raise DataError(f"A data set's {name} must be one array of samples of the same shape: {error}") from error
     if array.dtype.kind not in "biuf" and array.dtype != ml_dtypes.bfloat16:

@@ -301,7 +301,7 @@ class Network:
     def predict(
         self, x: Any, *, batch_size: int | None = None, output: str = "raw", views: Any = 1, precision: str = "float32"
     ) -> Any:
-        """The result for an array `(N, *input_shape)`, a path, a list of paths or a data set.
+        """The result for an array `(N, *input_shape)`, a path, a list of paths, a data set or a DataLoader.
 
         Several inputs, and several outputs, are lists.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..backends.host import bytes_at
+from ..data.batches import batches_of, in_batch, is_batches, is_map_style
 from ..data.dataset import Dataset
 from ..data.inputs import read_inputs
 from ..data.preprocess import Preprocess
@@ -71,6 +72,8 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
                 return batch.run([x])
     if output not in ("raw", "probabilities", "labels"):
         raise ConfigError(f"output must be 'raw', 'probabilities' or 'labels', not {output!r}.")
+    if is_batches(x, [node.shape for node in net._graph.inputs]):
+        return _batch_by_batch(net, x, batch_size, output)
     graph, given = net._graph, each_input(net._graph, x)
     arrays = [_samples(x, node, meaning.reading) for x, node, meaning in zip(given, graph.inputs, graph.meaning.inputs)]
     singly = graph.takes_one_sample and len({x.shape[:1] for x in arrays}) == 1 and arrays[0].shape[:1] > (1,)
@@ -86,6 +89,21 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
         return results
     read = outputs.labels if output == "labels" else outputs.probabilities
     return [read(y, kind, net.task) for y, kind in zip(results, net._outputs())]
+
+
+def _batch_by_batch(net: "Network", data: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
+    graph, results = net._graph, list[list[np.ndarray]]()
+    order = np.arange(len(data)) if is_map_style(data, [node.shape for node in graph.inputs]) else None
+    size = MAX_DEFAULT_BATCH if batch_size is None else whole_number("batch_size", batch_size, 1)
+    for number, (xs, *_) in enumerate(batches_of(data, len(graph.inputs), "the data", order, size)):
+        with in_batch(number, "the data"):
+            results.append(predict(net, xs if graph.several_inputs else xs[0], batch_size, output))
+            for y, first in zip(results[-1], results[0]):
+                if y.shape != (xs[0].shape[0], *first.shape[1:]):
+                    raise ShapeError(f"Its result, {y.shape}, cannot be joined to the others, sample by sample.")
+    if not results:
+        raise DataError("The data gave no batch.")
+    return [np.concatenate(ys) for ys in zip(*results)]
 
 
 def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -53,6 +53,17 @@ class Executable(Protocol):
         """Queues the program on one address for each of its inputs."""
 
 
+class CopyStream(Protocol):
+    """Copies that run beside the main stream's work. Any thread may use it, after `activate`, without a turn."""
+
+    pointer: int | None  # its address; None on the host
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queues a copy to the device, from the device or from pinned memory."""
+
+    def synchronize(self) -> None: ...
+
+
 class Backend(Protocol):
     """A device's memory, and a compiler of programs for it. The Handler makes calls take turns."""
 
@@ -83,6 +94,8 @@ class Backend(Protocol):
     def upload(self, pointer: int, data: np.ndarray) -> None: ...
 
     def download(self, pointer: int, nbytes: int) -> np.ndarray: ...
+
+    def copy_stream(self) -> CopyStream: ...
 
     def compile(self, program: Program) -> Executable: ...
 

@@ -177,13 +177,16 @@ def cuda_array_interface(volume: "Volume") -> dict[str, Any]:
 # ---- In
 
 
-def borrow(h: Device, other: Any) -> dict[str, Any]:
-    """The arguments of `Volume.from_pointer` for another library's array."""
+def borrow(h: Device, other: Any, reader: int | None = None) -> dict[str, Any]:
+    """The arguments of `Volume.from_pointer` for another library's array.
+
+    `reader` is a stream, other than the main one, that alone will read it. The caller then waits for that stream.
+    """
     if not hasattr(other, "__dlpack__") or not hasattr(other, "__dlpack_device__"):
         raise ConfigError(f"from_dlpack needs an array with __dlpack__, but got a {type(other).__name__}.")
     settle_loans()
     with h._turn() as backend:
-        own, stream = backend.dlpack_device, backend.stream
+        own, stream = backend.dlpack_device, reader or backend.stream
     kind, number = map(int, other.__dlpack_device__())
     if (theirs := (CPU, 0) if kind in (CPU, PINNED) else (kind, number)) != own:
         raise ConfigError(
@@ -203,7 +206,7 @@ def borrow(h: Device, other: Any) -> dict[str, Any]:
     strides = tensor.strides[: tensor.ndim] if tensor.strides and 0 not in shape else None
     # The capsule is kept unused, so that its own destructor calls the lender's deleter.
     owner: object = capsule
-    if stream is not None:
+    if stream is not None and reader is None:
         owner = loan = _Loan()
         loan.end_with(h, lambda backend: backend.synchronize(), capsule)
     return {

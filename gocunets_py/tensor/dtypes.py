@@ -58,10 +58,18 @@ def convert(array: np.ndarray, dtype: DType) -> np.ndarray:
     return result
 
 
+def on_host(data: Any) -> Any:
+    """PyTorch's tensors as NumPy can read them: without their gradients, off the GPU, and not in bfloat16."""
+    if not (hasattr(data, "detach") and hasattr(data, "cpu")):
+        return data
+    data = data.detach().cpu()
+    return data.float() if str(data.dtype).endswith("bfloat16") else data
+
+
 def as_numbers(data: Any) -> np.ndarray:
     """`data` as an array of a supported type."""
     try:
-        array = np.asarray(data)
+        array = np.asarray(on_host(data))
         return array.astype(as_dtype(array.dtype), copy=False)
     except ValueError as error:
         raise DataError(f"Expected an array of real numbers, but got this {type(data).__name__}: {error}") from None

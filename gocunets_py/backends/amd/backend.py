@@ -27,7 +27,7 @@ from ..gpu.kernel_code import KernelCode, prelude
 from ..tuning import Tuner
 from . import api, hiprtc, launching, memory
 from .convolution import is_supported
-from .descriptors import Handle, Stream
+from .descriptors import CopyStream, Handle, Stream
 from .libraries import bindings, device_count, hip, miopen
 from .offers import MiopenOffers
 from .rnn import MiopenRoutines
@@ -113,6 +113,9 @@ class MiopenBackend(GpuBackend):
 
     def synchronize(self) -> None:
         hip("hipStreamSynchronize", self._stream.pointer)
+
+    def copy_stream(self) -> CopyStream:
+        return CopyStream()
 
     def order_streams(self, first: int, then: int) -> None:
         event = hip("hipEventCreateWithFlags", bindings().hipEventDisableTiming)

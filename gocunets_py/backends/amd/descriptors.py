@@ -43,6 +43,21 @@ class Stream:
         release_with(self, libraries.bindings().hipStreamDestroy, self.pointer)
 
 
+class CopyStream:
+    """It does not wait for the null stream, which may not be touched while another stream is captured."""
+
+    def __init__(self) -> None:
+        self.pointer: int | None = int(libraries.hip("hipStreamCreateWithFlags", libraries.bindings().hipStreamNonBlocking))
+        release_with(self, libraries.bindings().hipStreamDestroy, self.pointer)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        kind = libraries.bindings().hipMemcpyKind.hipMemcpyDefault
+        libraries.hip("hipMemcpyAsync", target, source, nbytes, kind, self.pointer)
+
+    def synchronize(self) -> None:
+        libraries.hip("hipStreamSynchronize", self.pointer)
+
+
 class Handle:
     def __init__(self, stream: Stream) -> None:
         self._as_parameter_ = pointer = api.Handle()

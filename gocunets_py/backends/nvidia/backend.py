@@ -30,7 +30,7 @@ from ..gpu.kernel_code import KernelCode
 from ..tuning import Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
-from .launching import Loader
+from .launching import CopyStream, Loader
 from .offers import NvidiaOffers
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
@@ -130,6 +130,9 @@ class CudnnBackend(GpuBackend):
 
     def synchronize(self) -> None:
         self._streams[0].synchronize()
+
+    def copy_stream(self) -> CopyStream:
+        return CopyStream(self._cuda)
 
     def mark(self, stream: int) -> Any:
         return self._streams[stream].record()

@@ -76,3 +76,15 @@ class Function:
         self._arguments[:] = [*arguments]
         if status := self._launch(self._configs[stream], self._handle, None, self._extra):
             _check(self._name, status)
+
+
+class CopyStream:
+    def __init__(self, cuda: Any) -> None:
+        self._runtime, self._stream = cuda.runtime, cuda.Stream(non_blocking=True)
+        self.pointer: int | None = self._stream.ptr
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, self.pointer)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()

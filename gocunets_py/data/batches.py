@@ -1,0 +1,108 @@
+"""Data that Python hands over piece by piece: a DataLoader, a map-style data set, or any iterable of batches."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import DataError, Error
+from ..tensor.dtypes import as_numbers
+from ..tensor.layout import Shape
+from .dataset import Dataset
+
+
+class Parts(NamedTuple):
+    """Of one batch: arrays, tensors or Volumes. `numbers` are its samples' places in a data set, if it has such."""
+
+    inputs: list[Any]
+    targets: list[Any]
+    numbers: np.ndarray | None = None
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def _members(item: Any) -> list[Any]:
+    """What a batch or a sample holds, in order. A list of plain numbers is one member."""
+    parts = list(item.values()) if isinstance(item, Mapping) else item
+    if not isinstance(parts, list | tuple) or not any(_is_array(x) or isinstance(x, list | tuple | Mapping) for x in parts):
+        return [item]
+    return [member for part in parts for member in _members(part)]
+
+
+def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
+    """Whether `data` is one of those, and not arrays, paths or an `(x, y)` pair. `shapes` are each input's samples'."""
+    if _is_array(data) or isinstance(data, Dataset | Mapping | str | bytes | os.PathLike) or hasattr(data, "__array__"):
+        return False
+    if not isinstance(data, list | tuple):
+        return isinstance(data, Iterable) or (isinstance(data, Sized) and hasattr(data, "__getitem__"))
+    if not data or not all(isinstance(item, list | tuple | Mapping) for item in (data[0], data[-1])):
+        return False
+    first, last = _members(data[0]), _members(data[-1])
+    if not (_is_array(first[0]) and _is_array(last[0]) and first[0].shape):
+        return False
+    # Two lists are rather `x` and `y`, unless each holds the inputs and something else.
+    return len(data) != 2 or (len(first) == len(last) > len(shapes) and len({np.shape(x) for x in first + last}) > 1 and len(first[0].shape) == len(last[0].shape))
+
+
+def is_map_style(data: Any, shapes: Sequence[Shape]) -> bool:
+    """Whether its items are samples. What can also be iterated over, as a list can, is known by its first."""
+    if not (isinstance(data, Sized) and hasattr(data, "__getitem__")):
+        return False
+    if not isinstance(data, Iterable):
+        return True
+    first = next(iter(data), None) if isinstance(data, list | tuple) or not _iterates_only(data) else None
+    return first is not None and np.shape(_members(first)[0]) in shapes
+
+
+def _iterates_only(data: Any) -> bool:
+    """PyTorch's IterableDataset inherits a `__getitem__` that only raises."""
+    return any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+
+
+def _stacked(members: Sequence[Any]) -> Any:
+    if "torch" in sys.modules and isinstance(members[0], sys.modules["torch"].Tensor):
+        return sys.modules["torch"].stack(members)  # they may be on a GPU
+    return np.stack([as_numbers(member) for member in members])
+
+
+def _collated(data: Any, numbers: np.ndarray) -> list[Any]:
+    samples = [_members(data[number]) for number in numbers.tolist()]
+    shapes = [[tuple(np.shape(member)) for member in sample] for sample in samples]
+    for number, own in zip(numbers, shapes):
+        if own != shapes[0]:
+            raise DataError(f"Sample {number} has the shapes {own}, but sample {numbers[0]} has {shapes[0]}.")
+    return [_stacked(members) for members in zip(*samples)]
+
+
+@contextmanager
+def in_batch(number: int, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"Batch {number} (counting from 0) of {what}: {error}",)
+        raise
+
+
+def batches_of(data: Any, inputs: int, what: str, order: np.ndarray | None, batch_size: int) -> Iterator[Parts]:
+    """With an `order`, `data` is a map-style data set. A batch's first members are the inputs, and the rest targets."""
+    if order is None:
+        for number, batch in enumerate(data):
+            with in_batch(number, what):
+                parts = _parts(_members(batch), inputs)
+            yield parts
+        return
+    for number, start in enumerate(range(0, len(order), batch_size)):
+        with in_batch(number, what):
+            parts = _parts(_collated(data, rows := order[start : start + batch_size]), inputs)
+        yield parts._replace(numbers=rows)
+
+
+def _parts(members: list[Any], inputs: int) -> Parts:
+    if len(members) < inputs:
+        raise DataError(f"It holds {len(members)} array(s), but the network has {inputs} inputs.")
+    return Parts([x if _is_array(x) else as_numbers(x) for x in members[:inputs]], members[inputs:])
