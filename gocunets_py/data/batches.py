@@ -29,7 +29,9 @@ def _is_array(x: Any) -> bool:
 def _members(item: Any) -> list[Any]:
     """What a batch or a sample holds, in order. A list of plain numbers is one member."""
     parts = list(item.values()) if isinstance(item, Mapping) else item
-    if not isinstance(parts, list | tuple) or not any(_is_array(x) or isinstance(x, list | tuple | Mapping) for x in parts):
+    if not isinstance(parts, list | tuple) or not any(
+        _is_array(x) or isinstance(x, list | tuple | Mapping) for x in parts
+    ):
         return [item]
     return [member for part in parts for member in _members(part)]
 
@@ -45,8 +47,11 @@ def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
     first, last = _members(data[0]), _members(data[-1])
     if not (_is_array(first[0]) and _is_array(last[0]) and first[0].shape):
         return False
-    # Two lists are rather `x` and `y`, unless each holds the inputs and something else.
-    return len(data) != 2 or (len(first) == len(last) > len(shapes) and len({np.shape(x) for x in first + last}) > 1 and len(first[0].shape) == len(last[0].shape))
+    if len(data) != 2:
+        return True
+    # Two lists may also be `x` and `y`. Two batches are alike, and each holds the inputs and something else.
+    ranks = [[len(np.shape(x)) for x in members] for members in (first, last)]
+    return ranks[0] == ranks[1] and len(first) > len(shapes)
 
 
 def is_map_style(data: Any, shapes: Sequence[Shape]) -> bool:
@@ -70,13 +75,14 @@ def _stacked(members: Sequence[Any]) -> Any:
     return np.stack([as_numbers(member) for member in members])
 
 
-def _collated(data: Any, numbers: np.ndarray) -> list[Any]:
-    samples = [_members(data[number]) for number in numbers.tolist()]
-    shapes = [[tuple(np.shape(member)) for member in sample] for sample in samples]
+def _collated(data: Any, inputs: int | None, numbers: np.ndarray) -> Parts:
+    samples = [_parts(data[number], inputs) for number in numbers.tolist()]
+    shapes = [[tuple(np.shape(member)) for member in xs + ys] for xs, ys, _ in samples]
     for number, own in zip(numbers, shapes):
         if own != shapes[0]:
             raise DataError(f"Sample {number} has the shapes {own}, but sample {numbers[0]} has {shapes[0]}.")
-    return [_stacked(members) for members in zip(*samples)]
+    xs, ys = ([_stacked(members) for members in zip(*(sample[side] for sample in samples))] for side in (0, 1))
+    return Parts(xs, ys, numbers)
 
 
 @contextmanager
@@ -88,21 +94,20 @@ def in_batch(number: int, what: str) -> Iterator[None]:
         raise
 
 
-def batches_of(data: Any, inputs: int, what: str, order: np.ndarray | None, batch_size: int) -> Iterator[Parts]:
-    """With an `order`, `data` is a map-style data set. A batch's first members are the inputs, and the rest targets."""
-    if order is None:
-        for number, batch in enumerate(data):
-            with in_batch(number, what):
-                parts = _parts(_members(batch), inputs)
-            yield parts
-        return
-    for number, start in enumerate(range(0, len(order), batch_size)):
+def batches_of(data: Any, inputs: int | None, what: str, order: np.ndarray | None, size: int) -> Iterator[Parts]:
+    """With an `order`, `data` is a map-style data set, which is cut into batches of `size`."""
+    items = data if order is None else (order[start : start + size] for start in range(0, len(order), size))
+    for number, item in enumerate(items):
         with in_batch(number, what):
-            parts = _parts(_collated(data, rows := order[start : start + batch_size]), inputs)
-        yield parts._replace(numbers=rows)
+            parts = _parts(item, inputs) if order is None else _collated(data, inputs, item)
+        yield parts
 
 
-def _parts(members: list[Any], inputs: int) -> Parts:
+def _parts(item: Any, inputs: int | None) -> Parts:
+    """The first members are the `inputs`, and the rest targets. None takes all that the first entry holds."""
+    members = _members(item)
+    if inputs is None:
+        inputs = len(_members(item[0])) if len(members) > 1 and isinstance(item, list | tuple) else 1
     if len(members) < inputs:
         raise DataError(f"It holds {len(members)} array(s), but the network has {inputs} inputs.")
     return Parts([x if _is_array(x) else as_numbers(x) for x in members[:inputs]], members[inputs:])

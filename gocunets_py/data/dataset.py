@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import ConfigError, DataError
 from ..support.checks import whole_number
-from . import held_out
 from ..tensor.dtypes import on_host
+from . import held_out
 from .preprocess import Preprocess, as_preprocess
 from .storage import select
 from .targets import Task, as_task, look_like_labels, task_of_rows

@@ -64,6 +64,15 @@ class Recipe(ABC):
     def settle(self, data: Any, columns: Sequence[Column]) -> None:
         """Records in the networks what they are about to be trained on."""
 
+    @property
+    def inputs(self) -> int | None:
+        """How many of a loader's arrays are inputs. None is for the loader to say."""
+        return None
+
+    def joined(self, xs: list[Any], ys: list[Any]) -> tuple[Any, Any]:
+        """A loader's arrays as the `x` and `y` that `columns` and `batch` take."""
+        return xs if len(xs) > 1 else xs[0], ys if len(ys) > 1 else next(iter(ys), None)
+
     def batch_sizes(self, samples: int) -> list[int]:
         whole, rest = divmod(samples, self.batch_size)
         return [self.batch_size] * whole + [rest] * bool(rest)

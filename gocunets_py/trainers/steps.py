@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from ..tracing.counters import Counters
 from ..tracing.state import StepState
 from ..tracing.traced import Traced, Traces, run_function
 from .distributed.ranks import Share
-from .feed.tables import Feed, Table
+from .feed.loader import Loader
+from .feed.tables import Batch, Feed, Table
 from .recipe import Recipe
 from .report.error_analysis import Inspector
 from .tracer import TrainingTracer
@@ -70,32 +72,52 @@ class Steps:
         feed.rewind(len(traced.tracer.rows))
         return traced.culprit(feed.volumes)
 
-    def evaluate(self, table: Table, *, inspect: bool = False, per_class: bool = False) -> dict[str, Any]:
+    def evaluate(self, data: Table | Loader, *, inspect: bool = False, per_class: bool = False) -> dict[str, Any]:
         """With `inspect`, the inspector also sees each sample's answer."""
-        ranks, sizes = self._recipe.ranks, self._recipe.batch_sizes(table.size)
-        batches = zip(itertools.accumulate([0, *sizes]), sizes)
-        with self._h._turn():
-            traces = self.evaluations(table, inspect=inspect)
-            totals = shared_totals(traces.values())
+        ranks = self._recipe.ranks
+        # A loader's thread needs its turns too.
+        with nullcontext() if isinstance(data, Loader) else self._h._turn():
+            totals = shared_totals(self.evaluations(data, inspect=inspect).values())
             totals.clear()
             self._evaluation_draws.copy_from(0)
             if inspect:
-                self.inspector.start(table)
-            for stretch in table.stretches(*ranks.own(np.arange(table.size), sizes)):
-                for start, size in itertools.islice(batches, len(stretch)):
-                    found, share = traces[size].run(table.volumes), ranks.share(size)
-                    if found and not share.idle:
-                        self.inspector.collect(start + share.rows.start, found)
+                self.inspector.forget()
+            self._over_loader(data, inspect) if isinstance(data, Loader) else self._over_table(data, inspect)
             if inspect:
                 self.inspector.merge(ranks)
             parts = ranks.gather("the end of an evaluation", totals.read())
         return self._recipe.figures({name: sum(part[name] for part in parts) for name in parts[0]}, per_class=per_class)
 
+    def _over_table(self, table: Table, inspect: bool) -> None:
+        ranks, sizes = self._recipe.ranks, self._recipe.batch_sizes(table.size)
+        batches, traces = zip(itertools.accumulate([0, *sizes]), sizes), self.evaluations(table, inspect=inspect)
+        for stretch in table.stretches(*ranks.own(np.arange(table.size), sizes)):
+            for start, size in itertools.islice(batches, len(stretch)):
+                found, share = traces[size].run(table.volumes), ranks.share(size)
+                if found and not share.idle:
+                    first = start + share.rows.start
+                    self.inspector.collect(first, found, table.columns[0].array[first:])
+
+    def _over_loader(self, loader: Loader, inspect: bool) -> None:
+        first, seen = self.evaluations(loader, inspect=inspect).values(), 0
+        for feed, arrival in loader.epoch(0):
+            traced = self.traced(feed, Share(range(feed.size)), training=False, inspect=inspect)
+            shared_totals([*first, traced])
+            loader.check(traced, arrival)
+            with self._h._turn():
+                if found := traced.run(feed.volumes):
+                    self.inspector.collect(seen, found, feed)
+            seen += feed.size
+
     # ---- Tracing
 
-    def evaluations(self, table: Table, *, inspect: bool = False) -> dict[int, Traced]:
-        sizes, share = dict.fromkeys(self._recipe.batch_sizes(table.size)), self._recipe.ranks.share
-        return {size: self.traced(table, share(size), training=False, inspect=inspect) for size in sizes}
+    def evaluations(self, data: Table | Loader, *, inspect: bool = False) -> dict[int, Traced]:
+        """By the batch's size. A loader shows only its first."""
+        feed, sizes = (
+            (data.feed, [data.feed.size]) if isinstance(data, Loader) else (data, self._recipe.batch_sizes(data.size))
+        )
+        share = self._recipe.ranks.share
+        return {size: self.traced(feed, share(size), training=False, inspect=inspect) for size in dict.fromkeys(sizes)}
 
     def traced(
         self, feed: Feed, size: int | Share, *, training: bool, updates: bool = True, inspect: bool = False
@@ -109,7 +131,7 @@ class Steps:
             return self._traces.get(key, self._trace, feed, size, training, updates, inspect)
 
     def _trace(self, feed: Feed, size: int | Share, training: bool, updates: bool, inspect: bool) -> Traced:
-        recipe, rank, in_epochs = self._recipe, self._recipe.ranks.rank, isinstance(feed, Table)
+        recipe, rank, in_epochs = self._recipe, self._recipe.ranks.rank, not isinstance(feed, Batch)
         share = size if isinstance(size, Share) else Share(range(rank * size, (rank + 1) * size))
         draws, accumulates = self.state.draws if training else self._evaluation_draws, recipe.accumulate > 1
         tracer = TrainingTracer(

@@ -82,6 +82,19 @@ class Supervised(Recipe):
             self._checked.check(self.loss, y, output)
         return [*xs, y if isinstance(y, Volume) else checked_targets(self.loss, y, output).converted()], len(xs)
 
+    @property
+    def inputs(self) -> int:
+        return len(self.net._graph.inputs)
+
+    def joined(self, xs: list[Any], ys: list[Any]) -> tuple[Any, Any]:
+        graph = self.net._graph
+        if len(ys) != len(graph.outputs):
+            raise ShapeError(
+                f"It holds {len(xs) + len(ys)} array(s), but needs {len(xs)} input(s) and then {len(graph.outputs)} "
+                "target(s)."
+            )
+        return xs if graph.several_inputs else xs[0], super().joined(xs, ys)[1]
+
     def blank_batch(self) -> tuple[Any, Any]:
         graph, output = self.net._graph, (self.batch_size, *output_shape(self.net, self.loss)[1:])
         xs = [np.zeros((self.batch_size, *node.shape), node._like.dtype) for node in graph.inputs]

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from ..tracing.state import activation_type
 from .distributed.agreement import agree, take_seat
 from .distributed.mpi import world
 from .distributed.ranks import Ranks
+from .feed.loader import Loader, comes_in_batches
 from .feed.samples import fingerprint, output_shape
 from .feed.streaming import table_for
 from .feed.tables import Batch, Resident
@@ -42,6 +44,7 @@ from .supervised import Supervised
 class Trainer:
     """Trains a network of one output. Data is a data set or an `(x, y)` pair; for several inputs, `x` is a list.
 
+    Data may also be a DataLoader or any re-iterable of `(x, y)` batches, or a map-style data set of such samples.
     A step whose gradients are not finite changes nothing, and 25 in a row raise `DivergedError`.
 
     Args:
@@ -201,7 +204,7 @@ class Trainer:
             checkpoint_seconds: The time between checkpoints inside an epoch. Each epoch also ends with one.
         """
         recipe = self._recipe
-        with recipe.ranks.together():
+        with recipe.ranks.together(), ExitStack() as loaders:
             if self._run:
                 raise ConfigError("This trainer is already in fit. A callback may call evaluate and stop, but not fit.")
             if resume and not self._folder:
@@ -210,11 +213,11 @@ class Trainer:
             display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
             if resume and self._folder:
                 data, validation = as_it_began(self._folder, recipe.ranks, data, validation)
-            train, held_out = recipe.columns(data, "the training data", data), None
-            if validation is not None:
-                held_out = recipe.columns(validation, "the validation data", data)
-            recipe.settle(data, train)
-            self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in train]
+            train = self._read(loaders, data, "the training data", data, trains=True)
+            held_out = None if validation is None else self._read(loaders, validation, "the validation data", data)
+            columns = train.columns if isinstance(train, Loader) else train
+            recipe.settle(data, columns)
+            self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in columns]
             if self._folder:
                 self._folder.note_samples(data, validation)
             self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
@@ -224,6 +227,11 @@ class Trainer:
             finally:
                 self._run = self._steps.latest = None
         return {name: [line[name] for line in lines] for name in lines[0]}
+
+    def _read(self, loaders: ExitStack, data: Any, what: str, training_data: Any, *, trains: bool = False) -> Any:
+        if comes_in_batches(self._recipe, data):
+            return loaders.enter_context(closing(Loader(self._recipe, data, what, trains=trains)))
+        return self._recipe.columns(data, what, training_data)
 
     def stop(self) -> None:
         """Makes `fit` return when the present epoch ends. A callback may call it, and so may another thread."""
@@ -236,6 +244,9 @@ class Trainer:
         With `per_class`, the entry of that name holds a list for each metric that is a mean over the classes.
         """
         with self._recipe.ranks.together():
+            if comes_in_batches(self._recipe, data):
+                with closing(Loader(self._recipe, data, "the data", once=True)) as loader:
+                    return self._steps.evaluate(loader, per_class=per_class)
             columns = self._recipe.columns(data, "the data")
             table = table_for(self._h, columns, self._recipe.batch_size)
             next(iter(self._steps.evaluations(table).values())).checks.run([column.array for column in columns])

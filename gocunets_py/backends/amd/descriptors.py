@@ -47,7 +47,9 @@ class CopyStream:
     """It does not wait for the null stream, which may not be touched while another stream is captured."""
 
     def __init__(self) -> None:
-        self.pointer: int | None = int(libraries.hip("hipStreamCreateWithFlags", libraries.bindings().hipStreamNonBlocking))
+        self.pointer: int | None = int(
+            libraries.hip("hipStreamCreateWithFlags", libraries.bindings().hipStreamNonBlocking)
+        )
         release_with(self, libraries.bindings().hipStreamDestroy, self.pointer)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:

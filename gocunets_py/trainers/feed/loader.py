@@ -1,6 +1,5 @@
 """Feeding a step from Python. A thread fetches, checks and uploads the next batch while the device trains on this one."""
 
-import copy
 import itertools
 import queue
 import threading
@@ -20,6 +19,7 @@ from ...tensor.layout import Shape
 from ...tensor.volume import Volume
 from ...tracing.arguments import Argument, Staged, form_of
 from ...tracing.trace import Trace
+from ...tracing.traced import Traced
 from ..recipe import Recipe
 from .uploads import Slot, Uploader
 
@@ -39,27 +39,22 @@ class Delivered(Staged):
     def rewind(self, size: int) -> None:
         pass
 
+    def __getitem__(self, row: int) -> np.ndarray:
+        """One sample of the first input."""
+        return self.volumes[0][row : row + 1].to_numpy()[0]
+
 
 class Arrival(NamedTuple):
     slots: list[Slot]
     volumes: list[Volume]
     checked: list[Argument]  # the same, but with the targets on the host
     inputs: int
+    number: int
     is_last: bool
 
 
-def as_source(recipe: Recipe, data: Any, what: str, training_data: Any = None, *, repeats: bool = True) -> Any:
-    """A Loader, or the columns of data that is all there."""
-    if not is_batches(data, _shapes(recipe)):
-        return recipe.columns(data, what, training_data)
-    if repeats and isinstance(data, Iterator):
-        raise DataError(
-            f"{what.capitalize()} is a {type(data).__name__}, which runs out after one epoch. Pass a list, or an object "
-            "whose __iter__ starts anew."
-        )
-    if recipe.ranks.distributed:
-        raise ConfigError("distributed=True needs arrays or a gn.data.Dataset. With a loader, call step on each rank.")
-    return Loader(recipe, data, what, shuffled=data is training_data and what == "the training data")
+def comes_in_batches(recipe: Recipe, data: Any) -> bool:
+    return is_batches(data, _shapes(recipe))
 
 
 def _shapes(recipe: Recipe) -> list[Shape]:
@@ -69,8 +64,15 @@ def _shapes(recipe: Recipe) -> list[Shape]:
 class Loader:
     """It has the first batch from the start, and goes on from there in its first epoch. Close it."""
 
-    def __init__(self, recipe: Recipe, data: Any, what: str, *, shuffled: bool) -> None:
-        self._recipe, self._data, self._what, self._trains = recipe, data, what, shuffled
+    def __init__(self, recipe: Recipe, data: Any, what: str, *, trains: bool = False, once: bool = False) -> None:
+        if isinstance(data, Iterator) and not once:
+            raise DataError(
+                f"{what.capitalize()} is a {type(data).__name__}, which runs out after one epoch. Pass a list, or an "
+                "object whose __iter__ starts anew."
+            )
+        if recipe.ranks.distributed:
+            raise ConfigError("distributed=True needs arrays or a Dataset. With a loader, call step on each rank.")
+        self._recipe, self._data, self._what, self._trains = recipe, data, what, trains
         self._h, self._feeds = recipe.net.handler, LruCache[Delivered](most=4)
         self._is_map = is_map_style(data, _shapes(recipe))
         self._forms: list[Any] | None = None  # of the first batch's samples
@@ -85,7 +87,9 @@ class Loader:
     def _begin(self) -> Arrival:
         arrivals = self._arrivals(0)
         self._waiting = (first := next(arrivals)), arrivals
-        xs, ys = ([x.to_numpy() for x in part] for part in (first.volumes[: first.inputs], first.volumes[first.inputs : -1]))
+        xs, ys = (
+            [x.to_numpy() for x in part] for part in (first.volumes[: first.inputs], first.volumes[first.inputs : -1])
+        )
         with in_batch(0, self._what):
             self.columns: list[Column] = self._recipe.columns(self._recipe.joined(xs, ys), self._what)
         return first
@@ -128,6 +132,11 @@ class Loader:
         finally:
             arrivals.close()
 
+    def check(self, traced: Traced, arrival: Arrival) -> None:
+        """By the rules that tracing found in a step of the user's."""
+        with in_batch(arrival.number, self._what):
+            traced.checks.run(arrival.checked)
+
     def close(self) -> None:
         self._drop_waiting()
         self._uploader.threads.shutdown(wait=False)
@@ -138,7 +147,9 @@ class Loader:
         self._waiting = None
 
     def _feed(self, arrival: Arrival) -> Delivered:
-        return self._feeds.get(tuple(map(form_of, arrival.volumes)), Delivered, self._h, arrival.volumes, arrival.inputs)
+        return self._feeds.get(
+            tuple(map(form_of, arrival.volumes)), Delivered, self._h, arrival.volumes, arrival.inputs
+        )
 
     def _arrivals(self, epoch: int) -> Generator[Arrival]:
         """An arrival's slots are used again once the next has been asked for."""
@@ -172,7 +183,7 @@ class Loader:
                     arrival = self._sent(parts, slots, seen)
                 # Only now, since the data may use its memory again for the next batch.
                 parts = next(batches, None)
-                ready.put(arrival._replace(is_last=parts is None))
+                ready.put(arrival._replace(number=number, is_last=parts is None))
                 number, seen = number + 1, seen + arrival.volumes[0].shape[0]
         except BaseException as error:
             ready.put(error)
@@ -186,7 +197,8 @@ class Loader:
         for parts in batches:
             size = next(iter(parts.inputs[0].shape), 0)
             if self._trains and size == 1 < previous:  # batch norm cannot train on it, so it goes if it is the last
-                kept = copy.deepcopy(parts) if not isinstance(parts.inputs[0], Volume) else parts
+                xs, ys = ([_on_host(x).copy() for x in side] for side in (parts.inputs, parts.targets))
+                kept = Parts(xs, ys, parts.numbers)
                 if (parts := next(batches, None)) is None:
                     return
                 yield kept
@@ -195,7 +207,7 @@ class Loader:
 
     def _sent(self, parts: Parts, slots: list[Slot], seen: int) -> Arrival:
         xs = [self._uploader.source(x) for x in parts.inputs]
-        ys = [y.to_numpy() if isinstance(y, Volume) else as_numbers(y) for y in parts.targets]
+        ys = [_on_host(y) for y in parts.targets]  # where alone they can be checked
         slots += [Slot(self._uploader) for _ in range(len(xs) + len(ys) + 1 - len(slots))]
         places = [slot.volume_for(x) for slot, x in zip(slots, xs)]
         checked, inputs = self._recipe.batch(*self._recipe.joined(places, ys))
@@ -213,7 +225,11 @@ class Loader:
                     Column.of(x).require_finite("it")
         finally:
             self._uploader.stream.synchronize()
-        return Arrival(slots, places, checked, inputs, is_last=False)
+        return Arrival(slots, places, checked, inputs, 0, is_last=False)
+
+
+def _on_host(x: Any) -> np.ndarray:
+    return x.to_numpy() if isinstance(x, Volume) else as_numbers(x)
 
 
 def _described(forms: list[Any]) -> str:

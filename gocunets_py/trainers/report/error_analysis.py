@@ -12,7 +12,6 @@ from ...ir.graph import Value
 from ...ir.reduction import reduce
 from ...metrics.metric import Context
 from ..distributed.ranks import Ranks
-from ..feed.tables import Table
 
 WORST = 24
 
@@ -47,12 +46,8 @@ class Inspector:
         self.confusion: Counter[tuple[int, int]] = Counter()  # by label and guess
         self.worst: list[Mistake] = []
 
-    def start(self, table: Table) -> None:
-        self.forget()
-        self._x = table.columns[0].array
-
-    def collect(self, first: int, results: Mapping[str, Any]) -> None:
-        """`results` are the `findings` of a batch whose samples are numbered from `first`."""
+    def collect(self, first: int, results: Mapping[str, Any], x: Any) -> None:
+        """`results` are the `findings` of a batch whose samples are numbered from `first`. `x[row]` is one of them."""
         found = {name: np.asarray(result) for name, result in results.items()}
         size, classifies = len(next(iter(found.values()))), "label" in found
         wrong = np.ones(size, bool)
@@ -67,7 +62,7 @@ class Inspector:
             bar = self.worst[-1].loss if len(self.worst) == WORST else -np.inf
             for row in np.flatnonzero(wrong & (losses > bar)).tolist():
                 label, guess = (found[name][row].copy() if classifies else None for name in ("label", "guess"))
-                self.worst.append(Mistake(float(losses[row]), first + row, self._x[first + row], label, guess))
+                self.worst.append(Mistake(float(losses[row]), first + row, x[row], label, guess))
             self.worst = sorted(self.worst, key=lambda mistake: -mistake.loss)[:WORST]
 
     def merge(self, ranks: Ranks) -> None:

@@ -4,7 +4,8 @@ import functools
 import math
 import numbers
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,14 @@ import numpy as np
 from ...callbacks import Listener
 from ...data.columns import Column
 from ...errors import ConfigError, DataError
+from ...schedules.rates import needs_steps
 from ...support.checks import whole_number
 from ...tracing.traced import Traced
 from ..distributed.agreement import agree
+from ..feed.loader import Loader
 from ..feed.samples import fingerprint
 from ..feed.streaming import table_for
+from ..feed.tables import Feed, Table
 from ..recipe import Recipe
 from ..report.page import render
 from ..steps import Steps, shared_totals
@@ -72,19 +76,25 @@ class Run:
         recipe: Recipe,
         steps: Steps,
         goal: Goal,
-        train: list[Column],
-        validation: list[Column] | None,
+        train: list[Column] | Loader,
+        validation: list[Column] | Loader | None,
         display: Progress,
         listeners: list[Listener],
     ) -> None:
-        self._sizes = recipe.batch_sizes(train[0].shape[0])
-        if self._sizes[-1] == 1 < recipe.batch_size:
-            self._sizes.pop()
+        def placed(data: list[Column] | Loader) -> Table | Loader:
+            return data if isinstance(data, Loader) else table_for(recipe.net.handler, data, recipe.batch_size)
+
+        if isinstance(train, Loader):
+            self._sizes, self._length = [train.feed.size], train.length  # of the batches that are known so far
+        else:
+            self._sizes = recipe.batch_sizes(train[0].shape[0])
+            if self._sizes[-1] == 1 < recipe.batch_size:
+                self._sizes.pop()
+            self._length = len(self._sizes)
         if not self._sizes:
             raise DataError("Training needs at least two samples, since a last batch of one is left out.")
         self._recipe, self._steps, self._goal, self._display, self._listeners = recipe, steps, goal, display, listeners
-        self._train = table_for(recipe.net.handler, train, recipe.batch_size)
-        self._validation = table_for(recipe.net.handler, validation, recipe.batch_size) if validation else None
+        self._train, self._validation = placed(train), placed(validation) if validation else None
         self._ranks, seconds = recipe.ranks, goal.checkpoint_seconds
         self.orders = SharedOrders(steps, seconds, self._ranks) if self._ranks.distributed else Orders(steps, seconds)
         self._at, self._interrupts = Position(), self.orders.interrupts
@@ -100,6 +110,12 @@ class Run:
             traces[0].checks.run([column.array for column in table.columns])
             self._totals = shared_totals(traces)  # in the end, those of training
             known += [f"{part}_{name}" for name in self._recipe.figure_names(self._totals.volumes)]
+        if self._length is None and any(
+            needs_steps(optimizer.rate) for _, optimizer in self._steps.state.optimizers.values()
+        ):
+            raise ConfigError(
+                "The schedule needs the run's length. Give it steps=, or give the training data a __len__."
+            )
         self._goal = self._goal.among(known, self._recipe, bool(self._validation))
 
     def train(self, folder: RunFolder | None, *, resume: bool) -> list[dict[str, Any]]:
@@ -144,7 +160,10 @@ class Run:
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str | None]:
         parts = {"training": self._train, "validation": self._validation}
-        return {name: fingerprint(table.columns) if table else None for name, table in parts.items()}
+        return {
+            name: data.fingerprint() if isinstance(data, Loader) else fingerprint(data.columns) if data else None
+            for name, data in parts.items()
+        }
 
     def _open(self, folder: RunFolder, resume: bool) -> None:
         settings = self._steps.settings() | {"monitor": self._goal.monitor}
@@ -171,41 +190,60 @@ class Run:
             if self._train_epoch():
                 self._end_epoch()
 
+    def _traced(self, feed: Feed, size: int, batch: int, is_last: bool) -> Traced:
+        """An epoch's last batch always updates."""
+        updates = is_last or (batch + 1) % self._recipe.accumulate == 0
+        return self._steps.traced(feed, self._ranks.share(size), training=True, updates=updates)
+
     def _traces(self) -> list[Traced]:
-        """One for each batch of an epoch. Its last always updates."""
-        count, every = len(self._sizes), self._recipe.accumulate
-        kinds = [(size, batch % every == 0 or batch == count) for batch, size in enumerate(self._sizes, 1)]
-        trace, share = self._steps.traced, self._ranks.share
-        traces = {x: trace(self._train, share(x[0]), training=True, updates=x[1]) for x in dict.fromkeys(kinds)}
+        """One for each batch of an epoch, or for a loader's first."""
+        if isinstance(self._train, Loader):
+            return [self._traced(self._train.feed, self._sizes[0], 0, is_last=True)]
+        every, last = self._recipe.accumulate, len(self._sizes) - 1
+        kinds = [(size, batch % every, batch == last) for batch, size in enumerate(self._sizes)]
+        traces = {kind: self._traced(self._train, *kind) for kind in dict.fromkeys(kinds)}
         return [traces[kind] for kind in kinds]
+
+    def _batches(self) -> Generator[tuple[Traced, Feed]]:
+        """What is left of the epoch."""
+        at, data = self._at, self._train
+        if isinstance(data, Loader):
+            for feed, arrival in data.epoch(len(at.history)):
+                data.check(traced := self._traced(feed, feed.size, arrival.number, arrival.is_last), arrival)
+                yield traced, feed
+            return
+        order, traces = (
+            np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(data.size),
+            self._traces(),
+        )
+        for stretch in data.stretches(*self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])):
+            for traced in traces[at.batch : at.batch + len(stretch)]:
+                yield traced, data
 
     def _train_epoch(self) -> bool:
         """Gives whether it came to its end."""
-        at, table, orders, display, traces = self._at, self._train, self.orders, self._display, self._traces()
-        order = np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(table.size)
+        at, orders, display = self._at, self.orders, self._display
         if not at.batch:
             self._totals.clear()
             self._steps.state.counters.set(skipped=0)
         self._steps.epoch.copy_from(len(at.history))
-        self._steps.set_length(traces[0], self._goal.epochs * math.ceil(len(self._sizes) / self._recipe.accumulate))
-        display.start(len(at.history), len(self._sizes), at.batch)
-        try:
-            for stretch in table.stretches(
-                *self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])
-            ):
-                for traced in traces[at.batch : at.batch + len(stretch)]:
-                    self._steps.run(traced, table)
-                    at.batch += 1
-                    display.advance()
-                    if orders.count_step() and display.wants_figures():
-                        display.show(self._recipe.figures(self._totals.read()), at.batch)
-                    if self._folder and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
-                        at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
+        self._steps.set_length(
+            self._traces()[0], self._goal.epochs * math.ceil((self._length or 0) / self._recipe.accumulate)
+        )
+        display.start(len(at.history), self._length, at.batch)
+        with closing(display), closing(self._batches()) as batches:
+            for traced, feed in batches:
+                self._steps.run(traced, feed)
+                at.batch += 1
+                display.advance()
+                if orders.count_step() and display.wants_figures():
+                    display.show(self._recipe.figures(self._totals.read()), at.batch)
+                if self._folder and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
+                    at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
+                    if not isinstance(self._train, Loader):  # which cannot start in the middle of an epoch
                         self._checkpoint()
-                        if interrupted:
-                            return False
-        finally:
-            display.close()
+                    if interrupted:
+                        return False
         return True
 
     def _end_epoch(self) -> None:
@@ -238,7 +276,10 @@ class Run:
 
     def _captured(self) -> tuple[int, dict[str, Any], dict[str, np.ndarray]]:
         assert self._folder
-        networks, step = list(self._recipe.networks.values()), len(self._at.history) * len(self._sizes) + self._at.batch
+        networks, step = (
+            list(self._recipe.networks.values()),
+            len(self._at.history) * (self._length or 1) + self._at.batch,
+        )
         with self._recipe.net.handler._turn():
             return step, *checkpoint.capture(
                 networks, self._steps, self._totals, self._identity, self._at, self._folder.command

@@ -29,7 +29,7 @@ class Progress:
             self._stream.write(text + "\n")
             self._stream.flush()
 
-    def start(self, epoch: int, steps: int, done: int) -> None:
+    def start(self, epoch: int, steps: int | None, done: int) -> None:
         self._title, self._steps = f"epoch {epoch + 1}/{self._epochs}", steps
         self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         if self._has_bar:
@@ -48,7 +48,7 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(_text(metrics), refresh=False)
         else:
-            self.say(f"{self._title}  step {done:,}/{self._steps:,}  {_text(metrics)}")
+            self.say(f"{self._title}  step {done:,}{f'/{self._steps:,}' if self._steps else ''}  {_text(metrics)}")
             self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def close(self) -> None:
