@@ -101,7 +101,7 @@ def test_accumulation_ends_with_the_epoch_and_only_a_last_single_sample_is_left_
 def test_predict_joins_the_batches_in_order(handler):
     net = gn.Network.chain((2, 4, 4), [L.Flatten(), L.Dense(3)], handler=handler)
     expected = net.predict(X)
-    for data in (BATCHES, BATCHES[:2] + [BATCHES[2]], Samples(), (x for x, _ in BATCHES), Again(reusing_its_memory)):
+    for data in (BATCHES, tuple(BATCHES), Samples(), (x for x, _ in BATCHES), Again(reusing_its_memory)):
         np.testing.assert_allclose(net.predict(data, batch_size=8), expected, atol=1e-5)
     assert net.predict(BATCHES[:2], output="labels").tolist() == expected[:16].argmax(1).tolist()
     assert net.predict(X[:2].tolist()).shape == net.predict(list(X[:2])).shape == (2, 3)

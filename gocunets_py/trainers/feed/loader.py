@@ -1,4 +1,4 @@
-"""Feeding a step from Python. A thread fetches, checks and uploads the next batch while the device trains on this one."""
+"""Feeding a step from Python. A thread fetches, checks and uploads the next batch while this one trains."""
 
 import itertools
 import queue
@@ -193,17 +193,16 @@ class Loader:
         if order is not None and self._trains:
             order = np.random.default_rng([recipe.seed, epoch]).permutation(len(order))
         batches = batches_of(self._data, recipe.inputs, self._what, order, recipe.batch_size)
-        previous = 0
+        held, plural = list[Parts](), False
         for parts in batches:
-            size = next(iter(parts.inputs[0].shape), 0)
-            if self._trains and size == 1 < previous:  # batch norm cannot train on it, so it goes if it is the last
+            yield from held
+            single, held = parts.inputs[0].shape[:1] == (1,), []
+            if self._trains and single and plural:  # batch norm cannot train on it, so it goes if it is the last
                 xs, ys = ([_on_host(x).copy() for x in side] for side in (parts.inputs, parts.targets))
-                kept = Parts(xs, ys, parts.numbers)
-                if (parts := next(batches, None)) is None:
-                    return
-                yield kept
-            previous = size
-            yield parts
+                held = [Parts(xs, ys, parts.numbers)]
+            else:
+                yield parts
+            plural |= not single
 
     def _sent(self, parts: Parts, slots: list[Slot], seen: int) -> Arrival:
         xs = [self._uploader.source(x) for x in parts.inputs]
