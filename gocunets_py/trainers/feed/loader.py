@@ -221,7 +221,7 @@ class Loader:
             pinned = [getattr(x, "__dlpack_device__", tuple)()[:1] == (PINNED,) for x in parts.inputs]
             for slot, x, direct in zip(slots, [*xs, *rest], itertools.chain(pinned, itertools.repeat(False))):
                 if not slot.send(x, pinned=direct):
-                    Column.of(x).require_finite("it")
+                    Column.of(_on_host(x)).require_finite("it")
         finally:
             self._uploader.stream.synchronize()
         return Arrival(slots, places, checked, inputs, 0, is_last=False)

@@ -31,7 +31,7 @@ class Uploader:
                 return given.to_numpy()
             self.follow()
             return given
-        place = None if isinstance(given, np.ndarray) else getattr(given, "__dlpack_device__", tuple)()
+        place: Any = None if isinstance(given, np.ndarray) else getattr(given, "__dlpack_device__", tuple)()
         if self._backend.is_host or self.stream.pointer is None or place != self._backend.dlpack_device:
             return as_numbers(given)
         given = given.detach() if hasattr(given, "detach") else given

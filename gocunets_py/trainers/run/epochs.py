@@ -110,9 +110,8 @@ class Run:
             traces[0].checks.run([column.array for column in table.columns])
             self._totals = shared_totals(traces)  # in the end, those of training
             known += [f"{part}_{name}" for name in self._recipe.figure_names(self._totals.volumes)]
-        if self._length is None and any(
-            needs_steps(optimizer.rate) for _, optimizer in self._steps.state.optimizers.values()
-        ):
+        optimizers: list[Any] = [optimizer for _, optimizer in self._steps.state.optimizers.values()]
+        if self._length is None and any(needs_steps(optimizer.rate) for optimizer in optimizers):
             raise ConfigError(
                 "The schedule needs the run's length. Give it steps=, or give the training data a __len__."
             )
