@@ -27,6 +27,7 @@ from ..tracing.context import Sketch, float_type
 from ..tracing.fitting import fitting
 from ..tracing.parameter import Parameter
 from ..tracing.plan import Workspace
+from ..tracing.state import activation_type
 from ..tracing.step_tracer import StepTracer
 from ..tracing.tracer import Tracer
 from . import model_file, predicting
@@ -40,7 +41,7 @@ from .nesting import entering
 from .outputs import FORWARDED, Output, read_output
 from .state import listed_volumes, named_volumes
 from .summary import summarise
-from .views import activation_type, as_views, averaged
+from .views import as_views, averaged
 
 ACCUMULATE = Blend(1, 1)
 

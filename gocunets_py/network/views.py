@@ -15,7 +15,7 @@ from ..nn import config as configs
 from ..nn.config import DTypeName
 from ..nn.layer import Layer
 from ..nn.node import Call, Node
-from ..tensor.dtypes import DType, as_dtype, is_float
+from ..tensor.dtypes import DType, is_float
 from ..tracing.context import Context
 from .graph import Graph
 
@@ -41,12 +41,6 @@ def as_views(views: Any, first: Node) -> tuple[View, ...]:
             f"(mirrored, and a whole shift for each of {rank} axes), not {views!r:.200}."
         )
     return tuple((bool(row[0]), tuple(map(int, row[1:]))) for row in rows)
-
-
-def activation_type(precision: str, h: Any) -> DType:
-    if precision not in ("auto", "float32", "bfloat16", "float16"):
-        raise ConfigError(f"precision must be 'auto' or one of float32, bfloat16, float16, not {precision!r}.")
-    return as_dtype({"auto": "bfloat16" if h._backend.prefers_bfloat16 else "float32"}.get(precision, precision))
 
 
 def _is_view(row: Any, rank: int) -> bool:
