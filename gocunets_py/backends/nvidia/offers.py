@@ -21,12 +21,15 @@ from .ways import TiledWay, Ways
 
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
 LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
-PLANS_TRIED = {"small": 2, "middling": 8, "large": 24}
-TILINGS_TRIED = {"small": 1, "middling": 3, "large": 3}
-# A tiled kernel's estimate over a library's floor: up to which it is the likelier to win, and is worth compiling.
-LIKELIER, WORTH_TRYING = 1.7, 2.5
-GROUPED_SLOWDOWN = 2  # how far cuDNN stays from its floor on narrow groups, at the least
-RIVAL = 1.15  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
+PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
+MOST_TILINGS, SECONDS_PER_TILING = (
+    3,
+    25e-6,
+)  # the first is 2% off the best, which only a long kernel makes worth a trial
+# A tiled kernel's estimate over cuDNN's: up to which it needs no trial, is the likelier to win, and is worth compiling.
+CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.15, 1.5
+TILED_PRODUCTS_PER_CYCLE = 750  # at best, on each multiprocessor
+RIVAL = 1.1  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
 MIN_DEFAULT_WORKSPACE = 16 << 20
 # cuDNN does not say what an engine does, but the names of its kernels do.
 FAMILIES: dict[Family, str] = {
@@ -77,20 +80,21 @@ class NvidiaOffers(Offers):
         self._ways, self._backend, self._options = ways, backend, backend.options
         self._handles, self._kernel_names = handles, names
         self._times: dict[Candidate, float] = {}
-        self._is_narrow = self.op.geometry.groups > 1 and self.op.geometry.w[1] < 32
         work = self.op.multiply_adds(self.node)
         self._size = "small" if work < SMALL_PROBLEM else "middling" if work < LARGE_PROBLEM else "large"
 
-    def _is_within(self, way: TiledWay, factor: float) -> bool:
-        return self._is_narrow or way.estimate <= factor * self._ways.library_floor
+    def _is_within(self, seconds: float, factor: float) -> bool:
+        return bool(self.op.pin) or self._size == "small" or seconds <= factor * self._ways.library_estimate
 
     @functools.cached_property
     def _tiled(self) -> list[_TiledCandidate]:
+        if not self._is_within(self._ways.multiplying(TILED_PRODUCTS_PER_CYCLE), WORTH_TRYING):
+            return []
         ways = sorted(self._ways.tiled(), key=lambda way: way.estimate)
         firsts = {way.call: way for way in reversed(ways) if way.estimate <= RIVAL * ways[0].estimate}
-        count = TILINGS_TRIED[self._size]
+        count = min(MOST_TILINGS, math.ceil(ways[0].estimate / SECONDS_PER_TILING)) if ways else 0
         chosen = ways[:count] + [way for way in ways[count:] if firsts.get(way.call) is way and count > 1]
-        worthy = (way for way in chosen if self.op.pin or self._is_within(way, WORTH_TRYING))
+        worthy = (way for way in chosen if self._is_within(way.estimate, WORTH_TRYING))
         return [_TiledCandidate(self._backend, way) for way in worthy]
 
     @functools.cached_property
@@ -100,7 +104,7 @@ class NvidiaOffers(Offers):
 
     @property
     def _tiled_is_likelier(self) -> bool:
-        return bool(self._tiled) and self._is_within(self._tiled[0].way, LIKELIER)
+        return bool(self._tiled) and self._is_within(self._tiled[0].way.estimate, LIKELIER)
 
     def start_compiling(self) -> None:
         if not self._tiled_is_likelier:
@@ -150,8 +154,9 @@ class NvidiaOffers(Offers):
         if self.op.pin:
             return list(candidates)
         ours: list[Candidate] = [each for each in self._tiled if self._fits(each)]
-        floor = self._ways.library_floor * (GROUPED_SLOWDOWN if self._is_narrow else 1)
-        if ours and min(map(self.seconds, ours)) <= floor:
+        if len(ours) == 1 and self._is_within(self._tiled[0].way.estimate, CERTAIN):
+            return ours
+        if ours and self._is_within(min(map(self.seconds, ours)), 1):
             return ours
         theirs = itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size])
         return [*ours, *theirs, *filter(self._fits, [] if ours else [self._loops])]

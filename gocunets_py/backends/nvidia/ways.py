@@ -1,8 +1,11 @@
 """The planner's options for a convolution, each with what a tiled kernel makes of it."""
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...ir.convolution import Conv
 from ...ir.graph import Value
 from ...planner.fusion.fuse import Call
 from ...planner.scheduling.absorb import Option
@@ -18,6 +21,7 @@ from .tiled.tilings import Processors, Tiling
 LAUNCH_SECONDS, SHARE_OF_BANDWIDTH = 2.5e-6, 0.8
 CYCLE_SECONDS = 1 / 1.75e9
 LIBRARY_PRODUCTS_PER_CYCLE = 1400  # at best, on each multiprocessor
+LIBRARY_SLOWDOWNS = {4: 3.0, 32: 2.0, 64: 1.5}  # by a group's channels, with more than one tap
 
 
 class TiledWay(NamedTuple):
@@ -42,11 +46,13 @@ class Ways:
     """The last option is the bare convolution, which is all that a library can run."""
 
     def __init__(self, options: Sequence[Option], card: Card, schedule: Schedule | None = None) -> None:
-        self.node, self._options, self._card, self._schedule = options[-1].call.value, options, card, schedule
+        self.node, self._card, self._schedule = options[-1].call.value, card, schedule
         problem = Problem.of(self.node) if card.tile_bytes else None
-        self._calls = [TiledCall(option.call, problem, schedule) for option in options] if problem else []
-        self.key = repr([(call.key, option[1:]) for call, option in zip(self._calls, options)])
-        self.bare_seconds_left = self._seconds(*options[-1][1:])
+        calls = [TiledCall(option.call, problem, schedule) for option in options] if problem else []
+        left = {call: self._seconds(*option[1:]) for call, option in zip(calls, options) if call.is_possible}
+        self._left = {call: seconds - min(left.values()) for call, seconds in left.items()}
+        self.key = repr([(call.key, round(seconds, 9)) for call, seconds in self._left.items()])
+        self.bare_seconds_left = max(self._left.values(), default=0)
 
     @classmethod
     def bare(cls, node: Value, card: Card) -> "Ways":
@@ -55,26 +61,32 @@ class Ways:
     def _seconds(self, nbytes: int, launches: int) -> float:
         return nbytes / (SHARE_OF_BANDWIDTH * self._card.bandwidth) + launches * LAUNCH_SECONDS
 
-    @property
-    def library_floor(self) -> float:
-        """Seconds that a library's kernel and the loops around it are unlikely to beat."""
+    @functools.cached_property
+    def library_estimate(self) -> float:
+        """Seconds that cuDNN and the loops around it are unlikely to beat. On few channels it is far from its peak."""
         node = self.node
-        arithmetic = node.op.multiply_adds(node) / (LIBRARY_PRODUCTS_PER_CYCLE * self._card.processors) * CYCLE_SECONDS
+        assert isinstance(node.op, Conv)
+        g = node.op.geometry
+        channels = min(g.w[0] // g.groups, g.w[1]) if math.prod(g.kernel) > 1 else math.inf
+        slowdown = next((factor for most, factor in LIBRARY_SLOWDOWNS.items() if channels <= most), 1)
         moving = self._seconds(sum(x.nbytes for x in (*node.inputs, node)), 0)
-        return max(arithmetic, moving) + LAUNCH_SECONDS + self.bare_seconds_left
+        alone = max(self.multiplying(LIBRARY_PRODUCTS_PER_CYCLE), moving) + LAUNCH_SECONDS
+        return alone * slowdown + self.bare_seconds_left
+
+    def multiplying(self, products_per_cycle: float) -> float:
+        return self.node.op.multiply_adds(self.node) / (products_per_cycle * self._card.processors) * CYCLE_SECONDS
 
     def tiled(self) -> Iterator[TiledWay]:
         on = Processors(self._card.processors, self._card.tile_bytes)
-        for call, option in zip(self._calls, self._options):
-            yield from (TiledWay(call, tiling, self._seconds(*option[1:])) for tiling in call.tilings(on))
+        return (TiledWay(call, tiling, left) for call, left in self._left.items() for tiling in call.tilings(on))
 
     def way(self, name: str, tiling: Tiling) -> TiledWay:
-        return next(TiledWay(call, tiling, 0) for call in self._calls if tiling.name + call.suffix == name)
+        return next(TiledWay(call, tiling, 0) for call in self._left if tiling.name + call.suffix == name)
 
     def bound(self, kernel: Kernel) -> BoundCall:
         """The option that `kernel` runs, which may have been made for a twin of this convolution."""
         assert self._schedule
-        call, buffers = self._options[-1].call, [*self.node.inputs, self.node]
+        call, buffers = Call(self.node), [*self.node.inputs, self.node]
         if isinstance(kernel, TiledKernel):
-            call, buffers = next((each.call, each.buffers) for each in self._calls if each.suffix == kernel.suffix)
+            call, buffers = next((each.call, each.buffers) for each in self._left if each.suffix == kernel.suffix)
         return BoundCall(**vars(call), kernel=kernel, buffers=list(map(self._schedule.buffer, buffers)))

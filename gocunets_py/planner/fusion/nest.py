@@ -1,6 +1,5 @@
 """A loop fitted to its buffers' strides: addresses, and the order in which to walk them."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -92,12 +91,6 @@ class Nest:
         nested = [index for atom, _ in address.parts if atom.of for index in atom.of.nested()]
         bent = any(index.step(self.lane.axis) for index in nested) or any(map(self.varies, address.numbers("term")))
         return address.step(self.lane.axis) == 1 and not bent
-
-    def is_in_order(self, address: Index) -> bool:
-        """Whether the address counts the iterations."""
-        steps = [math.prod(inner.extent for inner in self.dimensions[i + 1 :]) for i in range(len(self.dimensions))]
-        plain = not address.constant and all(atom.kind == "axis" for atom, _ in address.parts)
-        return plain and [address.step(dimension.axis) for dimension in self.dimensions] == steps
 
     def is_aligned(self, access: Access, width: int) -> bool:
         """Whether every vector of `width` lanes starts at a multiple of `width`."""

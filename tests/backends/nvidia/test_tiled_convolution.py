@@ -31,6 +31,7 @@ GEOMETRIES = {
     "groups of four": Geometry((2, 24, 5, 6), (24, 4, 2, 2), (1, 1), ((0, 1), (0, 1)), (1, 1), 6),
     "wide groups": Geometry((2, 48, 5, 7), (24, 16, 3, 1), (2, 1), ((1, 1), (0, 0)), (1, 1), 3),
     "volume": Geometry((2, 8, 5, 4, 6), (16, 8, 3, 2, 2), (2, 1, 1), ((1, 1), (0, 1), (1, 0)), (1, 1, 2), 1),
+    "tall": Geometry((2, 16, 24, 5), (16, 1, 7, 3), (2, 1), ((3, 2), (1, 1)), (1, 1), 16),
     "deep": Geometry((3, 296, 3, 5), (24, 296, 1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1), 1),
 }
 
@@ -63,7 +64,8 @@ def test_every_sum_is_exact_on_small_whole_numbers(handler, case, direction):
     ways = tiled_ways(node)
     assert ways
     with handler._turn() as backend:
-        chosen = ways[:: -(-len(ways) // 6)] if backend.name == "cudnn" else ways[:5:4]
+        chosen = ways[:: -(-len(ways) // 6)] if backend.name == "cudnn" else ways[:1]
+        chosen += {way.tiling.strip > 1: way for way in ways[1:12]}.values()
         for kernel in [TiledKernel(backend, way.call, way.tiling) for way in chosen]:
             out = Volume.from_numpy(handler, np.full(node.shape, np.nan), layout="channels_last", dtype=node.dtype)
             scratch = backend.allocate(kernel.scratch_bytes)

@@ -48,7 +48,7 @@ template <class Tensor, unsigned ALL_OCTETS, class Cells, class Step, unsigned O
   // Starts copies of a loop's large operands.
   template <class Loop> DEVICE void stage(const Loop& loop, Octet* stages) const {
     if constexpr (Loop::STAGED > 0) each<4>([&](Cell cell) INLINE {
-      EACH(k, Loop::STAGED) if (cell.real) start_copy(stages + k * STAGE + cell.stage, loop.source(k) + offset(cell), true);
+      if (cell.real) loop.fetch(cell.place, 8 * octet(), stages + cell.stage, STAGE);
     });
   }
 };
@@ -77,9 +77,11 @@ template <class Box, class Prologue, unsigned TURNS> struct Operand {
     });
   }
 
-  // Padding stays zero, whatever the prologue would make of it.
-  DEVICE void make(Box box) {
-    if constexpr (Prologue::IS_LOOP) prologue.run(8 * opaque(box.octet()), [&](auto body) INLINE {
+  // Awaits the box, but not the LATER groups of copies. Padding stays zero, whatever the prologue would make of it.
+  template <int LATER> DEVICE void make(Box box) {
+    if constexpr (!Prologue::IS_LOOP) await_all_groups_but<LATER>();
+    else prologue.run(8 * opaque(box.octet()), [&](auto body) INLINE {
+      await_all_groups_but<LATER>();
       box.template each<2>([&](Cell cell) INLINE {
         if (cell.real) body(cell.place, cell.owned, memory + cell.stage, Box::STAGE, cells(0) + cell.slot);
         else cells(0)[cell.slot] = {};

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib import resources
 
 from ....ir.elementwise import cast
@@ -20,7 +21,8 @@ from ...gpu.expressions import stored_type
 from ...gpu.kernel_code import KernelCode, prelude
 from .loops import TileLoop
 from .problem import Problem, up
-from .tilings import TOGETHER, Processors, Tiling, tilings
+from .search import tilings
+from .tilings import TOGETHER, Processors, Tiling
 
 
 @functools.cache
@@ -49,21 +51,23 @@ class TiledCall:
         words += ["sums" if call.epilogue.reduced else "map"] if call.epilogue else []
         self.suffix = "".join(f"_and_{word}" for word in words)
 
+    @property
+    def is_possible(self) -> bool:
+        first = self._loops[0]
+        stores_all = not (first and first.work.stored) or self.problem.reads_every_cell
+        return stores_all and all(loop.is_staged for loop in self._loops[:2] if loop)
+
     def tilings(self, on: Processors) -> list[Tiling]:
-        if not all(loop.is_staged for loop in self._loops[:2] if loop):
-            return []
         first, second, last = (loop and loop.work for loop in self._loops)
-        if first and first.stored and not self.problem.reads_every_cell:
-            return []
         return tilings(self.problem, first, second or last, on)
 
     def code(self, tiling: Tiling, partial_sums: Value | None) -> KernelCode:
         p, element = self.problem, stored_type(self.call.value.dtype)
         grids = {"Tile": tiling.tile, "Tiles": p.tiles(tiling.tile), "Patch": p.patch(tiling.tile)}
         grids["Result"] = tuple(map(operator.mul, tiling.tile, p.phases))
-        grids |= {name.title().replace("_", ""): each for name, each in vars(p).items() if isinstance(each, tuple)}
+        grids |= {name.title().replace("_", ""): each for name, each in asdict(p).items() if isinstance(each, tuple)}
         numbers = {"GROUPS": p.groups, "IN": p.ins, "OUT": p.outs, "NARROW": p.narrow, "IN_SLICE": tiling.in_slice}
-        numbers |= {"SPLITS": tiling.splits, "SHARED_BYTES": tiling.shared_bytes}
+        numbers |= {"STRIP": tiling.strip, "SPLITS": tiling.splits, "SHARED_BYTES": tiling.shared_bytes}
         numbers |= {"MIRRORED": p.direction == "backward_data", "STORES_RESULT": self._stores}
         numbers |= dict(
             zip(("WARP_G", "WARP_M", "WARP_N", "WARPS_G", "WARPS_M", "WARPS_N"), tiling.warp + tiling.warps)
@@ -92,9 +96,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, {TOGETHER})
 BLOCK_MEMORY(memory);
 convolve(block_after_earlier_kernels(), memory, {", ".join(arguments)});
 }}""")
-        blocks, last = tiling.splits * tiling.slices, self._loops[2]
+        blocks, last = tiling.blocks(p), self._loops[2]
         scratch = blocks * tiling.octets * 8 * last.work.state_bytes if last and tiling.splits > 1 else 0
-        tickets = tiling.slices if scratch else 0
+        tickets = tiling.slices(p) if scratch else 0
         return KernelCode(name, "\n".join(lines), buffers, blocks, scratch, tickets, tiling.shared_bytes)
 
 

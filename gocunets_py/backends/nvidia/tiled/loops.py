@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ....ir.graph import Value
 from ....planner.fusion.loop import Loop
-from ....planner.fusion.nest import Access, Nest
+from ....planner.fusion.nest import Nest
 from ....planner.fusion.storage import NEGLIGIBLE
 from ....planner.scheduling.schedule import Schedule
 from ....tensor.dtypes import FLOAT32
@@ -20,21 +20,15 @@ COSTLY = {"sigmoid": 4, "exp": 3, "div": 8, "tanh": 10, "erf": 10, "log": 15, "l
 class TileLoop(TermCode):
     """`passing` is what the loop and the product hand each other in shared memory: its result, or their operand.
 
-    Large operands that lie as `passing` does are staged there too, so that no thread waits for memory.
+    Its large 16-bit operands are staged there too, so that no thread waits for memory.
     """
 
     def __init__(self, loop: Loop, schedule: Schedule, passing: Value, is_stored: Callable[[Value], bool]) -> None:
         nest = Nest(loop, schedule.form, lane=loop.channel_axis(passing))
         super().__init__(nest, schedule.buffer, 8)
         self._passing, self._stores = passing, [pair for pair in nest.stores if is_stored(pair[0].target)]
-        form = schedule.form(passing)
-
-        def lies_alike(access: Access) -> bool:
-            same = access.value.dtype == form.dtype and access.value.size == passing.size and access.form.aligned
-            return same and nest.is_in_order(access.address)
-
         loads = {n: access for n, access in nest.loads.items() if access.value is not passing}
-        self._staged = [n for n, access in loads.items() if lies_alike(access) and not self._body.terms[n].args]
+        self._staged = sorted(filter(self._can_stage, loads), key=lambda n: -loads[n].value.size)
         del self._staged[MAX_STAGED:]
         accesses = [*loads.values(), *(access for _, access in self._stores)]
         self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(schedule.buffer(a.value) for a in accesses))}
@@ -47,11 +41,31 @@ class TileLoop(TermCode):
         operations += LOAD_OPERATIONS * sum(x.size * NEGLIGIBLE >= passing.size for x in waited_for)
         stored = sum(access.value.dtype.itemsize / 2 for store, access in self._stores if store.per_cell)
         stored += passing not in set(loop.writes()) and is_stored(passing)
-        self.work = Work(len(self._staged), operations, stored, self._state_bytes(0) if self._running else 0)
+        read = sum(min(1, loads[n].value.size / passing.size) for n in self._staged)
+        self.work = Work(len(self._staged), operations, read, stored, self._state_bytes(0) if self._running else 0)
         self._write_struct()
         if self._running:
             self._write_finish()
         self.source = "\n".join(self._lines)
+
+    def _can_stage(self, number: int) -> bool:
+        access, needs = self._nest.loads[number], self._body.live([number])[:-1]
+        large = access.value.dtype == self._passing.dtype and access.value.size * NEGLIGIBLE >= self._passing.size
+        known = all(self._body.terms[n].kind == "inside" and not self._varies(n) for n in needs)
+        return large and known and self._is_vector(access) and len(self._counters(number)) > 1
+
+    def _write_fetch(self) -> None:
+        add, lane = self._lines.append, self._nest.lane.axis
+        add(f"DEVICE void fetch(unsigned place, const int i{lane}, Octet* staged, unsigned stage) const {{")
+        self._decode("place", self._nest.dimensions[:-1])
+        for k, number in enumerate(self._staged):
+            guards, access = self._body.terms[number].args, self._nest.loads[number]
+            self._compute(guards)
+            inside = " && ".join([*map(self._name, guards), "true"])
+            octet = f"(const Octet*)({inside} ? &{self._element(access, '0')} : {self._buffer(access)})"
+            add(f"start_copy(staged + {k} * stage, {octet}, {inside});")
+        add("}")
+        self._done = set()
 
     def _write_struct(self) -> None:
         nest, add, lane = self._nest, self._lines.append, self._nest.lane.axis
@@ -62,8 +76,7 @@ class TileLoop(TermCode):
         if self._running:
             self._declare_state(0)
             add("State0 state0[8];")
-        choices = "".join(f"k == {k} ? {self._buffer(nest.loads[n])} : " for k, n in enumerate(self._staged))
-        add(f"DEVICE const Octet* source(int k) const {{ return (const Octet*)({choices}(Element*)0); }}")
+        self._write_fetch()
 
         each_cell = [(store.term, access) for store, access in self._stores if store.per_cell]
         handed = [store.term for store, _ in nest.stores if store.target is self._passing]

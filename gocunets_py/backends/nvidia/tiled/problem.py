@@ -1,5 +1,6 @@
 """A convolution pass as the tiled kernels see it."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -71,7 +72,7 @@ class Problem:
         shift = tuple(p + b * s for p, b, s in zip(padding, before, stride))
         return cls(op.direction, groups, outs // 8, ins // 8, narrow, y, x, *walk, kernel, spacing, shift)
 
-    @property
+    @functools.cached_property
     def pixels(self) -> Point:
         return tuple(map(up, self.output, self.phases))
 
@@ -82,6 +83,12 @@ class Problem:
         whole = all(before >= 0 and n - before >= cells and span >= s for n, before, cells, span, s in axes)
         return whole and max(self.step) == 1
 
+    def pairs(self, strip: int, in_slice: int) -> tuple[int, int]:
+        """The taps that share a row of the patch, and the pairs of octets that each stands for."""
+        down = self.taps[2] if strip > 1 else 1
+        return down, up(math.prod(self.taps) // down * in_slice, 2)
+
+    @functools.lru_cache(64)  # noqa: B019
     def tile(self, most: int) -> Point:
         """Of the even cuts into at most that many pixels, the one with the least to load and to multiply."""
         tiles: list[Point] = [()]
