@@ -126,7 +126,7 @@ class Race:
         seconds = [time.perf_counter() - start]
         history = self.trainer.fit(self.train, epochs=EPOCHS, callbacks=[FreezeWhitening()], progress=False)
         start = time.perf_counter()
-        guesses = self.net.predict(self.test.x, batch_size=self.batch, views=6).argmax(1)
+        guesses = self.net.predict(self.test.x, batch_size=self.batch, views=6, precision="auto").argmax(1)
         return np.mean(guesses == self.test.y), [*seconds, sum(history["seconds"]), time.perf_counter() - start]
 
 

@@ -1,6 +1,5 @@
 """A copy of a network with a fresh head, for other classes."""
 
-import copy
 import math
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,12 +11,11 @@ from ..ir.graph import Value, ancestors
 from ..ir.markers import Marker
 from ..ir.movement import View
 from ..ir.reshaping import Reshape
-from ..nn.layer import Layer, unbuilt_copy
+from ..nn.layer import Layer
 from ..nn.node import Call, Node
-from ..tensor.dtypes import FLOAT32
 from ..tensor.layout import Shape
 from ..tracing.context import Sketch
-from ..tracing.parameter import Variable
+from .copying import built_copy, fresh_inputs
 from .graph import Graph, as_list
 
 WIDTH_OPTIONS = {L.Dense: "out_features", L.Conv: "out_channels", L.ConvTranspose: "out_channels"}
@@ -67,7 +65,7 @@ def with_new_head(graph: Graph, count: int, axis: int, h: Any) -> tuple[Any, Any
     # A bias or a norm after the head belongs to the old classes.
     fresh = heads | {call.layer for call in tail if type(call.layer).__name__ in L.__all__}
     twins = {
-        layer: _fresh(layer, count if layer in heads else None) if layer in fresh else _copied(layer, h)
+        layer: _fresh(layer, count if layer in heads else None) if layer in fresh else built_copy(layer, h)
         for layer in graph.names
     }
 
@@ -77,9 +75,7 @@ def with_new_head(graph: Graph, count: int, axis: int, h: Any) -> tuple[Any, Any
             layer = _for_count(call, layer, nodes, count)
         return Call(layer, nodes if layer is twins[call.layer] else nodes[:1], call.scope).outputs()
 
-    inputs = [copy.copy(node) for node in graph.inputs]
-    for node in inputs:
-        node._call = node._networks = None
+    inputs = fresh_inputs(graph)
     try:
         outputs = graph.walk(inputs, step)
     except Error as error:
@@ -93,15 +89,6 @@ def _fresh(layer: Layer, width: int | None) -> Layer:
     changes = {} if width is None else {WIDTH_OPTIONS[type(layer)]: width}
     twin = L.from_config(layer.config.model_copy(update=changes))
     twin.name = layer.name
-    return twin
-
-
-def _copied(layer: Layer, h: Any) -> Layer:
-    twin, volumes = unbuilt_copy(layer), layer._variables
-    declared = {name: Variable(volume.shape, None, name in layer._parameters) for name, volume in volumes.items()}
-    twin._create(h, declared, FLOAT32, {name: volume.to_numpy() for name, volume in volumes.items()})
-    for name, parameter in layer._parameters.items():
-        twin._parameters[name]._trainable = parameter._trainable
     return twin
 
 

@@ -39,6 +39,7 @@ class _Layer(_Record):
     name: Annotated[str, Field(min_length=1)]
     numbered: bool  # by the network, so that another network may number it anew
     trainable: bool
+    exceptions: list[str] = []  # the parameters whose own `trainable` is the opposite
     config: dict[str, Any]
 
 
@@ -165,7 +166,15 @@ def describe(graph: Graph) -> Description:
         config = layer.config.model_dump(mode="json", round_trip=True) | {"layer": layer.config.layer}
         _require_made_again(layer, config, layer._label(name))
         numbered = not layer.name and "." not in name
-        layers.append(_Layer(name=name, numbered=numbered, trainable=bool(layer.trainable), config=config))
+        layers.append(
+            _Layer(
+                name=name,
+                numbered=numbered,
+                trainable=bool(layer.trainable),
+                exceptions=layer._exceptions(),
+                config=config,
+            )
+        )
     positions, calls = {layer: position for position, layer in enumerate(graph.names)}, []
     numbers = itertools.count(len(graph.inputs))
 
@@ -243,6 +252,8 @@ def rebuild(description: Description, tensors: dict[str, Any], h: Handler) -> tu
     arrays = fitting(shapes, tensors, strict=True)
     for layer, own in sketch.declared.items():
         layer._create(h, own, FLOAT32, {key: arrays[keys[layer][key]] for key in own})
+    for layer, record in zip(layers, description.layers):
+        layer._set_trainable(record.trainable, record.exceptions)
     return (*ends, meaning)
 
 

@@ -28,7 +28,7 @@ def summarise(graph: Graph) -> Summary:
 
     rows = [("input", "Input", shapes(inputs), 0, 0, sum(x.nbytes for x in inputs) // samples)]
     uncounted = {layer: sum(math.prod(p.value.shape) for p in layer.parameters().values()) for layer in graph.names}
-    frozen = sum(count for layer, count in uncounted.items() if not layer.trainable)
+    frozen = sum(math.prod(p.value.shape) for x in graph.names for p in x.parameters().values() if not p.trainable)
 
     def step(call: Call, xs: list[Value]) -> list[Value]:
         layer, given = call.layer, set(xs)

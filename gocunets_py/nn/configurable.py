@@ -25,20 +25,29 @@ class Configurable:
         cls.__signature__ = cls._signature() if cls.__init__ is Configurable.__init__ else None  # type: ignore[attr-defined]
 
     @classmethod
+    def _positional_options(cls) -> list[str]:
+        return list(cls.Config.model_fields)[: cls._positional]
+
+    @classmethod
     def _signature(cls) -> inspect.Signature:
-        make, parameters = inspect.Parameter, []
-        for position, (name, field) in enumerate(cls.Config.model_fields.items()):
-            default = make.empty if field.is_required() else field.default
-            by_name = cls._positional is not None and position >= cls._positional
-            parameters.append(make(name, make.KEYWORD_ONLY if by_name else make.POSITIONAL_OR_KEYWORD, default=default))
+        make, fields, first = inspect.Parameter, cls.Config.model_fields, cls._positional_options()
+        kinds = dict.fromkeys(first, make.POSITIONAL_OR_KEYWORD) | {
+            x: make.KEYWORD_ONLY for x in fields if x not in first
+        }
+        defaults = {name: make.empty if field.is_required() else field.default for name, field in fields.items()}
+        parameters = [make(name, kind, default=defaults[name]) for name, kind in kinds.items()]
         return inspect.Signature(parameters, __validate_parameters__=False)
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         kind: Any = type(self)
-        fields = list(kind.Config.model_fields)[: kind._positional]
-        if len(arguments) > len(fields) or not options.keys().isdisjoint(fields[: len(arguments)]):
+        first = kind._positional_options()
+        if len(arguments) > len(first) or not options.keys().isdisjoint(first[: len(arguments)]):
             raise ConfigError(f"{kind.__name__} got too many arguments. It takes {kind._signature()}.")
-        vars(self)["config"] = configs.validated(kind, dict(zip(fields, arguments)) | options)
+        vars(self)["config"] = configs.validated(kind, dict(zip(first, arguments)) | options)
+        self._check()
+
+    def _check(self) -> None:
+        """Raises if the options do not go together."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "config":  # a constructor of the user's own need not call this one
@@ -53,6 +62,11 @@ class Configurable:
             raise ConfigError(f"{type(self).__name__} keeps its options. For another {name}, make a new one.")
         super().__setattr__(name, value)
 
+    def _options(self) -> dict[str, Any]:
+        """Plain attributes count too."""
+        plain = {key: x for key, x in vars(self).items() if key[0] != "_" and isinstance(x, numbers.Real | str | tuple)}
+        return dict(self.config) | plain
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and described(self) == described(other)
 
@@ -66,10 +80,9 @@ class Configurable:
 
 
 def described(item: Any) -> Any:
-    """As JSON, by which a resumed run or another rank is known to be the same. Plain attributes count as options."""
+    """As JSON, by which a resumed run or another rank is known to be the same."""
     if isinstance(item, Configurable):
-        plain = {key: x for key, x in vars(item).items() if key[0] != "_" and isinstance(x, numbers.Real | str | tuple)}
-        return {"kind": type(item).__name__} | described(dict(item.config) | plain)
+        return {"kind": type(item).__name__} | described(item._options())
     if isinstance(item, Mapping):
         return {str(key): described(x) for key, x in item.items()}
     if isinstance(item, list | tuple):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self
@@ -119,12 +120,27 @@ class Layer:
         if name[0] != "_" and name not in (*_SETTINGS, *self._own, "name", "indices", "config"):
             self._own += (name,)
         super().__setattr__(name, value)
-        if name in _SETTINGS:
-            blends = [(blend.alpha, blend.beta) for blend in (getattr(self, each) for each in _BLENDS)]
-            plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins)
-            self._settings = () if plain else (bool(self.trainable), self._pins, *blends)
+        if name == "trainable":
             for parameter in self._parameters.values():
-                parameter._trainable = bool(self.trainable)
+                parameter._trainable = bool(value)
+        if name in _SETTINGS:
+            self._note_settings()
+
+    def _note_settings(self) -> None:
+        blends, others = [(x.alpha, x.beta) for x in (getattr(self, each) for each in _BLENDS)], self._exceptions()
+        plain = blends == [(1, 0)] * 3 and self.trainable and not any(self._pins) and not others
+        self._settings = () if plain else (bool(self.trainable), self._pins, *blends, *others)
+
+    def _exceptions(self) -> list[str]:
+        """The parameters whose `trainable` is not the layer's."""
+        return [name for name, x in self._parameters.items() if x.trainable != bool(self.trainable)]
+
+    def _set_trainable(self, trainable: bool, exceptions: Sequence[str]) -> None:
+        self.trainable = trainable
+        for name in exceptions:
+            if name not in self._parameters:
+                raise ConfigError(f"{self._label()} has no parameter {name[:80]!r} to freeze or thaw.")
+            self._parameters[name].trainable = not trainable
 
     def __getattr__(self, name: str) -> Any:
         known = vars(self)
@@ -216,19 +232,19 @@ class Layer:
         for name, volume in new.items():
             self._variables[name], self._handler = volume, h
             if declared[name].is_parameter:
-                self._parameters[name] = Parameter(volume)
-                self._parameters[name]._trainable = bool(self.trainable)
+                parameter = self._parameters[name] = Parameter(volume)
+                parameter._trainable, parameter._owner = bool(self.trainable), weakref.ref(self)
 
     # ---- Direct calls
 
     def _traced(self, tracer: Tracer, inputs: list[Value]) -> Value | list[Value]:
         result = tracer.apply(self, inputs)
-        if self.trainable:  # a parameter that this pass leaves out has a gradient of zero, not a stale one
-            tracer.parameters |= {each: tracer.trace.read(each.value) for each in self._parameters.values()}
+        # A parameter that this pass leaves out has a gradient of zero, not a stale one.
+        tracer.parameters |= {x: tracer.trace.read(x.value) for x in self._parameters.values() if x.trainable}
         return result
 
     def _pass(self, h: Handler, inputs: list[Volume], training: bool) -> Pass:
-        key = [h, training, self.trainable, self._pins, self._own and self._own_fingerprint()]
+        key = [h, training, self._settings, self._own and self._own_fingerprint()]
         for x in inputs:
             key += x._form, x._layout
         return self._passes.get(tuple(key), self._new_pass, h, inputs, training)

@@ -1,5 +1,7 @@
-"""Update rules. Each takes a rate, or a schedule from `gn.schedules`."""
+"""Rules that update weights from their gradients. One of your own subclasses `Optimizer`."""
 
-from .rules import SGD, Adam, AdamW, Optimizer
+from .optimizer import Optimizer
+from .rules import SGD, Adam, AdamW, Muon, RMSprop
+from .update import Context
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Context", "Muon", "Optimizer", "RMSprop"]

@@ -1,12 +1,14 @@
 """What an optimizer remembers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError
+from ..support.checks import check_number
 from ..tensor.dtypes import FLOAT64, wide
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
@@ -16,6 +18,14 @@ from ..tracing.state import part
 from ..tracing.step_tracer import in_step
 
 COUNTERS = ("updates", "planned_updates", "accumulated")
+
+
+class Follower(NamedTuple):
+    """A schedule that follows the monitored figure. Its factor comes from the history, so it needs no saving."""
+
+    schedule: Any
+    volume: Volume
+    factor: float = 1.0
 
 
 class Memory:
@@ -32,6 +42,7 @@ class Memory:
         self._slots: dict[tuple[Parameter, str], Volume] = {}
         self._inits: dict[tuple[Parameter, str], Variable] = {}
         self._ages: dict[Parameter, Volume] = {}
+        self.followers: dict[int, Follower] = {}
 
     def start_on(self, h: Handler) -> None:
         if self.h is None:
@@ -77,6 +88,23 @@ class Memory:
                 backend.fill(volume._pointer, volume._form.nbytes, 0)
         else:
             volume.copy_from(variable.first_value(self.h._initialiser))
+
+    # ---- Schedules that follow a figure
+
+    def factor(self, schedule: Any) -> Volume:
+        if id(schedule) not in self.followers:
+            self.followers[id(schedule)] = Follower(schedule, Volume.from_numpy(self.h, 1.0, dtype=FLOAT64))
+        return self.followers[id(schedule)].volume
+
+    def factor_of(self, rate: Any) -> float:
+        return self.followers[id(rate)].factor if id(rate) in self.followers else 1.0
+
+    def follow(self, figures: Sequence[float]) -> None:
+        for key, follower in self.followers.items():
+            factor = follower.schedule.follow(list(figures))
+            check_number(follower.schedule, "the result of follow", factor)
+            self.followers[key] = follower._replace(factor=float(factor))
+            follower.volume.copy_from(factor)
 
     # ---- As part of a step's state
 

@@ -27,11 +27,11 @@ class OwnLoop:
             raise ConfigError("optimizer.step takes parameters, such as net.parameters() or layer.parameters().")
         if not named:
             raise ConfigError("optimizer.step got no parameters. A layer has none until it is built.")
-        if not (trainable := tuple([pair for pair in named if pair[1]._trainable])):
+        if not (trainable := tuple([pair for pair in named if pair[1].trainable])):
             return
         self._state = state = self._state or StepState(as_handler(trainable[0][1].value._device), FLOAT32, 0)
         with state.h._turn():
-            self._traces.get(trainable, _trace, state, optimizer, trainable).run(())
+            self._traces.get(trainable, _trace, state, optimizer, named).run(())
             if state.watch.is_due():
                 state.look(lambda: "")
 
@@ -41,5 +41,7 @@ def _trace(state: StepState, optimizer: UpdateRule, named: Iterable[tuple[Any, P
     for key, parameter in named:
         optimizer._remembered().start_on(as_handler(parameter.value._device))
         tracer.names.setdefault(parameter, str(key))
-    tracer.optimize(optimizer, {parameter: tracer.read(parameter.grad) for parameter in tracer.names})
+    tracer.optimize(
+        optimizer, {parameter: tracer.read(parameter.grad) for parameter in tracer.names if parameter.trainable}
+    )
     return Traced(tracer, None)

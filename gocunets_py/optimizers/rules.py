@@ -1,139 +1,149 @@
 """Update rules, with PyTorch's formulas."""
 
-import copy
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from typing import Annotated
 
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from .. import ops
 from ..errors import ConfigError
-from ..ir.elementwise import sqrt
-from ..ir.graph import Value
-from ..ir.markers import keep
-from ..schedules.rates import Rate, checked_rate
-from ..support.checks import check_number
-from ..tracing.parameter import Parameter
-from ..tracing.step_tracer import StepTracer
-from .memory import Memory
-from .own_loop import OwnLoop
-from .update import UpdateContext, write_update
+from ..nn import config as configs
+from ..ops import Value
+from .optimizer import Optimizer
+from .update import Context
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+# Keller Jordan's quintic. It lifts small singular values quickly, and leaves them near 1 rather than at it.
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
-@dataclass(frozen=True)
-class Optimizer:
-    """`rate` is a number or a schedule. Gradients are first scaled so that their joint norm is at most `clip_norm`;
-    then `l1 * sign(w) + l2 * w` is added. One of your own is a subclass with an `apply`.
-
-    >>> class Signed(gn.optimizers.Optimizer):
-    ...     def apply(self, ctx, weight, gradient):
-    ...         return weight - ctx.rate * gn.ops.sign(gradient)
-    >>> Signed(1e-3).step(net.parameters())
-    """
-
-    rate: Rate
-    _: KW_ONLY
-    l1: float = 0.0
-    l2: float = 0.0
-    clip_norm: float | None = None
-    _loop: OwnLoop = field(default_factory=OwnLoop, init=False, repr=False, compare=False)
-    _memory: Memory = field(default_factory=Memory, init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        checked_rate(self.rate)
-        check_number(self, "l1", self.l1)
-        check_number(self, "l2", self.l2)
-        if self.clip_norm is not None:
-            check_number(self, "clip_norm", self.clip_norm, positive=True)
-
-    def step(self, parameters: Mapping[str, Parameter] | Iterable[Parameter]) -> None:
-        """Updates parameters from their `grad`, in a loop of your own. Frozen ones stay as they are.
-
-        If any gradient is not finite, nothing changes; 25 such steps in a row raise `DivergedError`.
-
-        >>> gn.optimizers.SGD(0.1).step(net.parameters())
-        """
-        self._loop.step(self, parameters)
-
-    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
-        """The new weight. `ctx` has `rate`, `step`, `name`, `state(name, shape)` and `update(state, value)`."""
-        raise ConfigError("needs a method apply(self, ctx, weight, gradient).")
-
-    def _remembered(self) -> Memory:
-        return self._memory
-
-    def _update(self, tracer: StepTracer, gradients: Mapping[Parameter, Value]) -> Value:
-        return write_update(tracer, self, self._memory, gradients)
-
-    def _fresh(self) -> Self:
-        """One with the same options, which remembers nothing."""
-        twin = copy.copy(self)
-        vars(twin).update(_loop=OwnLoop(), _memory=Memory())
-        return twin
+def _carried(ctx: Context, name: str, decay: float, added: Value) -> Value:
+    total = ctx.state(name, added.shape) * decay + added
+    ctx.update(name, total)
+    return total
 
 
-@dataclass(frozen=True, kw_only=True)
 class SGD(Optimizer):
-    """Gradient descent, with plain or Nesterov momentum. It also takes `l1`, `l2` and `clip_norm`.
+    """Gradient descent, with plain or Nesterov momentum. It also takes the options of every `Optimizer`.
 
     >>> optimizer = gn.optimizers.SGD(0.1, momentum=0.9, l2=5e-4)
     """
 
-    momentum: float = 0.0
-    nesterov: bool = False
+    _positional = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number(self, "momentum", self.momentum, below=1)
+    class Config(configs.Config):
+        momentum: Decay = 0.0
+        nesterov: bool = False
+
+    def _check(self) -> None:
+        super()._check()
         if self.nesterov and not self.momentum:
             raise ConfigError("SGD needs a momentum above 0 for nesterov=True.")
 
-    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
+    def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
         if self.momentum:
-            velocity = ctx.state("velocity", weight.shape) * self.momentum + gradient
-            ctx.update("velocity", velocity)
+            velocity = _carried(ctx, "velocity", self.momentum, gradient)
             gradient = gradient + velocity * self.momentum if self.nesterov else velocity
         return weight - ctx.rate * gradient
 
 
-@dataclass(frozen=True, kw_only=True)
 class Adam(Optimizer):
-    """Adam. It also takes `l1`, `l2` and `clip_norm`.
+    """Adam. It also takes the options of every `Optimizer`.
 
     >>> optimizer = gn.optimizers.Adam(1e-3, betas=(0.5, 0.999))
     """
 
-    betas: Any = (0.9, 0.999)
-    eps: float = 1e-8
+    _positional = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
-            raise ConfigError(f"{type(self).__name__} needs two betas, such as (0.9, 0.999), but got {self.betas!r}.")
-        for beta in self.betas:
-            check_number(self, "each beta", beta, below=1)
-        check_number(self, "eps", self.eps, positive=True)
+    class Config(configs.Config):
+        betas: Annotated[tuple[Decay, Decay], Field(description="two betas below 1, such as (0.9, 0.999)")] = (
+            0.9,
+            0.999,
+        )
+        eps: PositiveFloat = 1e-8
 
-    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
+    def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
         first, second = self.betas
-        mean = ctx.state("mean", weight.shape) * first + gradient * (1 - first)
-        square = ctx.state("square", weight.shape) * second + gradient * gradient * (1 - second)
-        ctx.update("mean", mean)
-        ctx.update("square", square)
-        size, boost = keep(ctx.rate / ctx.bias_correction(first)), keep(1 / sqrt(ctx.bias_correction(second)))
-        return weight - size * mean / (sqrt(square) * boost + self.eps)
+        mean = _carried(ctx, "mean", first, gradient * (1 - first))
+        square = _carried(ctx, "square", second, gradient * gradient * (1 - second))
+        size, boost = ctx.rate / ctx.bias_correction(first), 1 / ops.sqrt(ctx.bias_correction(second))
+        return weight - ops.keep(size) * mean / (ops.sqrt(square) * ops.keep(boost) + self.eps)
 
 
-@dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
     """Adam whose weights also shrink by `rate * weight_decay` each step.
 
-    >>> optimizer = gn.optimizers.AdamW(gn.schedules.OneCycle(3e-3), weight_decay=0.05)
+    >>> optimizer = gn.optimizers.AdamW(3e-3, weight_decay=0.05, groups={"*.bias": {"weight_decay": 0}})
     """
 
-    weight_decay: float = 0.01
+    class Config(configs.Config):
+        weight_decay: NonNegativeFloat = 0.01
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number(self, "weight_decay", self.weight_decay)
-
-    def apply(self, ctx: UpdateContext, weight: Value, gradient: Value) -> Value:
+    def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
         return super().apply(ctx, weight * (1 - ctx.rate * self.weight_decay), gradient)
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of its running mean square, or if `centered`, of its running variance.
+
+    >>> optimizer = gn.optimizers.RMSprop(1e-3, alpha=0.9, momentum=0.9)
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        alpha: Decay = 0.99
+        eps: PositiveFloat = 1e-8
+        momentum: Decay = 0.0
+        centered: bool = False
+
+    def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
+        square = _carried(ctx, "square", self.alpha, gradient * gradient * (1 - self.alpha))
+        if self.centered:  # rounding may leave the variance of a steady gradient below zero
+            square = ops.relu(square - _carried(ctx, "mean", self.alpha, gradient * (1 - self.alpha)) ** 2)
+        change = gradient / (ops.sqrt(square) + self.eps)
+        return weight - ctx.rate * (_carried(ctx, "velocity", self.momentum, change) if self.momentum else change)
+
+
+class Muon(Optimizer):
+    """Momentum whose singular values are brought near 1, by `steps` Newton-Schulz iterations in the step's precision.
+
+    A weight is a matrix with a row for each output, and one of more rows than columns moves `sqrt(rows / columns)`
+    times as far. A vector is one row. Biases, norms and the last layer usually get another optimizer.
+
+    >>> optimizer = gn.optimizers.AdamW(1e-3, groups={"conv*.weight": gn.optimizers.Muon(0.02)})
+    """
+
+    _positional = 1
+
+    class Config(configs.Config):
+        momentum: Decay = 0.95
+        nesterov: bool = True
+        weight_decay: NonNegativeFloat = 0.1
+        steps: Annotated[int, Field(gt=0, lt=100)] = 5
+        eps: PositiveFloat = 1e-7
+
+    def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
+        mean = _carried(ctx, "mean", self.momentum, gradient * (1 - self.momentum))
+        change = gradient * (1 - self.momentum) + mean * self.momentum if self.nesterov else mean
+        # The columns' order does not matter, so they stay as they lie in memory, with the channels last.
+        order = [0, *range(2, weight.ndim), 1] if weight.ndim > 2 else range(weight.ndim)
+        laid = ops.transpose(change / ops.maximum(ops.reduce(change, "norm2"), self.eps), order)
+        x = ops.reshape(ops.cast(laid, ctx.precision), (weight.shape[0] if weight.ndim > 1 else 1, -1))
+        rows, columns = x.shape
+        x = _transposed(self._orthogonal(_transposed(x))) if rows > columns else self._orthogonal(x)
+        change = ops.transpose(ops.reshape(ops.widen(x), laid.shape), [order.index(i) for i in range(weight.ndim)])
+        return weight * (1 - ctx.rate * self.weight_decay) - ctx.rate * max(1, rows / columns) ** 0.5 * change
+
+    def _orthogonal(self, x: Value) -> Value:
+        """With the whole polynomial in the small square factor, each iteration passes over `x` only in products."""
+        a, b, c = NEWTON_SCHULZ
+        square = (x.shape[0], x.shape[0])
+        diagonal = ops.where(ops.positions(square, 0) == ops.positions(square, 1), a, 0)
+        for _ in range(self.steps):
+            gram = x @ _transposed(x)
+            x = ops.cast(diagonal + b * ops.widen(gram) + c * ops.widen(gram @ gram), x.dtype) @ x
+        return x
+
+
+def _transposed(x: Value) -> Value:
+    return ops.transpose(x, (1, 0))

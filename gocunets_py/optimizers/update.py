@@ -8,8 +8,8 @@ from ..errors import ConfigError, ShapeError, labelled
 from ..ir.elementwise import as_value, cast, expm1, full, minimum, sign, sqrt, where, widen
 from ..ir.graph import Value
 from ..ir.markers import keep
-from ..schedules.rates import Rate, needs_steps, rate_at
-from ..tensor.dtypes import wide
+from ..schedules.rates import Rate, needs_steps, rate_at, rate_on_host
+from ..tensor.dtypes import FLOAT32, is_float, wide
 from ..tensor.layout import as_shape
 from ..tensor.volume import Volume
 from ..tracing.parameter import Init, Parameter, Variable
@@ -17,18 +17,27 @@ from ..tracing.step_tracer import StepTracer
 from .memory import Memory
 
 
-class UpdateContext:
+class Context:
     """What an optimizer's `apply` gets for one parameter.
 
     Attributes:
         rate: The learning rate of this update.
         step: How many updates the parameter has had before this one, in float64.
         name: The parameter's key in its network, such as "conv1.weight".
+        precision: The type of the step's activations, for matrix products that can do with it.
+
+    >>> class Momentum(gn.optimizers.Optimizer):
+    ...     def apply(self, ctx, weight, gradient):
+    ...         mean = 0.9 * ctx.state("mean", weight.shape) + 0.1 * gradient
+    ...         ctx.update("mean", mean)
+    ...         return weight - ctx.rate * mean / ctx.bias_correction(0.9)
     """
 
-    def __init__(self, tracer: StepTracer, memory: Memory, parameter: Parameter, rate: Value, step: Value) -> None:
-        self.rate, self.step, self.name = keep(cast(rate, wide(parameter.value.dtype))), step, tracer.names[parameter]
-        self._tracer, self._memory, self._parameter = tracer, memory, parameter
+    def __init__(self, _tracer: StepTracer, _memory: Memory, _parameter: Parameter, _rate: Value, _step: Value) -> None:
+        dtype = wide(_parameter.value.dtype)
+        self.rate, self.step, self.name = keep(cast(_rate, dtype)), _step, _tracer.names[_parameter]
+        self.precision = _tracer.state.dtype if dtype == FLOAT32 else dtype
+        self._tracer, self._memory, self._parameter = _tracer, _memory, _parameter
         self._slots: dict[str | Value, Volume] = {}
         self._updates: dict[Volume, Value] = {}
 
@@ -59,27 +68,34 @@ class UpdateContext:
 
 def write_update(tracer: StepTracer, optimizer: Any, memory: Memory, gradients: Mapping[Parameter, Value]) -> Value:
     """Adds the update to the step, and gives whether it is applied."""
+    optimizer._check_groups([*tracer.names.values(), *(key for x in tracer.modules for key in x.parameters())])
     finite, total = tracer.check(gradients.values(), squares=bool(optimizer.clip_norm))
     ages = memory.ages(gradients)
     before = {volume: tracer.read(volume) for volume in (memory.counters["updates"], *ages.values())}
     for volume, count in before.items():
         tracer.write(volume, where(finite, count + 1, count))
-    rate = _rate(tracer, optimizer.rate, memory, before[memory.counters["updates"]])
+    rates: dict[Any, Value] = {}
 
     for parameter, gradient in gradients.items():
         weight = widen(tracer.read(parameter.value))
         gradient = cast(gradient, weight.dtype)
         if optimizer.clip_norm:
             gradient = gradient * keep(cast(minimum(optimizer.clip_norm / (sqrt(total) + 1e-6), 1), weight.dtype))
-        if optimizer.l1:
-            gradient = gradient + sign(weight) * optimizer.l1
-        if optimizer.l2:
-            gradient = gradient + weight * optimizer.l2
-        ctx = UpdateContext(tracer, memory, parameter, rate, before[ages[parameter]])
-        with labelled(f"{type(optimizer).__name__}, for {ctx.name!r},"):
-            new = optimizer.apply(ctx, weight, gradient)
+        rule = optimizer._rule_for(tracer.names[parameter])
+        if rule.l1:
+            gradient = gradient + sign(weight) * rule.l1
+        if rule.l2:
+            gradient = gradient + weight * rule.l2
+        if (key := id(rule.rate) if callable(rule.rate) else rule.rate) not in rates:
+            rates[key] = _rate(tracer, rule.rate, memory, before[memory.counters["updates"]])
+        rate = rates[key] if rule.rate_scale == 1 else rates[key] * rule.rate_scale
+        ctx = Context(tracer, memory, parameter, rate, before[ages[parameter]])
+        with labelled(f"{type(rule).__name__}, for {ctx.name!r},"):
+            new = rule.apply(ctx, weight, gradient)
             if not isinstance(new, Value) or new.shape != weight.shape:
                 raise ShapeError(f"must return the new weight, of shape {weight.shape}, from apply, but gave {new!r}.")
+            if not is_float(new.dtype):
+                raise ConfigError(f"must return the new weight as floats, but gave {new!r}.")
         for volume, value in ctx._updates.items():
             tracer.write(volume, where(finite, value, tracer.read(volume)))
         tracer.write(parameter.value, where(finite, cast(new, weight.dtype), weight))
@@ -88,6 +104,18 @@ def write_update(tracer: StepTracer, optimizer: Any, memory: Memory, gradients: 
 
 def _rate(tracer: StepTracer, rate: Rate, memory: Memory, updates: Value) -> Value:
     planned = memory.counters["planned_updates"]
-    if needs_steps(rate) and not tracer.knows_length and not planned.to_numpy():
-        raise ConfigError(f"{rate} needs steps=, the run's length, which only fit can supply.")
-    return rate_at(rate, updates, tracer.read(planned))
+    follows = hasattr(rate, "follow")
+    if (follows or needs_steps(rate)) and not tracer.knows_length and not planned.to_numpy():
+        if follows:
+            raise ConfigError(f"{rate} follows the monitored figure, which only fit has.")
+        if hasattr(rate, "steps"):
+            raise ConfigError(f"{rate} needs steps=, the run's length, which only fit can supply.")
+        raise ConfigError("The schedule uses steps, which only fit can supply. Write the run's length in its place.")
+    scheduled = rate_at(rate, updates, tracer.read(planned))
+    return scheduled * tracer.read(memory.factor(rate)) if follows else scheduled
+
+
+def latest_rate(optimizer: Any, counters: Mapping[str, Any]) -> float:
+    """That of the latest update, outside `groups`, from the memory's `counters`."""
+    rate = rate_on_host(optimizer.rate, max(counters["updates"] - 1, 0), counters["planned_updates"])
+    return rate * optimizer.rate_scale * optimizer._remembered().factor_of(optimizer.rate)

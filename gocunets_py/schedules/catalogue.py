@@ -1,8 +1,10 @@
 """Learning rates that change with the step. They are computed on the device, so a replayed step follows them."""
 
 import math
+from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from .. import ops
 from ..nn import config as configs
@@ -71,3 +73,41 @@ class Step(Configurable):
 
     def __call__(self, step: Value, steps: Value) -> Value:
         return self.rate * self.factor ** ops.floor(step / self.every)
+
+
+class Plateau(Configurable):
+    """Starts at `rate`, and multiplies it by `factor` whenever `fit`'s monitored figure has stopped improving.
+
+    Args:
+        patience: How many epochs in a row may fail to improve, with the rate unchanged.
+        threshold: The share by which a figure must beat the best.
+        cooldown: How many epochs after a change do not count.
+        final: The lowest rate.
+
+    >>> optimizer = gn.optimizers.Adam(gn.schedules.Plateau(1e-3, factor=0.5, patience=2))
+    """
+
+    class Config(configs.Config):
+        rate: PositiveFloat
+        factor: Annotated[float, Field(ge=0, lt=1)] = 0.1
+        patience: NonNegativeInt = 10
+        threshold: NonNegativeFloat = 1e-4
+        cooldown: NonNegativeInt = 0
+        final: NonNegativeFloat = 0.0
+
+    def __call__(self, step: Value, steps: Value) -> float:
+        return self.rate
+
+    def follow(self, figures: Sequence[float]) -> float:
+        """The factor on the rate, after epochs with these figures, signed so that lower is better.
+
+        `fit` asks this of any schedule that has the method.
+        """
+        rate, bar, failed, resting = self.rate, math.inf, 0, 0
+        for figure in figures:
+            bar, failed = (figure - abs(figure) * self.threshold, 0) if figure < bar else (bar, failed + 1)
+            if resting:
+                resting, failed = resting - 1, 0
+            if failed > self.patience:
+                rate, failed, resting = min(rate, max(rate * self.factor, self.final)), 0, self.cooldown
+        return rate / self.rate

@@ -6,9 +6,11 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..errors import ConfigError, labelled
-from ..ir.elementwise import Constant, cast, full
-from ..ir.graph import Value, ancestors, placeholder
+from ..ir.elementwise import Constant, as_value, cast, full
+from ..ir.graph import Input, Value, ancestors, placeholder
 from ..nn.configurable import Configurable, described
 from ..tensor.dtypes import FLOAT64
 
@@ -41,6 +43,16 @@ def rate_at(rate: Rate, step: Value, steps: Value) -> Value:
         if not isinstance(found, Value) or found.shape or found.dtype == bool:
             raise ConfigError(f"must return one number, but gave {found!r}.")
     return cast(found, FLOAT64)
+
+
+def rate_on_host(rate: Rate, step: float, steps: float) -> float:
+    """For the log, which then costs the step nothing."""
+    result, known = rate_at(rate, as_value(np.float64(step)), as_value(np.float64(steps))), dict[Value, Any]()
+    with np.errstate(all="ignore"):
+        for x in ancestors([result]):
+            found = x.op.data if isinstance(x.op, Input) else x.op.evaluate(x, *(known[each] for each in x.inputs))
+            known[x] = np.asarray(found, x.dtype)
+    return float(known[result])
 
 
 def _sketch(rate: Rate) -> tuple[list[Value], Value]:

@@ -52,7 +52,7 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
     for layer, declared in builder.sketch.declared.items():
         layer._create(h, declared, FLOAT32, builder.weights[layer])
         for name, parameter in layer.parameters().items():
-            parameter._trainable = id(builder.sources[layer][name].tensor) not in exports.frozen
+            parameter.trainable = id(builder.sources[layer][name].tensor) not in exports.frozen
     if fixed:
         warnings.warn(f"The network takes only the example's own batch, since {fixed}.", stacklevel=2)
     if spare:

@@ -31,10 +31,11 @@ class Parameter:
     (8, 3, 3, 3)
     """
 
-    __slots__ = ("__weakref__", "_grad", "_trainable", "_value")
+    __slots__ = ("__weakref__", "_grad", "_owner", "_trainable", "_value")
 
     def __init__(self, value: Volume) -> None:
         self._value, self._trainable = value, True
+        self._owner: Callable[[], Any] | None = None  # a weak reference to the layer, whose plans depend on `trainable`
         self._grad: Volume | None = None
 
     @property
@@ -48,6 +49,17 @@ class Parameter:
         if self._grad is None:
             self._grad = Volume._empty(self._value._device, self._value._form, self._value.layout, zeroed=True)
         return self._grad
+
+    @property
+    def trainable(self) -> bool:
+        """Set it to freeze or thaw this parameter alone. Setting its layer's `trainable` sets all of that layer's."""
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self._trainable = bool(trainable)
+        if layer := self._owner and self._owner():
+            layer._note_settings()
 
     def __repr__(self) -> str:
         return f"Parameter({self._value.shape}, {self._value.dtype})"

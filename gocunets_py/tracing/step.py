@@ -73,7 +73,7 @@ class Step:
         tracer = self._tracer
         for module in modules:
             tracer.use(module)
-        trainable = {module: [p for p in module.parameters().values() if p._trainable] for module in modules}
+        trainable = {module: [p for p in module.parameters().values() if p.trainable] for module in modules}
         if not any(trainable.values()):
             raise ConfigError(f"{modules[0]!r} has nothing to train: it has no parameters, or all are frozen.")
         gradients = tracer.gradients(scalar, [p for own in trainable.values() for p in own])
@@ -101,7 +101,7 @@ class Step:
                 raise ShapeError(
                     f"gives {tracer.names[parameter]!r}, of shape {shape}, a gradient of {gradient.shape}."
                 )
-        moving = {parameter: x for parameter, x in gradients.items() if parameter._trainable}
+        moving = {parameter: x for parameter, x in gradients.items() if parameter.trainable}
         if tracer.learns and not tracer.unreached.issuperset(moving.values()):
             tracer.optimize(optimizer, moving)
 

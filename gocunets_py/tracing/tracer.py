@@ -28,7 +28,7 @@ class Tracer(Sketch):
         super().variable(layer, name, variable, dtype)
         layer._create(self.trace.h, {name: variable}, wide(dtype))  # one that only this kind of pass declares
         volume = layer._variables[name]
-        if variable.is_parameter and layer.trainable:
+        if variable.is_parameter and layer._parameters[name].trainable:
             self.parameters[layer._parameters[name]] = self.trace.read(volume)
         return self.updates[volume] if volume in self.updates else self.trace.read(volume)
 

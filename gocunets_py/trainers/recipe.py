@@ -1,7 +1,6 @@
 """All that decides what a training step does. `Supervised` and `OwnStep` are the two kinds."""
 
 import dataclasses
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +9,7 @@ from ..augment.augmentation import Augmentation
 from ..data.columns import Column
 from ..ir.graph import Value
 from ..network.network import Network
-from ..nn.configurable import Configurable, described
-from ..schedules.rates import described_rate
+from ..nn.configurable import described
 from ..tensor.dtypes import DType
 from ..tracing.arguments import Argument
 from ..tracing.step import Step
@@ -28,6 +26,7 @@ class Recipe(ABC):
     accumulate: int
     seed: int
     ranks: Ranks
+    ema: float | None
 
     @property
     def net(self) -> Network:
@@ -94,15 +93,5 @@ class Recipe(ABC):
 
     def settings(self, optimizers: Sequence[Any]) -> dict[str, Any]:
         """What a resumed run must share with its beginning, as JSON. The precision may change, as the device may."""
-        parts = {name: getattr(self, name) for name in ("augment", "batch_size", "accumulate", "seed")}
-        return json.loads(json.dumps(self._objective(optimizers) | parts, default=_plain))
-
-
-def _plain(part: Any) -> Any:
-    if isinstance(part, Configurable):
-        return described(part)
-    if callable(part):
-        return described_rate(part)
-    if not dataclasses.is_dataclass(part):
-        return float(part)  # one of NumPy's numbers
-    return {"kind": type(part).__name__} | {f.name: getattr(part, f.name) for f in dataclasses.fields(part) if f.init}
+        parts = {name: getattr(self, name) for name in ("augment", "batch_size", "accumulate", "seed", "ema")}
+        return described(self._objective(optimizers) | parts)

@@ -1,7 +1,7 @@
 """A recipe's step, traced for each kind of batch; and the state of a run that lives on the device."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,12 +9,15 @@ import numpy as np
 
 from ..errors import ConfigError
 from ..ir.elementwise import cast
+from ..network.network import Network
+from ..optimizers.update import latest_rate
 from ..support.trees import flatten, unflatten
 from ..tensor.dtypes import FLOAT64, INT32, UINT32
 from ..tensor.volume import Volume
 from ..tracing.counters import Counters
 from ..tracing.state import StepState
 from ..tracing.traced import Traced, Traces, run_function
+from .average import Average
 from .distributed.ranks import Share
 from .feed.loader import Loader
 from .feed.tables import Batch, Feed, Table
@@ -29,6 +32,7 @@ class Steps:
         self.state = StepState(h, recipe.dtype, recipe.seed, recipe.net._space)
         for net in recipe.networks.values():
             self.state.add_module(net)
+        self.average = None if recipe.ema is None else Average(recipe.ema, recipe.networks, self.state)
         self.inspector, self._traces = Inspector(), Traces()
         self.epoch, self._evaluation_draws = Volume.zeros(h, (), dtype=FLOAT64), Volume.zeros(h, (), dtype=UINT32)
         self._totals: dict[Any, Counters] = {}
@@ -38,12 +42,31 @@ class Steps:
         """Once a training step has been traced."""
         return self._recipe.settings([optimizer for _, optimizer in self.state.optimizers.values()])
 
+    def models(self) -> dict[str, Network]:
+        """Those that are saved."""
+        return self.average.networks() if self.average else self._recipe.networks
+
+    def rates(self) -> dict[str, float]:
+        """Each optimizer's latest. It waits for the device."""
+        used = [(memory, optimizer) for memory, (_, optimizer) in self.state.optimizers.items() if memory.h]
+        return {f"rate{n if n > 1 else ''}": latest_rate(x, m.counters.read()) for n, (m, x) in enumerate(used, 1)}
+
     # ---- Running
 
     def restart(self) -> None:
         self.state.restart()
         for memory in self.state.optimizers:
             memory.reset(self.state.keys())
+        if self.average:
+            self.average.restart()
+
+    def follow(self, figures: Sequence[float] | None) -> None:
+        """Tells schedules the monitored figure's history, signed so that lower is better."""
+        memories: Any = self.state.optimizers
+        for memory in memories:
+            if figures is None and memory.followers:
+                raise ConfigError("A schedule follows the monitored figure, but this step has no loss. Give monitor=.")
+            memory.follow(figures or [])
 
     def set_length(self, traced: Traced, updates: int) -> None:
         """For schedules. A step may update with one optimizer several times."""
@@ -138,6 +161,8 @@ class Steps:
             self.state, recipe.ranks, share, draws, training=training, accumulates=accumulates, applies=updates
         )
         tracer.knows_length, tracer.staged, tracer.inspects = in_epochs, not in_epochs, inspect
+        if self.average and not training:
+            self.average.stand_in(tracer)
         *batch, indices = feed.batch(tracer.trace, len(share.rows))
         epoch = tracer.read(self.epoch)
         if recipe.augment and not in_epochs:
@@ -149,6 +174,8 @@ class Steps:
         if (key := (training, *shapes.items())) not in self._totals:
             self._totals[key] = Counters(self._h, shapes)
         scalars = tracer.conclude(self._totals[key], [] if in_epochs else scalars)
+        if self.average and training and updates:
+            self.average.update(tracer)
         return Traced(tracer, tracer.findings if in_epochs else unflatten(outline, iter(scalars)), tracer.sources)
 
 

@@ -18,7 +18,7 @@ from ..metrics.metric import Context
 from ..network.graph import as_list
 from ..network.inputs import as_samples, check_batches, check_scale, each_input
 from ..nn.passes import as_volumes
-from ..optimizers.rules import Optimizer
+from ..optimizers.optimizer import Optimizer
 from ..support.lru import LruCache
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume

@@ -80,7 +80,7 @@ class TrainingTracer(StepTracer):
         else:
             finite = optimizer._update(self, gradients)
         if self.fills_grad:
-            for parameter in filter(lambda parameter: parameter._trainable, self.names):
+            for parameter in filter(lambda parameter: parameter.trainable, self.names):
                 # As a copy made last, it rides with the update, and nothing waits earlier for a weight gradient.
                 zero = full(parameter.value.shape, 0, parameter.value.dtype)
                 self.write(parameter.grad, copy(gradients[parameter]) if parameter in gradients else zero)

@@ -1,6 +1,7 @@
 """Training a network: one planned step, replayed."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -17,8 +18,8 @@ from ..losses.loss import Loss, as_loss
 from ..metrics.figures import Metrics
 from ..metrics.metric import Metric
 from ..network.network import Network
-from ..optimizers.rules import Optimizer
-from ..support.checks import whole_number
+from ..optimizers.optimizer import Optimizer
+from ..support.checks import check_number, whole_number
 from ..support.lru import LruCache
 from ..tensor.volume import Volume
 from ..tracing.arguments import form_of
@@ -55,6 +56,7 @@ class Trainer:
         metrics: Any of "accuracy", "top5" (or another number), "balanced_accuracy", "iou" and "mae". "auto" is the
             accuracy for a classifier's loss.
         accumulate: How many batches' gradients make one update.
+        ema: The decay of a moving average of the weights, such as 0.999. Evaluation and the saved models use it.
         run_dir: A folder for `fit`'s checkpoints, latest and best model, history and report.
         distributed: Trains with all the ranks that `mpiexec` started, each on its share of `batch_size`. All must make
             the same calls on the same data. It needs the `mpi` extra.
@@ -76,6 +78,7 @@ class Trainer:
         augment: Sequence[Augmentation] = (),
         metrics: str | Metric | Sequence[str | Metric] = "auto",
         accumulate: int = 1,
+        ema: float | None = None,
         run_dir: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> None:
@@ -91,10 +94,11 @@ class Trainer:
                 "with the rest of the step. Call it in a loop over net.forward and net.backward."
             )
         output_shape(net, loss := as_loss(loss))
+        optimizer._check_groups(net.parameters())
         if as_augmentations(augment) and len(net._graph.inputs) > 1:
             raise ConfigError("augment needs a network of one input. For more, change the batches that you give step.")
         kind = functools.partial(Supervised, loss=loss, optimizer=optimizer._fresh(), metrics=Metrics(metrics, loss))
-        self._start(kind, {"model": net}, batch_size, precision, seed, augment, accumulate, run_dir, distributed)
+        self._start(kind, {"model": net}, batch_size, precision, seed, augment, accumulate, ema, run_dir, distributed)
 
     @classmethod
     def from_step(
@@ -107,6 +111,7 @@ class Trainer:
         seed: int = 0,
         augment: Sequence[Augmentation] = (),
         accumulate: int = 1,
+        ema: float | None = None,
         run_dir: str | os.PathLike[str] | None = None,
         distributed: bool = False,
     ) -> Self:
@@ -128,7 +133,7 @@ class Trainer:
         function = function._function if isinstance(function, Compiled) else function
         trainer, kind = cls.__new__(cls), functools.partial(OwnStep, function=function)
         trainer._start(
-            kind, as_networks(networks), batch_size, precision, seed, augment, accumulate, run_dir, distributed
+            kind, as_networks(networks), batch_size, precision, seed, augment, accumulate, ema, run_dir, distributed
         )
         return trainer
 
@@ -141,9 +146,12 @@ class Trainer:
         seed: int,
         augment: Sequence[Augmentation],
         accumulate: int,
+        ema: float | None,
         run_dir: Any,
         distributed: bool,
     ) -> None:
+        if ema is not None:
+            check_number(self, "ema", ema, below=1)
         ranks = world() if distributed else Ranks()
         self._recipe = recipe = kind(
             networks,
@@ -153,6 +161,7 @@ class Trainer:
             whole_number("accumulate", accumulate, 1),
             whole_number("seed", seed),
             ranks,
+            None if ema is None else float(ema),
         )
         self._folder = None if run_dir is None else (Bystander if ranks.rank else RunFolder)(run_dir, networks)
         if distributed:
@@ -168,6 +177,15 @@ class Trainer:
     def net(self) -> Network:
         """The network that it trains, or the first of several."""
         return self._recipe.net
+
+    @property
+    def ema(self) -> Any:
+        """A Network of the averaged weights and running statistics, or for several a dict; None without `ema`."""
+        if self._steps.average is None:
+            return None
+        with self._h._turn():
+            networks = self._steps.models()
+        return networks if len(networks) > 1 else next(iter(networks.values()))
 
     @property
     def precision(self) -> str:
@@ -194,7 +212,7 @@ class Trainer:
     ) -> dict[str, list[Any]]:
         """Trains from the present weights with a fresh optimizer, and gives lists with one entry an epoch.
 
-        They are `epoch`, `seconds`, `skipped_steps`, `train_loss` and `train_<metric>`; and with `validation`,
+        They are `epoch`, `seconds`, `rate`, `skipped_steps`, `train_loss` and `train_<metric>`; and with `validation`,
         `val_loss` and `val_<metric>`. A last batch of one sample is left out.
 
         Args:
@@ -226,7 +244,7 @@ class Trainer:
                 lines = self._run.train(self._folder, resume=bool(resume))
             finally:
                 self._run = self._steps.latest = None
-        return {name: [line[name] for line in lines] for name in lines[0]}
+        return {name: [line.get(name, math.nan) for line in lines] for name in lines[-1]}
 
     def _read(self, loaders: ExitStack, data: Any, what: str, training_data: Any, *, trains: bool = False) -> Any:
         if comes_in_batches(self._recipe, data):

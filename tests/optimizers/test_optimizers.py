@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import gocunets_py as gn
+from tests.support.training import Lion
 
 SGD, Adam, AdamW = gn.optimizers.SGD, gn.optimizers.Adam, gn.optimizers.AdamW
+Muon, RMSprop = gn.optimizers.Muon, gn.optimizers.RMSprop
 Cosine, OneCycle, Step = gn.schedules.Cosine, gn.schedules.OneCycle, gn.schedules.Step
 
 
@@ -34,6 +36,11 @@ def path(h, optimizer, start, gradients):
         (lambda: Adam(0.1, betas=(0.5, 0.5)), [0.9, 0.9 + 0.1 * 2 / 12**0.5]),  # corrected: mean -2, square 12
         (lambda: Adam(0.1, betas=(0, 0), eps=2), [0.95, 0.95 + 0.4 / 6]),
         (lambda: AdamW(0.1, betas=(0, 0), weight_decay=2), [0.7, 0.66]),
+        (lambda: RMSprop(0.1, alpha=0.75), [0.8, 0.8 + 0.4 / 4.75**0.5]),  # squares 1, 4.75
+        (lambda: RMSprop(0.1, alpha=0.5, centered=True, momentum=0.5), [0.8, 0.7 + 0.4 / 6.75**0.5]),  # means 1, -1.5
+        (lambda: Lion(0.1), [0.9, 1]),
+        (lambda: Lion(0.1, 0.999, l2=1), [0.9, 0.8]),
+        (lambda: SGD(lambda step, steps: 0.1 * (step + 1)), [0.8, 1.6]),
     ],
 )
 def test_two_updates(handler, make, expected):
@@ -115,3 +122,63 @@ def test_wrong_calls(handler):
 def test_bad_options(make):
     with pytest.raises(gn.ConfigError):
         make()
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 2, 3), (6, 2), (5,)])
+def test_muon_maps_each_singular_value_of_its_momentum(handler, shape):
+    weight, *gradients = np.random.default_rng(0).normal(size=(3, *shape))
+    found, mean = path(handler, Muon(0.1, momentum=0.5, steps=3, weight_decay=0.2), weight, gradients), 0
+    for gradient, visited in zip(gradients, found):
+        mean = (mean + gradient) / 2
+        matrix = (mean + gradient).reshape(shape[0] if shape[1:] else 1, -1)
+        u, s, v = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+        for _ in range(3):
+            s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        weight = 0.98 * weight - 0.1 * (3**0.5 if shape == (6, 2) else 1) * (u * s @ v).reshape(shape)
+        np.testing.assert_allclose(visited, weight, atol=1e-5)
+
+
+def stepped(h, optimizer, keys=("a.weight", "a.bias", "b.weight", "b.bias")):
+    """From weights of 1, with gradients of 2."""
+    named = {key: parameter(h, [1]) for key in keys}
+    for each in named.values():
+        each.grad.copy_from([2])
+    optimizer.step(named)
+    return [each.value.to_numpy().item() for each in named.values()]
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [
+        ({"*.bias": {"l2": 0}, "a.*": {"rate_scale": 0.5}}, [0.85, 0.9, 0.7, 0.8]),
+        ({"*": {"rate": 1, "l2": 2}, "b.bias": {"l2": 0}}, [-3, -3, -3, -1]),
+        ({"a.*": {"rate_scale": 0.5, "l2": 9}, "*.bias": Lion(0.4), "b.b*": {"beta": 1}}, [0.45, 0.8, 0.7, 1]),
+    ],
+)
+def test_groups(handler, groups, expected):
+    assert stepped(handler, SGD(0.1, l2=1, groups=groups)) == pytest.approx(expected)
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: SGD(0.1, groups={"*.biases": {"l2": 0}}), r"'\*.biases' in groups matches no parameter.* a.weight"),
+        (lambda: SGD(0.1, groups={"*": {"weight_decay": 0}}), "SGD has no option 'weight_decay'"),
+        (lambda: SGD(0.1, groups={"*": {"nesterov": True}}), "for 'a.weight': SGD needs a momentum"),
+        (lambda: SGD(0.1, groups={"*": Lion(1), "b.*": {"momentum": 0.5}}), "for 'b.weight': Lion has no option"),
+        (lambda: SGD(0.1, groups={"*": SGD(1, clip_norm=1)}), "all parameters together"),
+        (lambda: SGD(0.1, groups={"*": 0.1}), "needs options in a dict"),
+        (lambda: SGD(lambda step: 0.1), "two arguments"),
+        (lambda: SGD(lambda step, steps: [step]), "must return one number"),
+        (lambda: SGD(lambda step, steps: 0.1 if step < 5 else 0.01), "gn.ops.where"),
+        (lambda: SGD(lambda step, steps: step / steps), "only fit can supply"),
+        (lambda: SGD(gn.schedules.Plateau(0.1)), "only fit has"),
+        (lambda: type("Bad", (Lion,), {"apply": lambda *_: None})(0.1), "Bad, for 'a.weight', must return the new"),
+        (lambda: type("Bad", (Lion,), {"apply": lambda _, ctx, w, g: w > 0})(0.1), "as floats"),
+        (lambda: gn.optimizers.Optimizer(0.1), "needs a method apply"),
+    ],
+)
+def test_wrong_groups_schedules_and_rules_are_refused_by_name(handler, make, text):
+    with pytest.raises(gn.Error, match=text):
+        stepped(handler, make())

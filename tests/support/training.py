@@ -56,3 +56,13 @@ def adversaries(h, *, rate=0.1, norm=True, **options):
         return {"d": d, "<g>": g, "calls": calls}
 
     return gn.Trainer.from_step(step, networks, **{"batch_size": 6, "precision": "float32"} | options), networks
+
+
+class Lion(gn.optimizers.Optimizer):
+    class Config(L.Config):
+        beta: float = 0.9
+
+    def apply(self, ctx, weight, gradient):
+        mean = ctx.state("mean", weight.shape)
+        ctx.update(mean, 0.99 * mean + 0.01 * gradient)
+        return weight - ctx.rate * gn.ops.sign(self.config.beta * mean + (1 - self.config.beta) * gradient)

@@ -107,6 +107,7 @@ def _outline(net: Network) -> dict[str, Any]:
     def step(call: Call, inputs: Sequence[str]) -> list[str]:
         layer, name = call.layer, graph.names[call.layer]
         kind = {"name": name, "kind": type(layer).__name__, "inputs": list(inputs), "trainable": bool(layer.trainable)}
+        kind["parameters set apart"] = layer._exceptions()
         calls.append(kind | layer.config.model_dump(mode="json"))
         return [f"{len(calls) - 1}.{position}" for position in range(len(as_list(call.outputs())))]
 

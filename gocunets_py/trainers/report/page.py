@@ -1,5 +1,6 @@
 """A run's `report.html`: one page with no script, which needs no other file."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from html import escape
@@ -51,6 +52,8 @@ def _curves(history: Sequence[dict[str, Any]]) -> str:
     for part, _, name in (key.partition("_") for key in history[0]):
         if part in PARTS:
             curves[name][part] = [line[f"{part}_{name}"] for line in history]
+    for name in filter(lambda key: key.startswith("rate"), history[-1]):
+        curves[name]["train"] = [line.get(name, math.nan) for line in history]
     figures = ""
     for name, own in curves.items():
         key = " ".join(f'<span class="{part}">&#9644; {PARTS[part]}</span>' for part in own)
@@ -59,9 +62,10 @@ def _curves(history: Sequence[dict[str, Any]]) -> str:
 
 
 def _epochs(history: Sequence[dict[str, Any]]) -> str:
-    rows = "<tr>" + "".join(f"<th>{escape(name)}</th>" for name in history[0]) + "</tr>"
+    rows = "<tr>" + "".join(f"<th>{escape(name)}</th>" for name in history[-1]) + "</tr>"
     for line in history[-MAX_EPOCHS_LISTED:]:
-        rows += "<tr>" + "".join(f"<td>{x if isinstance(x, int) else f'{x:.4g}'}</td>" for x in line.values()) + "</tr>"
+        cells = [line.get(name, math.nan) for name in history[-1]]
+        rows += "<tr>" + "".join(f"<td>{x if isinstance(x, int) else f'{x:.4g}'}</td>" for x in cells) + "</tr>"
     return f'<details><summary>The latest epochs</summary><div class="wide"><table>{rows}</table></div></details>'
 
 

@@ -159,7 +159,7 @@ def restore(
         raise DataError(f"Cannot resume from '{saved.path}': its tensors do not fit the run ({error}).") from None
     for net, model in zip(networks, models):
         for layer, record in zip(_layers(net), _records(model)):
-            layer.trainable = record.trainable  # a callback may have changed it
+            layer._set_trainable(record.trainable, record.exceptions)  # a callback may have changed them
     identity.first_version = saved.description.identity.first_version
     steps.look()
     return saved.description.position
@@ -177,7 +177,10 @@ def _outline(model: model_file.Description, first_version: int) -> dict[str, Any
     """What decides a step's result. Version 1 kept a nested network's mean at the outer one's input."""
     if first_version == 1:
         return {"inputs": model.model_dump()["inputs"], "layers": [[x.name, x.config] for x in _records(model)]}
-    ignored: Any = {"layers": {"__all__": {"trainable", "numbered"}}, "meaning": {"classes", "task", "pretrained"}}
+    ignored: Any = {
+        "layers": {"__all__": {"trainable", "exceptions", "numbered"}},
+        "meaning": {"classes", "task", "pretrained"},
+    }
     return model.model_dump(exclude=ignored)
 
 

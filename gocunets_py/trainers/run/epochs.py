@@ -66,6 +66,10 @@ class Goal(NamedTuple):
     def best_epoch(self, history: Sequence[dict[str, Any]]) -> int:
         return best_epoch([line[self.monitor] for line in history if self.monitor], self.lower_is_better)
 
+    def signed(self, history: Sequence[dict[str, Any]]) -> list[float] | None:
+        """The monitored figures, so that lower is better."""
+        return [line[self.monitor] * (1 if self.lower_is_better else -1) for line in history] if self.monitor else None
+
     def lost_patience(self, history: Sequence[dict[str, Any]]) -> bool:
         return self.patience is not None and len(history) - self.best_epoch(history) >= self.patience
 
@@ -139,7 +143,7 @@ class Run:
             for traced in dict.fromkeys(self._traces()):
                 _ = traced.plan  # a run that cannot take a step leaves nothing in the way of the next try
             with self._interrupts:
-                folder.start(self._recipe.networks, *self._captured())
+                folder.start(self._steps.models(), *self._captured())
                 self.orders.checkpoint_written()
                 folder.write_history(self._at.history)
                 self._report("Running")
@@ -151,7 +155,7 @@ class Run:
                     raise
                 self._report("Interrupted" if self._interrupts.received else "Finished")
                 if self._interrupts.received:
-                    folder.save_models(self._recipe.networks)
+                    folder.save_models(self._steps.models())
                     self._display.say(f"Saved a checkpoint in '{folder.path}', from which the run can resume.")
                 self.orders.confer()  # no rank leaves before the files are written
         return self._at.history
@@ -226,6 +230,7 @@ class Run:
             self._totals.clear()
             self._steps.state.counters.set(skipped=0)
         self._steps.epoch.copy_from(len(at.history))
+        self._steps.follow(self._goal.signed(at.history))
         self._steps.set_length(
             self._traces()[0], self._goal.epochs * math.ceil((self._length or 0) / self._recipe.accumulate)
         )
@@ -252,6 +257,7 @@ class Run:
             figures["val"] = self._steps.evaluate(self._validation, inspect=folder is not None)
         line: dict[str, Any] = {"epoch": len(at.history) + 1}
         line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
+        line |= self._steps.rates()
         line |= {"skipped_steps": int(counters["skipped"]), "seconds": time.perf_counter() - self._began}
         lines, listening = zip(*self._ranks.gather("the end of an epoch", (line, bool(self._listeners))))
         at.history.append(line := lines[0])
@@ -259,9 +265,9 @@ class Run:
         if folder:
             # In this order, resuming mends whatever a kill between two of them leaves.
             if self._goal.best_epoch(at.history) == line["epoch"]:
-                folder.save_models(self._recipe.networks, best=True)
+                folder.save_models(self._steps.models(), best=True)
             self._checkpoint()
-            folder.save_models(self._recipe.networks)
+            folder.save_models(self._steps.models())
             folder.add_to_history(line)
             self._report("Running")
         self._display.report(line)
@@ -271,7 +277,7 @@ class Run:
             agree(self._recipe, self._steps, "the end of the callbacks", {}, {})
         if any(listening) and folder:  # they may have frozen layers or set weights
             self._checkpoint()
-            folder.save_models(self._recipe.networks)
+            folder.save_models(self._steps.models())
 
     def _captured(self) -> tuple[int, dict[str, Any], dict[str, np.ndarray]]:
         assert self._folder
