@@ -20,11 +20,11 @@ def distance(a, b):
 
 
 def judge(make, code, train, test, out):
-    """Prints how near to real images those are that `make` gives for random codes."""
+    """Prints how near to real images those are that `make` gives for random codes, and gives that as a share."""
     made, held_out = make(np.random.default_rng(0).standard_normal((1000, code))), test.x[:1000] / 255
     if out:
         np.save(out, made)
     mean_image = np.broadcast_to(train.x.mean(0) / 255, made.shape)
     found, baseline, floor = (distance(images, held_out) for images in (made, mean_image, train.x[:1000] / 255))
     print(f"Distance from test images {found:.3f}; the mean image is at {baseline:.3f}, and real ones at {floor:.3f}.")
-    assert found < 0.5 * baseline
+    return found / baseline

@@ -40,4 +40,4 @@ def step(s, real, _):
 
 trainer = gn.Trainer.from_step(step, {"generator": generator, "critic": critic}, batch_size=64)
 trainer.fit(train.x, epochs=(25_000 if args.quick else 300_000) // len(train))
-judge(generator.predict, CODE, train, test, args.out)
+assert judge(generator.predict, CODE, train, test, args.out) < 0.5

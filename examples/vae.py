@@ -28,7 +28,7 @@ def step(s, images, _):
 
 
 trainer = gn.Trainer.from_step(step, {"encoder": encoder, "decoder": decoder}, batch_size=64)
-found = trainer.fit(train.x, epochs=15, validation=test.x)["val_loss"][-1]
+found = trainer.fit(train.x, epochs=6 if args.quick else 30, validation=test.x)["val_loss"][-1]
 shares, held_out = np.clip(train.x.mean(0) / 255, 1e-3, 1), test.x / 255
 baseline = -(held_out * np.log(shares) + (1 - held_out) * np.log1p(-shares)).sum() / len(held_out)
 print(f"A test image takes at most {found:.0f} nats; under the mean image it takes {baseline:.0f}.")

@@ -48,8 +48,8 @@ def step(s, batches):
 
 
 random = np.random.default_rng(0)
-for number in range(1, (250 if args.quick else 5000) + 1):
+for number in range(1, (150 if args.quick else 5000) + 1):
     gap, penalty = step(train.x[random.integers(len(train), size=(CRITIC_UPDATES, BATCH))])
-    if number % 125 == 0:
+    if number % 75 == 0:
         print(f"step {number}  the critic's gap {gap:.3f}  penalty {penalty:.3f}")
-judge(generator.predict, CODE, train, test, args.out)
+assert judge(generator.predict, CODE, train, test, args.out) < 0.5

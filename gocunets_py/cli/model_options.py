@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,6 +40,26 @@ def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Ha
 def add_saved(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a saved model, an .onnx file, or a run's folder for its best")
     add_scale(parser)
+
+
+def add_any(parser: argparse.ArgumentParser) -> None:
+    ready = ", ".join(READY)
+    parser.add_argument("model", metavar="MODEL", help=f"a saved model, its folder, an .onnx file, or one of: {ready}")
+    parser.add_argument(
+        "--shape", type=options.image_shape, metavar="C,H,W", help="a ready model's input (default: its usual)"
+    )
+    parser.add_argument("--classes", type=options.count, metavar="N", help="a ready model's classes (default: 10)")
+
+
+def ready_or_saved(args: argparse.Namespace, h: Handler) -> Network:
+    if is_ready(args.model) or not os.path.exists(args.model):
+        usual = (1, 28, 28) if args.model.replace("_", "-") == "fashion-cnn" else (3, 32, 32)
+        net = build(args.model, args.shape or usual, args.classes or 10, h)
+    elif args.shape or args.classes:
+        raise ConfigError("--shape and --classes are for a ready model. A saved one has its own.")
+    else:
+        net = load(args, h)
+    return net
 
 
 def add_scale(parser: argparse.ArgumentParser) -> None:

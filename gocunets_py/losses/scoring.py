@@ -17,13 +17,14 @@ from ..ir.markers import custom_gradient, stop_gradient
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
 from ..network.outputs import FORWARDED, Output, declared
-from ..nn.passes import as_volumes, direct_tracer
+from ..nn.passes import as_volumes
 from ..tensor.dtypes import FLOAT64, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
-from ..tracing.plan import Plan
+from ..tracing.direct import planned
 from ..tracing.results import Result
+from ..tracing.tracer import Tracer
 from .targets import checked_targets
 
 
@@ -134,14 +135,13 @@ def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Resul
 
     kind = FORWARDED.get(y, Output())
 
-    def plan() -> Plan:
-        tracer = direct_tracer(h, y.layout, training=True)
-        outputs, targets, mean, gradient = (tracer.trace.argument(x._form) for x in (y, target, value, dy))
+    def write(tracer: Tracer, outputs: Value, targets: Value, mean: Value, gradient: Value) -> None:
         result = score(loss, tracer, declared(outputs, kind), targets)
         tracer.trace.write(mean, mean_loss(result.total, result.weight))
         tracer.trace.write(gradient, gradients([(result.terms, result.seed)], [outputs])[0])
-        return tracer.trace.compile(loss._space)
 
+    forms = tuple([x._form for x in (y, target, value, dy)])
     with h._turn():
-        loss._passes.get((h, y._form, y.layout, target._form, kind), plan).run(y, target, value, dy)
+        plan = loss._passes.get((h, forms, y.layout, kind), planned, h, y.layout, forms, write, loss._space)
+        plan.run(y, target, value, dy)
     return Result(value), dy

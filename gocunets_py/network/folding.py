@@ -137,10 +137,10 @@ class Prepared:
 
 
 class InferencePlan:
-    """What `trace` writes, given that of all it reads only `changing` differs from one run to the next, as a rule."""
+    """What `trace` writes, given that only its arguments differ from one run to the next, as a rule."""
 
-    def __init__(self, trace: Trace, changing: Collection[Volume], prepared: Prepared, space: Workspace) -> None:
-        weights = {x: volume for volume, x in trace.reads.items() if volume not in changing and x not in trace.writes}
+    def __init__(self, trace: Trace, prepared: Prepared, space: Workspace) -> None:
+        weights = {x: volume for volume, x in trace.reads.items() if x not in trace.writes}
         outputs = fold_scales(list(trace.writes.values()), weights)
         stored = _worth_storing(outputs, steady_values(outputs, weights))
         volumes = prepared.volumes(stored, trace)
@@ -155,7 +155,7 @@ class InferencePlan:
         trace.writes = dict(zip(trace.writes, outputs))
         self.plan = trace.compile(space, {value: trace.read(volume) for volume, value in zip(volumes, stored)})
 
-    def run(self) -> None:
+    def run(self, arguments: Sequence[Volume]) -> None:
         """The caller has the handler's turn."""
         if self._prepare is not None:
             # Memory that another library shares may have been written without our knowing.
@@ -163,4 +163,4 @@ class InferencePlan:
             if versions != self._versions:
                 self._prepare.run_in_turn(())
                 self._versions = None if -1 in versions else versions
-        self.plan.run_in_turn(())
+        self.plan.run_in_turn(arguments)

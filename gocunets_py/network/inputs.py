@@ -41,7 +41,7 @@ def check_batches(graph: Graph, batches: Sequence[Any], *, any_size: bool = Fals
                 + _advice(batch.shape, wanted)
             )
         if not is_float(kind := node._like.dtype):
-            if not np.can_cast(batch.dtype, kind):
+            if is_float(batch.dtype) or (kind == BOOL != batch.dtype):
                 raise DataError(f"The network takes {kind}, but got {batch.dtype}. Convert it with astype.")
         elif is_float(batch.dtype) or batch.dtype == BOOL or meaning.scale == "numbers":
             pass
@@ -62,8 +62,12 @@ def check_batches(graph: Graph, batches: Sequence[Any], *, any_size: bool = Fals
 
 def check_scale(graph: Graph, arrays: Sequence[Any]) -> None:
     """A model of pixels takes floats as already scaled. Volumes pass, since a look would wait for the device."""
-    for meaning, x in zip(graph.meaning.inputs, arrays):
-        if meaning.scale == "pixels" and isinstance(x, np.ndarray) and x.dtype.kind not in "biu" and x.size:
+    for node, meaning, x in zip(graph.inputs, graph.meaning.inputs, arrays):
+        if not isinstance(x, np.ndarray) or not x.size:
+            continue
+        if not is_float(kind := node._like.dtype) and not np.can_cast(x.dtype, kind):
+            convert(np.array([x.min(), x.max()]), kind)  # raises if they would wrap around
+        elif meaning.scale == "pixels" and x.dtype.kind not in "biu":
             low, high = extremes(x)
             if low >= 0 and high > MAX_SCALED and meaning.rules.range == 1:
                 raise DataError(

@@ -15,10 +15,11 @@ from ..data.storage import release
 from ..errors import ConfigError, DataError, ShapeError
 from ..ir.graph import Value, ancestors, placeholder
 from ..nn.node import Node
-from ..nn.passes import direct_tracer
 from ..support.checks import whole_number
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
+from ..tracing import direct
+from ..tracing.arguments import Staged
 from ..tracing.context import Sketch
 from . import outputs
 from .folding import InferencePlan
@@ -36,13 +37,13 @@ class _Batch:
 
     def __init__(self, net: "Network", arrays: list[np.ndarray]) -> None:
         h = net.handler
-        self._inputs = [Volume._empty(h, Form.dense(x.shape, x.dtype)) for x in arrays]
-        tracer = direct_tracer(h, h._backend.layout, training=False)
-        ys = net._apply(tracer, [tracer.trace.read(x) for x in self._inputs], FLOAT32)
+        self._inputs = Staged(h, arrays).volumes
+        tracer, xs = direct.start(h, h._backend.layout, [x._form for x in self._inputs], training=False)
+        ys = net._apply(tracer, xs, FLOAT32)
         self._outputs = [Volume._empty(h, Form.dense(y.shape, y.dtype)) for y in ys]
         for volume, y in zip(self._outputs, ys):
             tracer.trace.write(volume, y)
-        self._plan = InferencePlan(tracer.trace, self._inputs, net._prepared, net._space)
+        self._plan = InferencePlan(tracer.trace, net._prepared, net._space)
         ends = (self._inputs, self._outputs) if h._backend.is_host else ()
         self._views = [[_in_place(volume) for volume in volumes] for volumes in ends]
 
@@ -51,11 +52,11 @@ class _Batch:
         if self._views:
             for view, array in zip(self._views[0], arrays):
                 view[...] = array
-            self._plan.run()
+            self._plan.run(self._inputs)
             return [view.copy() for view in self._views[1]]
         for volume, array in zip(self._inputs, arrays):
             volume.copy_from(array)
-        self._plan.run()
+        self._plan.run(self._inputs)
         return [volume.to_numpy() for volume in self._outputs]
 
 

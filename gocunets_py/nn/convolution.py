@@ -7,6 +7,7 @@ from ..errors import ConfigError, ShapeError
 from ..ir import convolution
 from ..ir.convolution import DIRECTIONS
 from ..ir.differentiate import gradients
+from ..ir.elementwise import cast
 from ..ir.graph import Value, ancestors, placeholder
 from ..ir.reduction import fold
 from ..ir.reshaping import reshape
@@ -14,11 +15,12 @@ from ..planner.algorithms import Algorithm
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
+from ..tracing.direct import planned
 from ..tracing.parameter import Variable
 from ..tracing.plan import Plan
-from ..tracing.trace import Trace
+from ..tracing.tracer import Tracer
 from .layer import Layer, Shapes, as_shapes, placeholders
-from .passes import as_volumes, destinations, direct_tracer, require_shapes
+from .passes import as_volumes, destinations, require_shapes
 
 
 def _direction(direction: str) -> int:
@@ -68,22 +70,19 @@ class Convolution(Layer):
     def _alone(self, h: Handler, direction: str, x: Form, dy: Form) -> Plan:
         """A plan on `(x, dy)`. For "backward_data", the first is where the input's gradient goes."""
 
-        def plan() -> Plan:
-            self._build(h, [placeholder(x.shape, x.dtype)])
-            tracer = direct_tracer(h, h._backend.layout, training=True)
-            trace = tracer.trace
-            first, seed = trace.argument(x), trace.argument(dy, x.dtype)
-            y = tracer.apply(self, [first])
+        def write(tracer: Tracer, first: Value, upstream: Value) -> None:
+            self._build(h, [first])
+            y, trace = tracer.apply(self, [first]), tracer.trace
             assert isinstance(y, Value)
+            seeds = [(y, cast(upstream, x.dtype))]
             if direction == "backward_data":
-                trace.write(first, gradients([(y, seed)], [first])[0], self.backward_blend)
+                trace.write(first, gradients(seeds, [first])[0], self.backward_blend)
             else:
-                (gradient,) = gradients([(y, seed)], [trace.read(self.weight.value)])
-                trace.write(self.weight.grad, gradient, self.weights_blend)
-            return trace.compile(self._space)
+                trace.write(self.weight.grad, gradients(seeds, [trace.read(self.weight.value)])[0], self.weights_blend)
 
         with h._turn():
-            return self._passes.get((h, direction, x, dy, self._fingerprint()), plan)
+            key = (h, direction, x, dy, self._fingerprint())
+            return self._passes.get(key, planned, h, h._backend.layout, (x, dy), write, self._space)
 
     def _upstream(self, h: Handler, dy: Volume, input_shape: Shapes) -> Volume:
         volumes = as_volumes(h, dy, self._label(), "dy")
@@ -117,13 +116,12 @@ class Convolution(Layer):
         if len(dy.shape) < 3 or dy.shape[1] != channels or not is_float(dy.dtype):
             raise ShapeError(f"{label} needs a float dy of shape (N, {channels}, *spatial), but got {dy!r}.")
 
-        def plan() -> Plan:
+        def write(tracer: Tracer, upstream: Value) -> None:
             self._create(h, {"bias": Variable((channels,), 0.0, is_parameter=True)}, dy.dtype)
-            trace = Trace(h, dy.layout)
-            total = fold("add", trace.argument(dy._form), [0, *range(2, len(dy.shape))])
-            trace.write(self.bias.grad, reshape(total, (channels,)), self.weights_blend)
-            return trace.compile(self._space)
+            total = fold("add", upstream, [0, *range(2, len(dy.shape))])
+            tracer.trace.write(self.bias.grad, reshape(total, (channels,)), self.weights_blend)
 
         with h._turn():
-            self._passes.get((h, dy._form, self._fingerprint()), plan).run(dy)
+            key = (h, dy._form, self._fingerprint())
+            self._passes.get(key, planned, h, dy.layout, [dy._form], write, self._space).run(dy)
         return self.bias.grad

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ConfigError, ShapeError
 from ..ir.graph import Value, placeholder
-from ..tensor.dtypes import FLOAT32, DType
+from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from ..tensor.layout import Shape, as_shape, check_limits
 from ..tracing.context import Sketch
 
@@ -42,16 +42,20 @@ class Node:
 class Input(Node):
     """A network's input. `shape` is one sample's: `(C, *spatial)` or `(features,)`.
 
+    With an integer `dtype` it takes whole numbers as they are, such as tokens for `L.Embedding`, and not as pixels.
+
     >>> x = gn.Input((3, 32, 32))
     >>> L.Conv(8, 3)(x).shape
     (8, 30, 30)
     """
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        extents = as_shape(shape)
+    def __init__(self, shape: Sequence[int], dtype: Any = "float32") -> None:
+        extents, kind = as_shape(shape), as_dtype(dtype)
+        if is_float(kind) and kind != FLOAT32:
+            raise ConfigError(f"An Input is 'float32' or of an integer type, not {kind}. A Trainer sets the precision.")
         if not extents or 0 in extents:
             raise ShapeError(f"An Input needs one sample's shape, such as (3, 32, 32), but got {extents}.")
-        super().__init__(placeholder(check_limits((NOMINAL_BATCH, *extents)), FLOAT32))
+        super().__init__(placeholder(check_limits((NOMINAL_BATCH, *extents)), kind))
 
 
 class DeclaredInput(Node):

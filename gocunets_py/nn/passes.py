@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError, labelled
@@ -20,18 +20,17 @@ from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import Layout
 from ..tensor.volume import Form, Volume, overlap
+from ..tracing import direct
 from ..tracing.plan import Plan, Workspace
+from ..tracing.protocols import Traceable
 from ..tracing.trace import Trace
 from ..tracing.tracer import Tracer
-
-if TYPE_CHECKING:
-    from .layer import Layer
 
 Function = Callable[[Tracer, list[Value]], Value | list[Value]]
 Volumes = Volume | Sequence[Volume]
 
 
-def as_volumes(h: Handler, given: Any, user: "str | Layer", role: str) -> list[Volume]:
+def as_volumes(h: Handler, given: Any, user: str | Traceable, role: str) -> list[Volume]:
     """`user` is a label, or a layer whose label is worked out only for an error."""
     volumes = list(given) if isinstance(given, (list, tuple)) else [given]
     for volume in volumes:
@@ -81,10 +80,6 @@ def _require_writable(volumes: Sequence[Volume], forms: Sequence[Form], label: s
             raise ConfigError(f"{label} cannot write to an out whose cells share memory: strides {volume.strides}.")
 
 
-def direct_tracer(h: Handler, layout: Layout, *, training: bool) -> Tracer:
-    return Tracer(Trace(h, layout), training=training, seed=h._seed, counter=h._draw_counter())
-
-
 def _write_finite_updates(tracer: Tracer) -> None:
     """A batch that would spoil one state leaves all of them alone."""
     olds = {volume: tracer.trace.read(volume) for volume in tracer.updates}
@@ -108,10 +103,8 @@ class Pass:
         self, h: Handler, function: Function, inputs: list[Volume], layout: Layout, training: bool, label: str
     ) -> None:
         self.h, self._label, self._layout = h, label, inputs[0].layout
-        tracer = direct_tracer(h, layout, training=training)
-        trace = tracer.trace
-        xs = [trace.argument(x._form) for x in inputs]
-        result = function(tracer, xs)
+        tracer, xs = direct.start(h, layout, [x._form for x in inputs], training=training)
+        trace, result = tracer.trace, function(tracer, xs)
         _write_finite_updates(tracer)
         ys = result if isinstance(result, list) else [result]
         self.several_outputs = isinstance(result, list)

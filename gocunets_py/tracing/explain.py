@@ -8,6 +8,7 @@ from ..planner.scheduling.bind import Task
 from ..tensor.volume import Volume
 from .plan import Plan
 from .state import StepState
+from .step_tracer import UPDATE
 
 MAX_LAYERS_NAMED = 3
 OTHER = "(between the layers)"
@@ -35,7 +36,7 @@ def _by_layer(tasks: Sequence[Task], seconds: Sequence[float]) -> str:
     """A fused launch's time is shared equally among its layers. Memory is what a layer's results take in the arena."""
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0])
     for task, time in zip(tasks, seconds):
-        origins = [each for each in task.origins if each.layer] or [Origin()]
+        origins = _origins(task) or [Origin()]
         for origin in origins:
             sums[origin.layer or OTHER][origin.backward] += time / len(origins)
         for origin, nbytes in task.made.items():
@@ -44,6 +45,7 @@ def _by_layer(tasks: Sequence[Task], seconds: Sequence[float]) -> str:
     rows = [
         (layer, _micro(forward), _micro(backward), f"{(forward + backward) / total:.1%}", _mebibytes(nbytes))
         for layer, (forward, backward, nbytes) in sums.items()
+        if forward or backward or nbytes
     ]
     return _table(("layer", "forward us", "backward us", "share", "memory MiB"), rows, left=(0,))
 
@@ -61,8 +63,14 @@ def _memory(state: StepState, plan: Plan) -> str:
     return f"Memory in MiB: {', '.join(f'{_mebibytes(n)} for {name}' for name, n in sizes.items() if n) or 'none'}."
 
 
+def _origins(task: Task) -> list[Origin]:
+    """What a backward pass computes again of the forward one belongs to the backward pass."""
+    named = [each for each in task.origins if each.layer]
+    return [each for each in named if each.backward or each == UPDATE] if any(x.backward for x in named) else named
+
+
 def _layers(task: Task) -> str:
-    names = [each.layer + " backward" * each.backward for each in task.origins if each.layer]
+    names = [each.layer + " backward" * each.backward for each in _origins(task)]
     more = len(names) - MAX_LAYERS_NAMED
     return ", ".join(names[:MAX_LAYERS_NAMED]) + f" and {more} more" * (more > 0)
 

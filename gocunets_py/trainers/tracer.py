@@ -50,6 +50,7 @@ class TrainingTracer(StepTracer):
         self.sources: list[Value | None] = []  # what stands for each of the batch's arrays
         self.assigned: dict[Volume, Value] = {}  # as they were at the start
         self._summed: dict[Value, Value] = {}
+        self._latest_sum: Value | None = None
 
     def tally(self, sums: Mapping[str, Value]) -> None:
         """Those that come before an update share its exchange between the ranks."""
@@ -116,8 +117,8 @@ class TrainingTracer(StepTracer):
             parts |= {parameter: widen(x) * weight for parameter, x in gradients.items()}
         parts |= {volume: (self.read(volume) - start) * samples for volume, start in starts.items()}
         parts["samples"] = full((), samples, FLOAT32)
-        sums, summed = all_reduce(self._ranks, parts, counts, idle=self._share.idle)
-        self._summed |= summed
+        sums, summed = all_reduce(self._ranks, parts, counts, idle=self._share.idle, after=self._latest_sum)
+        self._summed, self._latest_sum = self._summed | summed, sums["samples"]
         for volume, start in starts.items():
             self.write(volume, start + sums[volume] / sums["samples"])
         if not mean:

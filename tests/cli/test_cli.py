@@ -376,3 +376,10 @@ def test_doctor_says_why_a_backend_fails(gocunets, monkeypatch):
     assert "not [8, 12, 20, 24]" in found["miopen"]["detail"]
     assert "llvmlite" in found["cpu"]["detail"] and "pip install" in found["cudnn"]["detail"]
     assert gocunets("doctor", "--backend", "cpu").status == 1
+
+
+def test_profile_gives_time_and_memory_by_layer(gocunets):
+    result = gocunets("profile", "fashion-cnn", "--batch-size", 2, "--backend", "reference")
+    rows = [line.split() for line in result.out.splitlines() if line.startswith("Conv ")]
+    assert result.status == 0 and rows and all(float(cell) > 0 for row in rows for cell in row[2:4])
+    assert "launches" in result.out and "for weights" in result.out

@@ -422,3 +422,19 @@ def test_a_loop_out_of_order_is_told_so(h):
     x.copy_from(normal(4, 3, seed=1))
     with pytest.raises(gn.ConfigError, match="overwritten"):
         net.backward(dy)
+
+
+def test_an_integer_input_is_not_pixels(handler, tmp_path):
+    tokens = gn.Input((2,), dtype="int32")
+    net = gn.Network(tokens, L.Dense(2)(L.Flatten()(L.Embedding(300, 4)(tokens))), handler=handler)
+    x, y = np.array([[0, 299], [255, 7]] * 2), [0, 1] * 2
+    gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.5), precision="bfloat16").fit(
+        (x, y), epochs=9, progress=False
+    )
+    net.save(tmp_path / "net")
+    loaded = gn.Network.load(tmp_path / "net", handler=handler)
+    assert loaded.predict(x, output="labels").tolist() == y
+    np.testing.assert_allclose(loaded.predict(x[1:2].astype(np.uint8)), net.predict(x)[1:2], rtol=1e-5)
+    for wrong, text in ((x + 2**32, "int32 cannot hold"), (x / 1, "takes int32")):
+        with pytest.raises(gn.DataError, match=text):
+            net.predict(wrong)

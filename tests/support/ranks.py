@@ -16,7 +16,7 @@ from gocunets_py.trainers.distributed import mpi
 from gocunets_py.trainers.feed import streaming
 from gocunets_py.trainers.run import orders
 from tests.emulator import EmulatedBackend
-from tests.support.training import assert_same, blobs, classifier, line
+from tests.support.training import adversaries, assert_same, blobs, classifier, line
 
 
 def images(count, seed=0):
@@ -135,6 +135,18 @@ def one_ranks_overflow_skips_the_step_on_all(backend, rank):
     with pytest.raises(gn.DivergedError):
         trainer.fit((x, 0 * x), epochs=1, progress=False)
     assert trainer.net.state_dict()["dense1.weight"] == 1
+
+
+def a_step_of_ones_own_is_matched(backend, rank):
+    """The last batch, of three, leaves all ranks but one idle. Each rank starts from other weights."""
+
+    def trained(seed, **options):
+        trainer, networks = adversaries(gn.Handler(backend, seed=seed), **options)
+        figures = trainer.fit(blobs(21)[0], epochs=2, validation=blobs(7)[0], progress=False)
+        return figures | {(name, key): x for name, net in networks.items() for key, x in net.state_dict().items()}
+
+    assert_close(trained(rank, norm=False, distributed=True), trained(0, norm=False), 2e-5)
+    assert_alike_on_all_ranks({key: np.array(x) for key, x in trained(rank, distributed=True).items()})
 
 
 def counts_past_float32_stay_exact(backend, rank):

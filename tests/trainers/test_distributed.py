@@ -29,6 +29,7 @@ ENDING_WELL = [
     "steps_take_each_ranks_own_part",
     "running_statistics_agree",
     "one_ranks_overflow_skips_the_step_on_all",
+    "a_step_of_ones_own_is_matched",
     "counts_past_float32_stay_exact",
     "disagreements_are_refused",
     "one_rank_can_stop_or_fail_them_all",

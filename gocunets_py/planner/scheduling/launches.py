@@ -44,7 +44,9 @@ class Launch:
         steps: Sequence[Loop | Call] = self.work.loops if isinstance(self.work, Bundle) else [self.work]
         loaded = {x for step in steps for x in step.reads()}
         computed = ancestors([x for step in steps for x in step.results()], stop=loaded.__contains__)
-        return tuple(dict.fromkeys(x.origin for x in computed if x not in loaded and x.inputs))
+        work = [x for x in computed if x not in loaded and x.inputs]
+        # Layers share scalars such as their epsilon, which say nothing of whose work this is.
+        return tuple(dict.fromkeys(x.origin for x in [x for x in work if x.size > 1] or work))
 
     def absorb(self, other: "Launch") -> bool:
         """Takes on another's loops, if both are bundles that may run at once."""

@@ -18,14 +18,18 @@ K = TypeVar("K")
 
 
 def all_reduce(
-    ranks: Ranks, parts: Mapping[Any, Value], counts: Sequence[Value], *, idle: bool
+    ranks: Ranks, parts: Mapping[Any, Value], counts: Sequence[Value], *, idle: bool, after: Value | None
 ) -> tuple[dict[Any, Value], dict[Value, Value]]:
-    """The sums over all ranks: of `parts` in float32, and of `counts` in float64. An `idle` rank adds nothing."""
+    """The sums over all ranks: of `parts` in float32, and of `counts` in float64. An `idle` rank adds nothing.
+
+    It depends on `after`, a result of the reduction before, so that no rank merges two or runs them in another order.
+    """
     own = dict(parts)
     for number, total in enumerate(counts):
         high = where(absolute(total) < math.inf, sign(total) * floor(absolute(total) / DIGIT), 0)
         own[number, "high"], own[number, "low"] = high, total - high * DIGIT
-    sums = _summed(ranks, {key: full(x.shape, 0, FLOAT32) if idle else x for key, x in own.items()})
+    own = {key: full(x.shape, 0, FLOAT32) if idle else x for key, x in own.items()}
+    sums = _summed(ranks, own if after is None else own | {"after": after})
     return sums, {x: cast(sums[n, "high"], FLOAT64) * DIGIT + sums[n, "low"] for n, x in enumerate(counts)}
 
 
