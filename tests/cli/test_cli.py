@@ -381,5 +381,5 @@ def test_doctor_says_why_a_backend_fails(gocunets, monkeypatch):
 def test_profile_gives_time_and_memory_by_layer(gocunets):
     result = gocunets("profile", "fashion-cnn", "--batch-size", 2, "--backend", "reference")
     rows = [line.split() for line in result.out.splitlines() if line.startswith("Conv ")]
-    assert result.status == 0 and rows and all(float(cell) > 0 for row in rows for cell in row[2:4])
+    assert result.status == 0 and rows and all(float(cell.replace(",", "")) > 0 for row in rows for cell in row[2:4])
     assert "launches" in result.out and "for weights" in result.out
