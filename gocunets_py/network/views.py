@@ -17,7 +17,7 @@ from ..nn.layer import Layer
 from ..nn.node import Call, Node
 from ..tensor.dtypes import DType, is_float
 from ..tracing.context import Context
-from .graph import Graph
+from .graph import Graph, as_list
 
 View = tuple[bool, tuple[int, ...]]  # whether it is mirrored, after a shift by so many cells along each spatial axis
 MAX_VIEWS = 32
@@ -51,12 +51,19 @@ def averaged(graph: Graph, views: Sequence[View], dtype: DType) -> list[Node]:
     """The outputs' means. Inputs that have the first one's cells move with it."""
     first, results = graph.inputs[0], []
     axes = _spatial_axes(first._like)
+
+    def step(call: Call, xs: list[Node]) -> Any:
+        ys = Call(call.layer, xs, call.scope).outputs()
+        # A layer takes its inputs' precision, and an embedding's have none.
+        looks_up = not call.layer._keeps_precision and not any(is_float(x._like.dtype) for x in xs)
+        return [_Viewed(dtype=dtype.name)(y) for y in as_list(ys)] if looks_up else ys
+
     for mirrored, shift in views:
         inputs = [
             _Viewed(axes, mirrored, shift, dtype.name)(x) if _alike(x, first, axes) else _Viewed(dtype=dtype.name)(x)
             for x in graph.inputs
         ]
-        results.append(graph.walk(inputs, lambda call, xs: Call(call.layer, xs, call.scope).outputs()))
+        results.append(graph.walk(inputs, step))
     return [_Mean(axes, tuple(views))([first, *ys]) for ys in zip(*results)]
 
 

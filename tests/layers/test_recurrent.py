@@ -309,6 +309,22 @@ def test_a_network_learns_to_remember_the_first_step_and_survives_saving(backend
         assert (gn.Network.load(tmp_path / "net.safetensors", handler=h).predict(x, output="labels") == labels).all()
 
 
+@pytest.mark.only("reference", "cpu", "cudnn")
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_network_learns_the_token_at_each_sequences_end(backend, precision):
+    random = np.random.default_rng(0)
+    words, lengths = random.integers(2, size=(64, 6), dtype=np.int32), random.integers(1, 7, (64, 1), np.int32)
+    labels = words[np.arange(64), lengths[:, 0] - 1].astype(np.int64)
+    with gn.Handler(backend) as h:
+        inputs = [gn.Input((6,), dtype="int32"), gn.Input((1,), dtype="int32")]
+        y = L.LSTM(4, bidirectional=True, last=True)([L.Embedding(2, 4)(inputs[0]), inputs[1]])
+        net = gn.Network(inputs, L.Dense(2)(y), handler=h)
+        trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(0.1), precision=precision)
+        for _ in range(25):
+            trainer.step([words, lengths], labels)
+        assert (net.predict([words, lengths], output="labels") == labels).all()
+
+
 @pytest.mark.only("emulated")
 def test_a_training_step_runs_forward_once_whatever_its_length(handler, monkeypatch):
     plans, compile_plan = [], EmulatedBackend.compile

@@ -53,6 +53,13 @@ def test_a_lower_precision(handler):
 
 
 @pytest.mark.only("reference")
+def test_a_lower_precision_behind_an_embedding(handler):
+    tokens = gn.Input((3,), dtype="int32")
+    net, x = gn.Network(tokens, L.Embedding(3, 8)(tokens), handler=handler), np.array([[0, 2, 1]], np.int32)
+    np.testing.assert_array_equal(net.predict(x, precision="float16"), net.predict(x).astype(np.float16).astype("f"))
+
+
+@pytest.mark.only("reference")
 def test_bad_views(handler):
     for views in (0, 19, True, "mirror", [], [(True, 1)], [(True, 0.5, 0)], [(True, (1, 1))]):
         with pytest.raises(gn.ConfigError, match="count from 1 to 18"):

@@ -8,7 +8,6 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py import ops
-from gocunets_py.nn.node import DeclaredInput
 from tests.support.onnx import assert_same, in_onnxruntime, kinds, normal, onnx, predicted
 
 pytestmark = pytest.mark.only("reference")  # export reads only the weights from a backend
@@ -218,7 +217,7 @@ def exported(net, tmp_path, *arrays):
     "layer", [L.LSTM(3, layers=2, bidirectional=True, states=True), L.GRU(3, last=True), L.RNN(3, activation="relu")]
 )
 def test_tokens_with_lengths_and_first_states(handler, tmp_path, layer):
-    tokens, lengths = (DeclaredInput((2, n), (), np.dtype("int32"), True) for n in (5, 1))
+    tokens, lengths = gn.Input((5,), dtype="int32"), gn.Input((1,), dtype="int32")
     first = [gn.Input((4, 3)), gn.Input((4, 3))] if isinstance(layer, L.LSTM) else [gn.Input((1, 3))]
     y = L.from_config(layer.config)([L.Embedding(9, 4, padding_index=0)(tokens), lengths, *first])
     net = scrambled(gn.Network([tokens, lengths, *first], y, handler=handler))
