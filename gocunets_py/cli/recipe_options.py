@@ -60,7 +60,7 @@ def task(args: argparse.Namespace) -> Wanted:
     if args.loss is None:
         return args.task
     if args.loss == "binary-cross-entropy":
-        fits, implied = args.task != "regress", args.task or "multilabel"
+        fits, implied = args.task != "regress", args.task
     elif args.loss == "cross-entropy":
         fits, implied = args.task in (None, "classify", "segment"), args.task or "labels"
     else:

@@ -39,8 +39,11 @@ def reading(args: argparse.Namespace) -> Preprocess | None:
 
 
 def with_head_for(net: Network, train: Dataset) -> Network:
-    """A saved network, with an output for each class of the data."""
+    """A saved network, with an output for each class of the data, or each number of its targets."""
     shape, names = net._graph.outputs[0].shape, train.classes
+    if not names and len(shape) == len(wanted := train.y.shape[1:]) == 1 and shape != wanted:
+        note(f"The model has {shape[0]:,} output(s), so it gets a new head of {wanted[0]:,}.")
+        return net.with_classes(wanted[0])
     if not names or not shape or names == net.classes:
         return net
     count = max(2, shape[net._outputs()[0].axis - 1])

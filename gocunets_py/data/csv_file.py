@@ -1,6 +1,7 @@
 """A table with a row for each sample: which column holds the targets, and which the inputs."""
 
 import functools
+import itertools
 import math
 import re
 import unicodedata
@@ -25,6 +26,16 @@ def _bare(label: str) -> str:
     """Without what typing and pasting add. A letter's case stays, as it tells handwriting's classes apart."""
     word = " ".join(unicodedata.normalize("NFKC", label).strip(".*\0\u200b\ufeff").split())
     return word.casefold() if len(word) > 1 else unicodedata.normalize("NFC", label)
+
+
+def _telltale(x: np.ndarray, labels: list[str]) -> int | None:
+    """In rows that are sorted by class, a column that only rises or falls, as a time or a serial number does."""
+    classes, runs = len(set(labels)), sum(1 for _ in itertools.groupby(labels))
+    if not 1 < classes == runs <= len(x) // 10:
+        return None
+    spread = np.diff(x[:: 1 + len(x) // 1000], axis=0)
+    ordered = ((spread >= 0).all(0) | (spread <= 0).all(0)) & (2 * np.count_nonzero(spread, 0) > len(spread))
+    return int(ordered.argmax()) if 0 < ordered.sum() < min(4, x.shape[1]) else None
 
 
 class CsvFile:
@@ -67,7 +78,9 @@ class CsvFile:
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
         every = self._numeric(self._label)
         columns = every if shape and len(every) == math.prod(shape) and not self._known else self._inputs
-        names, x = [self._names[i] for i in columns if self._names], self._read(columns, self._label)[0]
+        names, (x, labels, _) = [self._names[i] for i in columns if self._names], self._read(columns, self._label)
+        if not (self._known or shape) and (column := _telltale(x, labels)) is not None:
+            raise self._doubt(columns[column])
         return Samples(*arrange(x, self._table.origin, shape, preprocess, columns=names))
 
     def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
@@ -89,9 +102,9 @@ class CsvFile:
         )
 
     def _counting(self, columns: tuple[int, ...]) -> list[int]:
-        """The one column that counts the rows, if there is one. It would give away the class of sorted rows."""
+        """The one or two columns that count the rows. They would give away the class of sorted rows."""
         found = [i for i in columns if self._table.rises(i, rows=8) == {1}]
-        return found if len(found) == 1 < len(columns) else []
+        return found if len(found) < min(3, len(columns)) else []
 
     @functools.cached_property
     def _inputs(self) -> tuple[int, ...]:
@@ -105,11 +118,14 @@ class CsvFile:
         if not (columns := tuple(i for i in numeric if i not in numbering)):
             raise DataError(f"{table.origin} has no column of numbers besides the label's.")
         if self._names and [bool(table.rises(i, rows=20)) for i in columns[:2]] == [True, False]:
-            raise DataError(
-                f"In {table.origin}, {table.describe(columns[0])} rises from row to row, so it may only number them. "
-                "Remove it, or name the inputs with --columns (Preprocess(columns=) in Python)."
-            )
+            raise self._doubt(columns[0])
         return columns
+
+    def _doubt(self, column: int) -> DataError:
+        return DataError(
+            f"In {self._table.origin}, {self._table.describe(column)} follows the order of the rows, so it may only "
+            "number them. Remove it, or name the inputs with --columns (Preprocess(columns=) in Python)."
+        )
 
     def _named_label(self) -> int | None:
         table, asked = self._table, self._asked
@@ -133,7 +149,11 @@ class CsvFile:
         if (label := self._named_label()) is not None or len(free) == 1:
             return free[0] if label is None else label
         names = {self._names[i]: i for i in free if self._names}
-        if "y" in names and ("x" not in names or len(free) == 2):  # beside x it may be a coordinate
+        if len(alike := [i for name, i in names.items() if name.rstrip("0123456789_ ") in LABEL_NAMES]) > 1:
+            both = f"{table.describe(alike[0])} or {table.describe(alike[1])}"
+            raise DataError(f"In {table.origin}, {both} could be the label. Choose {_HOW}")
+        is_y = "y" in names and (not {"x", "z"} & {*names} or len(free) == 2)  # beside those it may be a coordinate
+        if is_y and names["y"] in (free[0], free[-1]):
             return names["y"]
         ends = free[0], free[-1]
         cells = dict(zip(ends, zip(*([row[end].strip() for end in ends] for _, row in table.rows()))))
@@ -151,6 +171,8 @@ class CsvFile:
             runs = [{-1, 1}, *({*range(low, low + len(values))} for low in (0, 1))]
             return 1 < len(values) < len(cells[end]) and values in runs
 
+        if is_y and not any(map(has_words, ends)):
+            return names["y"]
         for clue in (has_words, has_odd_name):
             if len(found := list(filter(clue, ends))) == 1:
                 return found[0]

@@ -19,8 +19,11 @@ from .storage import collect
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
 MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0")
-_IDENTIFIER = re.compile(r"(?i:(?!class|label))((?i:index|idx|row|id[\W_].*|(.*[\W_])?id)|.*[a-z]I[Dd])")
-_SUMMARY = re.compile(r"\s*((grand |sub ?)?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+_IDENTIFIER = re.compile(
+    r"(?i:(?!class|label))((?i:index|idx|row|unnamed: 0\.\d+|id[\W_].*|(.*[\W_])?id)|.*[a-z]I[Dd])"
+)
+_SUMMARIES = {"sum", "average", "mean"}
+_SUMMARIES |= {f"{kind}total{s}" for kind in ("", "grand ", "sub", "sub ") for s in ("", "s")}
 _SEPARATORS = ",;\t| "
 _HEAD_ROWS, _HEAD_CHARACTERS, _BLOCK_CELLS = 100, 100_000, 4096
 _MIN_NUMBERED_COLUMNS = 10
@@ -55,7 +58,7 @@ class Table:
         self._width = len(self.names) or Counter(map(len, body)).most_common(1)[0][0]
         filled = sorted({i for cells in (*body, self.names) for i, x in enumerate(cells[: self._width]) if x.strip()})
         self._blank, self._first = sorted({*range(self._width)} - {*filled}), filled[0]
-        self._head = [cells for cells in body if len(cells) == self._width and not _SUMMARY.fullmatch(cells[filled[0]])]
+        self._head = [cells for cells in body if len(cells) == self._width and not _summary(cells, filled[:1])]
         names = {i: self.names[i].strip(" #") for i in filled if self.names and plain_name(self.names[i]) != label}
         index = filled[:-1][:1] if names.get(filled[0], "?").casefold() in _INDEX_NAMES else []
         self.identifiers = [i for i, name in names.items() if _IDENTIFIER.fullmatch(name) and i not in index]
@@ -70,7 +73,7 @@ class Table:
             if len(cells) < self._width or any(map(str.strip, cells[self._width :])):
                 like = f"{'the header has' if self.names else 'the other rows have'} {self._width}"
                 raise DataError(f"Line {line} of {self.origin} has {len(_trimmed(cells))} cell(s), but {like}.")
-            if stray := [i for i in self._blank if cells[i].strip()]:
+            if self._blank and (stray := [i for i in self._blank if cells[i].strip()]):
                 raise self._fault(
                     line, stray[0], f"is {cells[stray[0]][:40]!r}, but the first rows have nothing there."
                 )
@@ -119,12 +122,14 @@ class Table:
         for line, cells in self._all_rows():
             if line < self._first_line or (self.names and cells[0] == self.names[0] and _trimmed(cells) == self.names):
                 continue  # joined files repeat their header
-            if word := next((cells[i] for i in watched if i < len(cells) and _SUMMARY.fullmatch(cells[i])), None):
+            if word := _summary(cells, watched):
                 waiting.append((word, (line, cells)))
                 counts[word] += 1
-            else:
-                yield from (*(row for _, row in waiting), (line, cells))
+                continue
+            if waiting:
+                yield from (row for _, row in waiting)
                 waiting.clear()
+            yield line, cells
         for word, row in waiting:
             if counts[word] > 1 or row[0] <= self._first_line + 1:
                 yield row
@@ -196,6 +201,13 @@ def _head(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
         if (characters := characters + sum(map(len, row[1]))) > _HEAD_CHARACTERS and number > 20:
             return
+
+
+def _summary(cells: list[str], columns: Iterable[int]) -> str | None:
+    for i in columns:
+        if i < len(cells) and cells[i].strip().rstrip(":").lower() in _SUMMARIES:
+            return cells[i]
+    return None
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -91,7 +91,7 @@ def _looks_drawn(square: np.ndarray, columns: list[str]) -> bool:
     if stems in ({"pixel"}, {"pix"}, {"px"}):
         return True
     side, (low, high) = square.shape[-1], extremes(square)
-    if side < 4 or low < 0 or len(stems) > 1:
+    if side < 4 or low < 0 or len(stems) > 1 or (side < 8 and stems - {"", "p"}):
         return False
     if side >= 8 and (high <= 1 or square.dtype == np.uint16):
         return True

@@ -156,3 +156,14 @@ def test_folders_named_by_numbers_are_those_outputs(gocunets):
     for digit in 3, 7:
         save(f"photos/{digit}/a.png", 255 * np.eye(10, dtype=np.uint8)[[digit]])
     assert gocunets("evaluate", "model", "--data", "photos", *REFERENCE).json["accuracy"] == 1
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_the_binary_loss_takes_one_output_or_one_a_class(gocunets, train, outputs):
+    write_noise("photos", range(20))
+    Path("nets.py").write_text(LINEAR.replace("len(classes)", str(outputs)))
+    first = train("--data", "photos", "--loss", "binary-cross-entropy", "--out", "run").json
+    assert gocunets("evaluate", "run", "--data", "photos", *REFERENCE).json["loss"] == pytest.approx(first["val_loss"])
+    assert gocunets("train", "--resume", "run", "--epochs", 2).status == 0
+    np.savez("a.npz", x=gn.data.load("photos").x, y=np.linspace(0, 1, 60).reshape(20, 3))
+    assert "new head of 3" in train("--data", "a.npz", "--model", "run", "--task", "regress").err

@@ -31,6 +31,7 @@ def test_a_coordinate_called_y_is_not_taken_for_the_target(table):
     with pytest.raises(gn.DataError, match="--label"):
         load(path)
     assert_array_equal(load(path, label="activity").x, NOISE[:, :3].astype(np.float32))
+    assert load(table("ax,y,az,activity", *NOISE.T[:3], ["run", "sit"] * 60)).classes == ["run", "sit"]
     assert load(table("x,y", *NOISE.T[:2])).task == "regress"
 
 
@@ -51,6 +52,24 @@ def test_a_first_column_that_rises_unevenly_is_asked_about(table):
     assert load(path, preprocess=gn.Preprocess(columns=["case", "b"])).x.shape == (120, 2)
 
 
+@pytest.mark.parametrize("numbers", [0.25 * np.arange(120), 500 - np.arange(120), np.arange(120) ** 2])
+def test_any_column_that_gives_sorted_classes_away_is_asked_about(table, numbers):
+    with pytest.raises(gn.DataError, match=r"'t'.*--columns"):
+        load(table("a,t,b,label", NOISE[:, 0], numbers, NOISE[:, 1], TWO))
+    assert load(table("a,t,b,label", NOISE[:, 0], numbers, NOISE[:, 1], np.arange(120) % 2)).x.shape == (120, 3)
+
+
+@pytest.mark.filterwarnings("ignore:Left out")
+@pytest.mark.parametrize("names", ["Unnamed: 0.1,Unnamed: 0", "n,case"])
+def test_rows_may_be_numbered_twice(table, names):
+    assert load(table(f"{names},a,label", range(120), range(5, 125), NOISE[:, 0], TWO)).x.shape == (120, 1)
+
+
+def test_a_second_label_is_never_taken_for_a_feature(table):
+    with pytest.raises(gn.DataError, match=r"'label1'.*'label2'.*--label"):
+        load(table("a,label1,label2", NOISE[:, 0], TWO, TWO[::-1]))
+
+
 @pytest.mark.parametrize("last", ["Total,3.5,1.25,80.5", "Grand total,,,80.5", "Mean,0.1,0.2,0.3"])
 def test_a_row_of_totals_is_no_sample_of_a_regression(table, last):
     with pytest.warns(UserWarning, match="Left out"):
@@ -62,6 +81,7 @@ def test_four_named_columns_are_features_and_no_image(table):
     columns = np.random.default_rng(0).integers(20, 200, (4, 120))
     data = load(table("age,height,weight,pulse,label", *columns, TWO))
     assert_array_equal(data.x, columns.T.astype(np.float32), strict=True)
+    assert load(table("".join(f"f{n}," for n in range(16)) + "label", *np.tile(columns, (4, 1)), TWO)).x.ndim == 2
 
 
 @pytest.mark.filterwarnings("ignore:Taking column 1")
