@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
 import inspect
 from pathlib import Path
@@ -74,3 +75,18 @@ def test_imports_are_relative_and_point_one_way():
         allowed = ORDER[: 1 + ORDER.index(path.relative_to(package).parts[0].removesuffix(".py"))]
         wrong += [f"{path} imports {name}" for name in imported_packages(path) if name not in allowed]
     assert not wrong
+
+
+def imported_files(path):
+    """Also those that are imported inside a function, or only for their types."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for alias in node.names:
+                places = [base / f"{alias.name}.py", base / alias.name / "__init__.py", base.with_suffix(".py")]
+                yield next((place for place in places if place.exists()), base / "__init__.py")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = {path: set(imported_files(path)) for path in (ROOT / "gocunets_py").rglob("*.py")}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
