@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 AMD := build/amd
 
-.PHONY: demo test test-peers test-gpu test-amd test-keeping-kernels amd-report test-wheel lint public-names
+.PHONY: demo test test-quick test-peers test-gpu test-amd test-keeping-kernels amd-report test-wheel lint public-names
 
 demo: $(VENV)/.has-gpu
 	$(BIN)/gocunets train --data fashion-mnist-sample --model fashion-cnn --epochs 8 --out runs/demo --overwrite
 
 test: $(VENV)/.has-test
 	$(PYTEST) --numprocesses auto --maxprocesses 8 --ignore tests/peers $(ARGS)
+
+# The engine's core and the public names, with nothing to compile.
+QUICK := ir ops tensor tracing budgets optimizers nn/test_own_layers.py network/test_network.py trainers/test_trainer.py \
+	trainers/test_from_step.py contract/test_public.py
+test-quick: $(VENV)/.has-test
+	$(PYTEST) --numprocesses auto --maxprocesses 8 --backend reference $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test-peers: $(VENV)/.has-test $(VENV)/.has-peers
 	$(PYTEST) --numprocesses auto --maxprocesses 8 tests/peers $(ARGS)

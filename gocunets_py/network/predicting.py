@@ -2,10 +2,12 @@
 
 import math
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..backends.handler import Handler
 from ..backends.host import bytes_at
 from ..data.batches import batches_of, in_batch, is_batches, is_map_style
 from ..data.dataset import Dataset
@@ -16,27 +18,46 @@ from ..errors import ConfigError, DataError, ShapeError
 from ..ir.graph import Value, ancestors, placeholder
 from ..nn.node import Node
 from ..support.checks import whole_number
-from ..tensor.dtypes import FLOAT32
+from ..support.lru import LruCache
+from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.volume import Form, Volume
 from ..tracing import direct
 from ..tracing.arguments import Staged
 from ..tracing.context import Sketch
+from ..tracing.plan import Workspace
 from . import outputs
-from .folding import InferencePlan
+from .folding import InferencePlan, Prepared
+from .graph import Graph
 from .inputs import as_samples, check_batches, check_scale, each_input
-
-if TYPE_CHECKING:
-    from .network import Network
 
 MAX_DEFAULT_BATCH = 256
 MAX_DEFAULT_ACTIVATION = 2**25  # elements in a batch's largest tensor
 
 
+class Predictable(Protocol):
+    """A Network, as prediction sees it."""
+
+    _graph: Graph
+    _handler: Handler
+    _predictors: LruCache[Any]
+    _prepared: Prepared
+    _space: Workspace
+
+    @property
+    def task(self) -> str | None: ...
+
+    def _apply(self, tracer: Sketch, inputs: Sequence[Value], dtype: DType) -> list[Value]: ...
+
+    def _fingerprint(self) -> tuple[Any, ...]: ...
+
+    def _outputs(self) -> list[outputs.Output]: ...
+
+
 class _Batch:
     """A plan and the volumes that it always runs on, which lets a GPU replay it as one graph."""
 
-    def __init__(self, net: "Network", arrays: list[np.ndarray]) -> None:
-        h = net.handler
+    def __init__(self, net: Predictable, arrays: list[np.ndarray]) -> None:
+        h = net._handler
         self._inputs = Staged(h, arrays).volumes
         tracer, xs = direct.start(h, h._backend.layout, [x._form for x in self._inputs], training=False)
         ys = net._apply(tracer, xs, FLOAT32)
@@ -64,7 +85,7 @@ def _in_place(volume: Volume) -> np.ndarray:
     return volume._form.over(bytes_at(volume._pointer, volume._form.nbytes))
 
 
-def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
+def predict(net: Predictable, x: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
     if type(x) is np.ndarray and batch_size is None and output == "raw" and not net._graph.several_inputs:
         # An array like the last has passed every check, which for a small network take longer than its plan.
         with net._handler._turn():
@@ -92,7 +113,7 @@ def predict(net: "Network", x: Any, batch_size: int | None, output: str) -> list
     return [read(y, kind, net.task) for y, kind in zip(results, net._outputs())]
 
 
-def _batch_by_batch(net: "Network", data: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
+def _batch_by_batch(net: Predictable, data: Any, batch_size: int | None, output: str) -> list[np.ndarray]:
     graph, results = net._graph, list[list[np.ndarray]]()
     order = np.arange(len(data)) if is_map_style(data, [node.shape for node in graph.inputs]) else None
     size = MAX_DEFAULT_BATCH if batch_size is None else whole_number("batch_size", batch_size, 1)
@@ -107,21 +128,21 @@ def _batch_by_batch(net: "Network", data: Any, batch_size: int | None, output: s
     return [np.concatenate(ys) for ys in zip(*results)]
 
 
-def _at_once(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _at_once(net: Predictable, arrays: list[np.ndarray]) -> list[np.ndarray]:
     arrays = [as_samples(array) for array in arrays]
-    with net.handler._turn():
+    with net._handler._turn():
         key = (net._fingerprint(), *[(x.shape, x.dtype) for x in arrays])
         return net._predictors.get(key, _Batch, net, arrays).run(arrays)
 
 
-def _one_at_a_time(net: "Network", arrays: list[np.ndarray]) -> list[np.ndarray]:
+def _one_at_a_time(net: Predictable, arrays: list[np.ndarray]) -> list[np.ndarray]:
     """A result that does not begin with the batch gets an axis for the samples."""
     parts = [_at_once(net, [x[row : row + 1] for x in arrays]) for row in range(len(arrays[0]))]
     return [(np.concatenate if ys[0].shape[:1] == (1,) else np.stack)(ys) for ys in zip(*parts)]
 
 
-def _in_batches(net: "Network", arrays: list[np.ndarray], batch_size: int | None) -> list[np.ndarray]:
-    with net.handler._turn():
+def _in_batches(net: Predictable, arrays: list[np.ndarray], batch_size: int | None) -> list[np.ndarray]:
+    with net._handler._turn():
         sizing = net._predictors.get(tuple(x.shape[1:] for x in arrays), lambda: _sizing(net, arrays))
     size = sizing.batch if batch_size is None else whole_number("batch_size", batch_size, 1)
     if len(arrays[0]) > size and not sizing.by_sample:
@@ -155,7 +176,7 @@ class _Sizing(NamedTuple):
     by_sample: bool  # whether batches' results may be joined
 
 
-def _sizing(net: "Network", arrays: list[np.ndarray]) -> _Sizing:
+def _sizing(net: Predictable, arrays: list[np.ndarray]) -> _Sizing:
     def traced(samples: int) -> list[Value]:
         xs = [placeholder((samples, *x.shape[1:]), node._like.dtype) for x, node in zip(arrays, net._graph.inputs)]
         return net._graph.apply(Sketch(training=False), xs)

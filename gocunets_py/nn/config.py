@@ -2,16 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
 from ..errors import ConfigError
 from ..tensor.dtypes import as_dtype
-
-if TYPE_CHECKING:
-    from .layer import Layer
 
 Positive = Annotated[int, Field(gt=0)]
 Sizes = Annotated[
@@ -24,8 +21,8 @@ Padding = Annotated[
 ]
 DTypeName = Annotated[str, BeforeValidator(lambda dtype: as_dtype(dtype).name)]
 
-_registered: dict[str, type["Layer"]] = {}
-L = TypeVar("L", bound=type["Layer"])
+_registered: dict[str, type[Any]] = {}
+L = TypeVar("L", bound=type[Any])
 
 
 class Config(pydantic.BaseModel):
@@ -43,7 +40,7 @@ class Config(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, ser_json_inf_nan="constants"
     )
-    _owner: ClassVar[type["Layer"]]
+    _owner: ClassVar[type[Any]]
 
     @pydantic.computed_field(repr=False)  # type: ignore[prop-decorator]
     @property
@@ -62,13 +59,13 @@ class Config(pydantic.BaseModel):
         return options
 
 
-def tag(kind: type["Layer"]) -> str:
+def tag(kind: type[Any]) -> str:
     """Users' layers have names of their own, so that a later built-in layer can never take one over."""
     built_in = kind.__module__.partition(".")[0] == __name__.partition(".")[0]
     return kind.__name__ if built_in else f"custom:{kind.__name__}"
 
 
-def validated(kind: type["Layer"], options: Mapping[str, Any], *, from_json: bool = False) -> Config:
+def validated(kind: type[Any], options: Mapping[str, Any], *, from_json: bool = False) -> Config:
     try:
         if from_json:
             return kind.Config.model_validate_json(json.dumps(options))
@@ -105,7 +102,7 @@ def register_layer(kind: L) -> L:
     return kind
 
 
-def from_config(config: Config | str | bytes | Mapping[str, Any]) -> "Layer":
+def from_config(config: Config | str | bytes | Mapping[str, Any]) -> Any:
     """An unbuilt layer with the same options, from a config, its JSON, or that JSON's dictionary.
 
     >>> L.from_config(L.Conv(8, 3).config.model_dump_json())

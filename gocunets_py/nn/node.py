@@ -3,16 +3,13 @@
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..errors import ConfigError, ShapeError
 from ..ir.graph import Value, placeholder
 from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from ..tensor.layout import Shape, as_shape, check_limits
 from ..tracing.context import Sketch
-
-if TYPE_CHECKING:
-    from .layer import Layer
 
 NOMINAL_BATCH = 2  # for finding shapes: a batch of one would broadcast against anything
 
@@ -73,7 +70,7 @@ class DeclaredInput(Node):
 class Call:
     """One use of a layer. `scope` is the names of the networks that it came from, each with a dot."""
 
-    def __init__(self, layer: "Layer", inputs: list[Node], scope: str = "") -> None:
+    def __init__(self, layer: Any, inputs: list[Node], scope: str = "") -> None:
         self.layer, self.inputs, self.scope, self.serial = layer, inputs, scope, next(_serials)
 
     def outputs(self, name: str | None = None, sketch: Sketch | None = None) -> Node | list[Node]:

@@ -6,16 +6,13 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..errors import BackendError, ConfigError, DataError
 from .device import Device
 from .dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
-
-if TYPE_CHECKING:
-    from .volume import Volume
 
 CPU, CUDA, PINNED, ROCM = 1, 2, 3, 10
 VERSION = (1, 0)
@@ -111,7 +108,7 @@ def settle_loans() -> None:
 
 
 def export(
-    volume: "Volume", stream: Any, max_version: tuple[int, int] | None, device: tuple[int, int] | None, copy: Any
+    volume: Any, stream: Any, max_version: tuple[int, int] | None, device: tuple[int, int] | None, copy: Any
 ) -> Any:
     h, own = volume._device, device_of(volume._device)
     target = own if device is None else (int(device[0]), int(device[1]))
@@ -134,7 +131,7 @@ def export(
     return capsule
 
 
-def _lent(volume: "Volume", stream: Any) -> np.ndarray:
+def _lent(volume: Any, stream: Any) -> np.ndarray:
     """An array of words at the volume's address, which keeps it alive. `stream` is made to wait for its contents."""
     h, size, loan = volume._device, volume.dtype.itemsize, _Loan()
     settle_loans()
@@ -156,12 +153,12 @@ def _lent(volume: "Volume", stream: Any) -> np.ndarray:
     return np.asarray(loan)
 
 
-def _interface(volume: "Volume", typestr: str) -> dict[str, Any]:
+def _interface(volume: Any, typestr: str) -> dict[str, Any]:
     strides = tuple(stride * volume.dtype.itemsize for stride in volume.strides)
     return {"version": 3, "typestr": typestr, "shape": volume.shape, "strides": strides}
 
 
-def cuda_array_interface(volume: "Volume") -> dict[str, Any]:
+def cuda_array_interface(volume: Any) -> dict[str, Any]:
     """An AttributeError is how the protocol says no."""
     with volume._device._turn() as backend:
         if backend.dlpack_device[0] != CUDA:

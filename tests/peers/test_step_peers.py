@@ -59,7 +59,7 @@ def generators(h):
         (lambda: (L.BatchNorm(), nn.BatchNorm2d(4)), lambda: (L.MaxPool(2), nn.MaxPool2d(2))),
         (
             lambda: (L.GroupNorm(2), nn.GroupNorm(2, 4)),
-            lambda: (L.AvgPool(3, stride=2, padding=1), nn.AvgPool2d(3, 2, 1)),
+            lambda: (L.AvgPool(3, stride=2, padding=1, count_padding=True), nn.AvgPool2d(3, 2, 1)),
         ),
     ],
     ids=["batch norm and max pool", "group norm and average pool"],

@@ -161,7 +161,7 @@ class MiopenBackend(GpuBackend):
         return self._tuner.algorithms(self.as_tuned(node))
 
     def recurrence(self, stack: Stack, dtype: DType) -> MiopenRoutines:
-        return MiopenRoutines(self, stack, dtype)
+        return MiopenRoutines(self, self.handle, stack, dtype)
 
     def product(self, node: Value) -> Kernel:
         return self._tuner.kernel(node)

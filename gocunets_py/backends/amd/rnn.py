@@ -2,17 +2,15 @@
 
 from ctypes import c_size_t
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...errors import BackendError, ConfigError
 from ...ir.recurrent import Stack
 from ...tensor.dtypes import FLOAT32, FLOAT64, DType
+from ..gpu.backend import GpuBackend
 from ..gpu.recurrent import Addresses, States
 from . import api
 from .descriptors import DATA_TYPES, Recurrence, Steps, Tensor
-
-if TYPE_CHECKING:
-    from .backend import MiopenBackend
 
 # MIOpen has i, f, o, g and z, r, n, where PyTorch has i, f, g, o and r, z, n.
 GATE_ORDERS = {"lstm": (0, 1, 3, 2), "gru": (1, 0, 2)}
@@ -21,18 +19,18 @@ GATE_ORDERS = {"lstm": (0, 1, 3, 2), "gru": (1, 0, 2)}
 class MiopenRoutines:
     dtype: DType = FLOAT32  # MIOpen has no bfloat16 here, and in float16 it would keep its sums in float16
 
-    def __init__(self, backend: "MiopenBackend", stack: Stack, dtype: DType) -> None:
+    def __init__(self, backend: GpuBackend, handle: Any, stack: Stack, dtype: DType) -> None:
         if dtype == FLOAT64:
             raise ConfigError("MIOpen has no float64 recurrences. Use float32, or the 'cpu' backend.")
         self._backend, self.stack, self.gate_order = backend, stack, GATE_ORDERS.get(stack.cell, ())
         self._rnn = Recurrence(stack, self.dtype)
-        self._start = (backend.handle, self._rnn, stack.steps)  # how most calls begin
+        self._start = (handle, self._rnn, stack.steps)  # how most calls begin
         self._x, self._y = (Steps(stack.steps, (stack.batch, width), self.dtype) for _, width in (stack.x, stack.y))
         self._scratch_bytes = api.size("miopenGetRNNWorkspaceSize", *self._start, self._x)
         self.reserve_bytes = api.size("miopenGetRNNTrainingReserveSize", *self._start, self._x)
 
         nbytes = c_size_t()
-        api.call("miopenGetRNNParamsSize", backend.handle, self._rnn, self._x.step, nbytes, DATA_TYPES[self.dtype])
+        api.call("miopenGetRNNParamsSize", handle, self._rnn, self._x.step, nbytes, DATA_TYPES[self.dtype])
         self.weight_size = nbytes.value // self.dtype.itemsize
         self._weights = Tensor((self.weight_size,), self.dtype)
         self.offsets = self._find_parameters()
