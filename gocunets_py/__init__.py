@@ -17,7 +17,21 @@ import sys as _sys
 if _sys.platform == "win32":
     raise ImportError("gocunets_py needs Linux or macOS. On Windows, run it under WSL 2: start with `wsl --install`.")
 
-from . import augment, data, layers, losses, metrics, models, onnx, ops, optimizers, schedules, testing, torch
+from . import (
+    augment,
+    callbacks,
+    data,
+    layers,
+    losses,
+    metrics,
+    models,
+    onnx,
+    ops,
+    optimizers,
+    schedules,
+    testing,
+    torch,
+)
 from .backends.handler import Handler
 from .callbacks import Callback
 from .data.preprocess import Preprocess
@@ -49,6 +63,7 @@ __all__ = [
     "Trainer",
     "Volume",
     "augment",
+    "callbacks",
     "compile",
     "data",
     "layers",

@@ -10,7 +10,6 @@ from ..nn.configurable import Configurable
 from ..ops import Value
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape, as_shape, check_limits
-from ..tracing.context import Sketch
 
 
 class Kind(NamedTuple):
@@ -39,14 +38,16 @@ class Context:
     ...         return move(x), ctx.map_targets(y, masks=move)
     """
 
-    def __init__(self, _tracer: Sketch, _kinds: Sequence[Kind], _size: Shape, _epoch: Value, _indices: Value) -> None:
-        self._tracer, self._kinds = _tracer, _kinds
+    def __init__(
+        self, _draw: Callable[[Shape], Value], _kinds: Sequence[Kind], _size: Shape, _epoch: Value, _indices: Value
+    ) -> None:
+        self._draw, self._kinds, self._mixes = _draw, _kinds, False
         self.size, self.epoch, self.indices = _size, _epoch, _indices
         self.ignore_index = next((kind.ignored for kind in _kinds if kind.ignored is not None), None)
 
     def random(self, shape: Sequence[int]) -> Value:
         """Fresh float32 numbers in [0, 1) for each step."""
-        return self._tracer.random(check_limits(as_shape(shape)))
+        return self._draw(check_limits(as_shape(shape)))
 
     def normal(self, shape: Sequence[int]) -> Value:
         """Fresh normal numbers for each step."""
@@ -65,6 +66,7 @@ class Context:
         `masks(mask, fill)` moves a per-pixel target, given as `(N, C, *spatial)`; `fill` belongs outside the picture.
         `mix(target)` blends the samples of every other target, given as floats, with labels as probabilities.
         """
+        self._mixes |= mix is not None
         targets = [] if y is None else y if isinstance(y, list | tuple) else [y]
         changed = [
             self._moved(target, kind, masks)

@@ -1,5 +1,6 @@
 """A batch's way through a list of augmentations, with a check of what each gives back."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import ConfigError, ShapeError, labelled
 from ..ir.elementwise import cast, widen
 from ..ir.graph import Origin, Value, made_by, placeholder
+from ..ir.reshaping import reshape
 from ..losses.loss import Loss, Shares
 from ..tensor.dtypes import INT32, is_float
 from ..tensor.layout import Shape
@@ -25,7 +27,7 @@ class Role(NamedTuple):
         output, axes = self.output or target.shape, x.ndim - 2
         space = (self.output or x.shape)[2:]
         matches = target.shape[1:][-axes:] == space or (self.output is not None and x.shape[2:] != size)
-        per_pixel = len(space) == axes and math.prod(space) > 1 and target.ndim > axes and matches
+        per_pixel = 0 < len(space) == axes and math.prod(space) > 1 and target.ndim > axes and matches
         if self.loss is None or self.output is None:
             return Kind(per_pixel, None, target.ndim, None)
         y = placeholder(target.shape if target.ndim == len(output) else output, x.dtype)
@@ -34,47 +36,104 @@ class Role(NamedTuple):
         return Kind(per_pixel, output[1] if has_classes else None, len(output), self.loss._ignored)
 
 
-def as_augmentations(given: object) -> tuple[Augmentation, ...]:
-    items = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not all(isinstance(item, Augmentation) for item in items):
-        raise ConfigError(f"augment takes a list such as [gn.augment.Flip(), gn.augment.Crop(4)], not {given!r}.")
-    for item in items:
-        if not hasattr(item, "apply"):
-            raise ConfigError(f"{item!r} needs a method apply(self, ctx, x, y).")
-    return items
+class Augmenter:
+    """One list is for all inputs, which get the same draws. Otherwise each input has a list of its own."""
+
+    def __init__(self, given: Any) -> None:
+        items = list(given) if isinstance(given, list | tuple) else [given]
+        self._apart = bool(items) and all(isinstance(item, list | tuple | None) for item in items)
+        self._lists = [list(item or ()) for item in items] if self._apart else [items]
+        for step in itertools.chain(*self._lists):
+            if not isinstance(step, Augmentation):
+                raise ConfigError(
+                    "augment takes a list such as [gn.augment.Flip(), gn.augment.Crop(4)], or one such list for each "
+                    f"input, not {given!r}."
+                )
+            if not hasattr(step, "apply"):
+                raise ConfigError(f"{step!r} needs a method apply(self, ctx, x, y).")
+
+    def __bool__(self) -> bool:
+        return any(self._lists)
+
+    @property
+    def listed(self) -> list[Any]:
+        return self._lists if self._apart else self._lists[0]
+
+    @property
+    def resizes(self) -> bool:
+        """Whether it takes samples of another size than the network's."""
+        return any(type(step).evaluate is not Augmentation.evaluate for step in itertools.chain(*self._lists))
+
+    def check_inputs(self, count: int) -> None:
+        if self._apart and len(self._lists) != count:
+            raise ConfigError(f"augment has {len(self._lists)} list(s), one for each input, but there are {count}.")
+
+    def __call__(
+        self,
+        tracer: Sketch,
+        xs: Sequence[Value],
+        targets: Sequence[Value],
+        roles: Sequence[Role],
+        sizes: Sequence[Shape],
+        epoch: Value,
+        indices: Value,
+    ) -> tuple[list[Value], list[Value]]:
+        """`xs` come as the network would scale them, and `sizes` are the spatial sizes of its inputs."""
+        self.check_inputs(len(xs))
+        pictures = [n for n, x in enumerate(xs) if x.ndim > 2 and is_float(x.dtype)] or [0]
+        draws, mixing, results, moved = dict[Any, Value](), list[Augmentation](), list(xs), list(targets)
+        for n in [*pictures, *(n for n in range(len(xs)) if n not in pictures)]:
+            x, now = xs[n], list(targets)
+            kinds = [role.kind(x, target, sizes[n]) for role, target in zip(roles, targets, strict=True)]
+            for place, step in enumerate(self._lists[n if self._apart else 0]):
+                if not self._apart and n not in pictures and step not in mixing:
+                    continue
+                draw = _Draws(tracer, x.shape, {} if self._apart else draws, place)
+                ctx, label = (
+                    Context(draw, kinds, sizes[n], epoch, indices),
+                    repr(step) + f", on input {n}," * (len(xs) > 1),
+                )
+                with labelled(label), made_by(Origin(repr(step))):
+                    y = now if len(now) > 1 else next(iter(now), None)
+                    x, now = _checked(
+                        (step.apply if tracer.training else step.evaluate)(ctx, widen(x), y), x, now, kinds
+                    )
+                    if ctx._mixes and ((self._apart and len(xs) > 1) or not is_float(xs[n].dtype)):
+                        raise ConfigError("mixes samples, so it needs one list for all inputs, and those to be floats.")
+                mixing += [step] * ctx._mixes
+            results[n] = x
+            for k in (k for k, new in enumerate(now) if new is not targets[k]):
+                if self._apart and moved[k] is not targets[k]:
+                    raise ConfigError("augment moves a target with two inputs, each by its own draws. Give one list.")
+                moved[k] = now[k] if moved[k] is targets[k] else moved[k]
+        return results, [Shares()(new) if new.ndim > old.ndim else new for new, old in zip(moved, targets)]
+
+    def shapes(
+        self,
+        xs: Sequence[Value],
+        targets: Sequence[Value],
+        roles: Sequence[Role],
+        sizes: Sequence[Shape],
+        training: bool,
+    ) -> list[Value]:
+        """What becomes of placeholders `xs`."""
+        epoch, indices = placeholder((), INT32), placeholder(xs[0].shape[:1], INT32)
+        return self(Sketch(training=training), xs, targets, roles, sizes, epoch, indices)[0]
 
 
-def augmented(
-    tracer: Sketch,
-    steps: Sequence[Augmentation],
-    x: Value,
-    targets: Sequence[Value],
-    roles: Sequence[Role],
-    size: Shape,
-    epoch: Value,
-    indices: Value,
-) -> tuple[Value, list[Value]]:
-    """`x` comes as the network would scale it, and `size` is the spatial size of that network's input."""
-    kinds = [role.kind(x, target, size) for role, target in zip(roles, targets, strict=True)]
-    ctx, now = Context(tracer, kinds, size, epoch, indices), list(targets)
-    for step in steps:
-        with labelled(repr(step)), made_by(Origin(repr(step))):
-            y = now if len(now) > 1 else next(iter(now), None)
-            x, now = _checked((step.apply if tracer.training else step.evaluate)(ctx, widen(x), y), x, now, kinds)
-    return x, [Shares()(new) if new.ndim > old.ndim else new for new, old in zip(now, targets)]
+class _Draws:
+    """Of one augmentation on one input. Other inputs share them, except for those that are made for each cell."""
 
+    def __init__(self, tracer: Sketch, cells: Shape, shared: dict[Any, Value], place: int) -> None:
+        self._tracer, self._cells, self._shared, self._place, self._count = tracer, cells, shared, place, 0
 
-def sketched(
-    steps: Sequence[Augmentation],
-    x: Value,
-    targets: Sequence[Value],
-    roles: Sequence[Role],
-    size: Shape,
-    training: bool,
-) -> tuple[Value, list[Value]]:
-    """For the shapes alone."""
-    epoch, indices = placeholder((), INT32), placeholder(x.shape[:1], INT32)
-    return augmented(Sketch(training=training), steps, x, targets, roles, size, epoch, indices)
+    def __call__(self, shape: Shape) -> Value:
+        self._count += 1
+        if shape == self._cells and math.prod(shape[1:]) > 1:
+            return self._tracer.random(shape)
+        if (key := (self._place, self._count, math.prod(shape))) not in self._shared:
+            self._shared[key] = self._tracer.random(shape)
+        return reshape(self._shared[key], shape)
 
 
 def _checked(result: Any, x: Value, targets: list[Value], kinds: list[Kind]) -> tuple[Value, list[Value]]:

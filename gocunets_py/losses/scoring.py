@@ -16,6 +16,7 @@ from ..ir.graph import Value
 from ..ir.markers import custom_gradient, stop_gradient
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
+from ..ir.reshaping import reshape
 from ..network.outputs import FORWARDED, Output, declared
 from ..nn.passes import as_volumes
 from ..tensor.dtypes import FLOAT64, is_float
@@ -36,6 +37,7 @@ class Score(NamedTuple):
     total: Value
     weight: Value
     parts: tuple["Score", ...] = ()  # of a sum of losses, each times its factor
+    weights: Value | None = None  # what `weight` is the sum of, unless that is the number of samples
 
     @property
     def mean(self) -> Value:
@@ -45,6 +47,23 @@ class Score(NamedTuple):
 
     def scaled(self, factor: float) -> "Score":
         return self if factor == 1 else self._replace(terms=self.terms * factor, total=self.total * factor)
+
+    def weighted(self, samples: Value) -> "Score":
+        """With a weight for each sample, by which its terms and their own weights are multiplied."""
+        count = samples.shape[0]
+        if self.parts:
+            return added([part.weighted(samples) for part in self.parts], count)
+        if any(x.shape[:1] != (count,) for x in (self.terms, self.terms if self.weights is None else self.weights)):
+            raise ShapeError(
+                f"sample_weights needs a loss with terms for each sample, not of shape {self.terms.shape}."
+            )
+
+        def times(x: Value) -> Value:
+            return x * reshape(cast(samples, x.dtype), (count,) + (1,) * (x.ndim - 1))
+
+        if self.weights is None:
+            return _unevenly(times(self.terms) * (count / max(self.terms.size, 1)), samples)
+        return _unevenly(times(self.terms), times(self.weights))
 
     def by_sample(self, samples: int) -> Value:
         """One term for each sample, with the same mean."""
@@ -86,9 +105,13 @@ def _score(loss: Any, tracer: Sketch, y: Value, target: Value) -> Score:
         terms, weights = where(counted, terms, 0), broadcast(cast(counted, terms.dtype), terms.shape)
     if weights is None:
         return _evenly(terms, y.shape[0] if y.ndim else 1)
+    return _unevenly(terms, weights)
+
+
+def _unevenly(terms: Value, weights: Value) -> Score:
     weight = stop_gradient(everything(weights))
     seed = broadcast(cast(where(weight == 0, 0, 1 / weight), terms.dtype), terms.shape)
-    return Score(terms, seed, everything(terms), weight)
+    return Score(terms, seed, everything(terms), weight, (), weights)
 
 
 def _evenly(terms: Value, samples: int) -> Score:

@@ -3,6 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class Metrics:
                         f"The metric {name!r} gives the sum {own!r} the shape {x.shape}, which depends on the batch. "
                         "Add the samples up, with gn.ops.reduce."
                     )
+            self._try_values({key: np.ones(x.shape) for key, x in sums.items()})
         return sums
 
     def _applied(self, y: Value, target: Value) -> dict[str, Value]:
@@ -93,15 +95,21 @@ class Metrics:
         own = {key.removeprefix(prefix): x for key, x in totals.items() if key.startswith(prefix)}
         return {key: np.asarray(x)[()] for key, x in own.items()}
 
+    def _value(self, name: str, totals: Mapping[str, Any]) -> float:
+        with np.errstate(invalid="ignore", divide="ignore"):  # an epoch may have counted nothing
+            figure: Any = self._metrics[name].value(self._totals(name, totals))
+        if np.size(figure) != 1 or np.asarray(figure).dtype.kind not in "biuf":
+            raise ConfigError(f"The metric {name!r} must return one number from value, but gave {figure!r}.")
+        return float(np.asarray(figure).item())
+
+    def _try_values(self, totals: Mapping[str, Any]) -> None:
+        """So that a mistake shows before training. Made-up totals may well upset sound arithmetic."""
+        for name in self._metrics:
+            with suppress(ArithmeticError, AssertionError, np.linalg.LinAlgError):
+                self._value(name, totals)
+
     def values(self, totals: Mapping[str, Any]) -> dict[str, float]:
-        found = {"loss": loss_figure(totals)}
-        for name, metric in self._metrics.items():
-            with np.errstate(invalid="ignore", divide="ignore"):  # an epoch may have counted nothing
-                figure: Any = metric.value(self._totals(name, totals))
-            if np.size(figure) != 1 or np.asarray(figure).dtype.kind not in "biuf":
-                raise ConfigError(f"The metric {name!r} must return one number from value, but gave {figure!r}.")
-            found[name] = float(np.asarray(figure).item())
-        return found
+        return {"loss": loss_figure(totals)} | {name: self._value(name, totals) for name in self._metrics}
 
     def per_class(self, totals: Mapping[str, Any]) -> dict[str, list[float]]:
         found = {name: metric.per_class(self._totals(name, totals)) for name, metric in self._metrics.items()}

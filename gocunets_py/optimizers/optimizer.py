@@ -127,6 +127,10 @@ class Optimizer(Configurable):
         for key in keys:
             self._rule_for(key)
 
+    def _rates(self) -> list[Any]:
+        groups = [dict(x.config if isinstance(x, Optimizer) else x) for x in (self.groups or {}).values()]
+        return [self.rate, *(group["rate"] for group in groups if "rate" in group)]
+
     def _options(self) -> dict[str, Any]:
         def plain(options: Any) -> Any:
             has_rate = isinstance(options, Mapping) and "rate" in options

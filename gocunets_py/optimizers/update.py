@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ConfigError, ShapeError, labelled
-from ..ir.elementwise import as_value, cast, expm1, full, minimum, sign, sqrt, where, widen
+from ..ir.elementwise import as_value, cast, expm1, full, maximum, minimum, sign, sqrt, where, widen
 from ..ir.graph import Value
 from ..ir.markers import keep
 from ..schedules.rates import Rate, needs_steps, rate_at, rate_on_host
@@ -113,6 +113,13 @@ def _rate(tracer: StepTracer, rate: Rate, memory: Memory, updates: Value) -> Val
         raise ConfigError("The schedule uses steps, which only fit can supply. Write the run's length in its place.")
     scheduled = rate_at(rate, updates, tracer.read(planned))
     return scheduled * tracer.read(memory.factor(rate)) if follows else scheduled
+
+
+def traced_rate(tracer: StepTracer, optimizer: Any) -> Value:
+    """As `latest_rate`, in a step."""
+    memory = optimizer._remembered()
+    updates = maximum(tracer.read(memory.counters["updates"]) - 1, 0)
+    return _rate(tracer, optimizer.rate, memory, updates) * optimizer.rate_scale
 
 
 def latest_rate(optimizer: Any, counters: Mapping[str, Any]) -> float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from ..data.targets import are_outputs, as_number, distinct, labels_of, listed, 
 from ..errors import DataError
 from ..ir.elementwise import widen
 from ..ir.graph import Value
-from ..ir.movement import transpose
 from ..network.inputs import scaled
 from ..network.meaning import InputMeaning, Scale
 from ..network.nesting import Standardize
@@ -34,30 +33,21 @@ _LOOKED_AT = 1 << 16  # numbers, to tell pixels that were divided by 255
 # ---- In a step
 
 
-def _class_axis(net: Network, loss: "Loss") -> int:
-    return net._outputs()[0].axis if loss._classifies else 1
+def to_unit(net: Network, position: int, x: Value) -> Value:
+    """For augmentations, which get pixels from 0 to 1, whatever their range is to the network."""
+    if not is_float(net._graph.inputs[position]._like.dtype):
+        return x
+    x, span = scaled(x, net._meaning.inputs[position]), _span(net, position)
+    return x if span == 1 else widen(x) / span
 
 
-def loss_shape(net: Network, loss: "Loss", output: Shape) -> Shape:
-    """Of `loss_input`."""
-    axis = _class_axis(net, loss)
-    return output if axis == 1 else (output[0], output[axis], *output[1:axis], *output[axis + 1 :])
+def from_unit(net: Network, position: int, x: Value) -> Value:
+    return x if (span := _span(net, position)) == 1 or not is_float(x.dtype) else x * span
 
 
-def loss_input(net: Network, loss: "Loss", y: Value) -> Value:
-    """The output with its classes on axis 1, where losses and metrics look for them."""
-    axis = _class_axis(net, loss)
-    return y if axis == 1 else transpose(y, (0, axis, *range(1, axis), *range(axis + 1, y.ndim)))
-
-
-def augmenting(net: Network, x: Value, change: Callable[[Value], tuple[Value, Any]]) -> tuple[Value, Any]:
-    """`change` gets pixels from 0 to 1, whatever their range is to the network."""
-    if not is_float(net._graph.inputs[0]._like.dtype):
-        return change(x)
-    meaning = net._meaning.inputs[0]
-    span = 1 if meaning.scale == "numbers" else meaning.rules.range
-    changed, target = change(scaled(x, meaning) if span == 1 else widen(scaled(x, meaning)) / span)
-    return changed if span == 1 else changed * span, target
+def _span(net: Network, position: int) -> int:
+    meaning = net._meaning.inputs[position]
+    return 1 if meaning.scale == "numbers" else meaning.rules.range
 
 
 # ---- Labels
@@ -141,6 +131,9 @@ def settle_inputs(net: Network, data: Any, inputs: Sequence[np.ndarray]) -> None
         _input(net, meaning, x, None if position else given) if is_float(node._like.dtype) else meaning
         for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, before.inputs, inputs))
     ]
+    for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, meanings, inputs)):
+        if meaning.rules.size and x.shape[1:] != node.shape:  # stored larger, for a resized crop
+            meanings[position] = meaning.changed(size=node.shape[1:])
     net._meaning = dataclasses.replace(before, inputs=tuple(meanings))
     net._share_inputs(before)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..augment.batch import Role, augmented
+from ..augment.batch import Role
 from ..data.columns import Column
 from ..data.dataset import Dataset
 from ..errors import ConfigError, DataError, ShapeError, labelled
@@ -20,7 +20,7 @@ from ..network.network import Network
 from ..tensor.dtypes import BOOL
 from ..tracing.arguments import Argument, as_argument
 from ..tracing.step import Step
-from .meaning import augmenting, settle_inputs
+from .meaning import from_unit, settle_inputs, to_unit
 from .recipe import Recipe
 from .tracer import TrainingTracer
 
@@ -63,22 +63,22 @@ class OwnStep(Recipe):
         self, tracer: TrainingTracer, batch: list[Value], inputs: int, epoch: Value, indices: Value
     ) -> tuple[Any, Any]:
         xs, ys = batch[:inputs], batch[inputs:]
-        if self.augment and inputs > 1:
-            raise ConfigError("augment needs data of one input. For more, change the batches in the step.")
-
-        def change(x: Value) -> tuple[Value, list[Value]]:
-            size = (reader._graph.inputs[0].shape if reader else x.shape[1:])[1:]
-            return augmented(tracer, self.augment, x, ys, [Role()] * len(ys), size, epoch, indices)
-
-        for position, x in enumerate(xs):
-            reader = next(iter(self._readers(x)), None)
-            xs[position], ys = augmenting(reader, x, change) if reader else change(_as_pixels(x))
+        readers = [next(iter(self._readers(x)), None) for x in xs]
+        xs = [to_unit(net, 0, x) if net else _as_pixels(x) for net, x in zip(readers, xs)]
+        if self.augment:
+            sizes = [(net._graph.inputs[0].shape if net else x.shape[1:])[1:] for net, x in zip(readers, xs)]
+            xs, ys = self.augment(tracer, xs, ys, [Role()] * len(ys), sizes, epoch, indices)
+        xs = [from_unit(net, 0, x) if net else x for net, x in zip(readers, xs)]
         tracer.sources = [new if new is old else None for new, old in zip(xs, batch)] + ys
         return xs if inputs > 1 else xs[0], ys if len(ys) > 1 else next(iter(ys), None)
 
     def _readers(self, x: Any) -> list[Network]:
         """The networks that such samples are for."""
-        return [net for net in self.networks.values() if [node.shape for node in net._graph.inputs] == [x.shape[1:]]]
+        shapes = {net: net._graph.inputs[0].shape for net in self.networks.values() if len(net._graph.inputs) == 1}
+        exact = [net for net, shape in shapes.items() if shape == x.shape[1:]]
+        if exact or not self.augment.resizes:
+            return exact
+        return [net for net, shape in shapes.items() if len(shape) == len(x.shape[1:]) > 1 and shape[0] == x.shape[1]]
 
     # ---- Data
 
@@ -116,7 +116,7 @@ class OwnStep(Recipe):
             raise error(f"A step needs equally many samples of x and y, but got {[part.shape for part in parts]}.")
         for x in parts[:inputs]:
             for net in self._readers(x)[:1]:
-                check_batches(net._graph, [x])
+                check_batches(net._graph, [x], any_size=True)
                 check_scale(net._graph, [getattr(x, "array", x)])
 
     def blank_batch(self) -> tuple[Any, Any]:

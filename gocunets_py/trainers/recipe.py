@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..augment.augmentation import Augmentation
+from ..augment.batch import Augmenter
 from ..data.columns import Column
+from ..errors import ConfigError
 from ..ir.graph import Value
 from ..network.network import Network
 from ..nn.configurable import described
@@ -20,7 +21,7 @@ from .tracer import TrainingTracer
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe(ABC):
     networks: dict[str, Network]  # by the stems of their files
-    augment: tuple[Augmentation, ...]
+    augment: Augmenter
     dtype: DType
     batch_size: int
     accumulate: int
@@ -72,6 +73,17 @@ class Recipe(ABC):
         """A loader's arrays as the `x` and `y` that `columns` and `batch` take."""
         return xs if len(xs) > 1 else xs[0], ys if len(ys) > 1 else next(iter(ys), None)
 
+    def weights(self, given: Any, samples: int) -> Column:
+        """`sample_weights`, to go after the targets."""
+        raise ConfigError(
+            "sample_weights is for a Trainer's own loss. In a step of your own, make them one more target."
+        )
+
+    @property
+    def ignored(self) -> int | None:
+        """The first target's label that counts for nothing."""
+        return None
+
     def batch_sizes(self, samples: int) -> list[int]:
         whole, rest = divmod(samples, self.batch_size)
         return [self.batch_size] * whole + [rest] * bool(rest)
@@ -93,5 +105,7 @@ class Recipe(ABC):
 
     def settings(self, optimizers: Sequence[Any]) -> dict[str, Any]:
         """What a resumed run must share with its beginning, as JSON. The precision may change, as the device may."""
-        parts = {name: getattr(self, name) for name in ("augment", "batch_size", "accumulate", "seed", "ema")}
+        parts = {"augment": self.augment.listed} | {
+            name: getattr(self, name) for name in ("batch_size", "accumulate", "seed", "ema")
+        }
         return described(self._objective(optimizers) | parts)

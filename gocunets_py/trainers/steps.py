@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ConfigError
 from ..ir.elementwise import cast
 from ..network.network import Network
-from ..optimizers.update import latest_rate
+from ..optimizers.update import latest_rate, traced_rate
 from ..support.trees import flatten, unflatten
 from ..tensor.dtypes import FLOAT64, INT32, UINT32
 from ..tensor.volume import Volume
@@ -48,8 +48,13 @@ class Steps:
 
     def rates(self) -> dict[str, float]:
         """Each optimizer's latest. It waits for the device."""
-        used = [(memory, optimizer) for memory, (_, optimizer) in self.state.optimizers.items() if memory.h]
-        return {f"rate{n if n > 1 else ''}": latest_rate(x, m.counters.read()) for n, (m, x) in enumerate(used, 1)}
+        return {name: latest_rate(x, x._remembered().counters.read()) for name, x in self._optimizers().items()}
+
+    def _optimizers(self) -> dict[str, Any]:
+        """By the names of their rates."""
+        memories: Any = self.state.optimizers
+        used = [optimizer for memory, (_, optimizer) in memories.items() if memory.h]
+        return {f"rate{number if number > 1 else ''}": optimizer for number, optimizer in enumerate(used, 1)}
 
     # ---- Running
 
@@ -143,17 +148,27 @@ class Steps:
         return {size: self.traced(feed, share(size), training=False, inspect=inspect) for size in dict.fromkeys(sizes)}
 
     def traced(
-        self, feed: Feed, size: int | Share, *, training: bool, updates: bool = True, inspect: bool = False
+        self,
+        feed: Feed,
+        size: int | Share,
+        *,
+        training: bool,
+        updates: bool = True,
+        inspect: bool = False,
+        reports: bool = False,
     ) -> Traced:
         """Without `updates`, a training step only adds its gradients to those that wait for the next update.
 
-        A plain `size` says that each rank brings a batch of its own.
+        A plain `size` says that each rank brings a batch of its own. With `reports`, a step in an epoch gives its
+        figures and rates by name.
         """
-        key: Any = (training, updates, inspect, size, feed.key, feed.inputs)
+        key: Any = (training, updates, inspect, reports, size, feed.key, feed.inputs)
         with self._h._turn():
-            return self._traces.get(key, self._trace, feed, size, training, updates, inspect)
+            return self._traces.get(key, self._trace, feed, size, training, updates, inspect, reports)
 
-    def _trace(self, feed: Feed, size: int | Share, training: bool, updates: bool, inspect: bool) -> Traced:
+    def _trace(
+        self, feed: Feed, size: int | Share, training: bool, updates: bool, inspect: bool, reports: bool
+    ) -> Traced:
         recipe, rank, in_epochs = self._recipe, self._recipe.ranks.rank, not isinstance(feed, Batch)
         share = size if isinstance(size, Share) else Share(range(rank * size, (rank + 1) * size))
         draws, accumulates = self.state.draws if training else self._evaluation_draws, recipe.accumulate > 1
@@ -173,10 +188,14 @@ class Steps:
         shapes = {name: amount.shape for name, amount in tracer.tallies.items()}
         if (key := (training, *shapes.items())) not in self._totals:
             self._totals[key] = Counters(self._h, shapes)
-        scalars = tracer.conclude(self._totals[key], [] if in_epochs else scalars)
+        scalars = tracer.conclude(self._totals[key], [] if in_epochs and not reports else scalars)
         if self.average and training and updates:
             self.average.update(tracer)
-        return Traced(tracer, tracer.findings if in_epochs else unflatten(outline, iter(scalars)), tracer.sources)
+        result = tracer.findings if in_epochs and not reports else unflatten(outline, iter(scalars))
+        if reports:
+            rates = {name: traced_rate(tracer, optimizer) for name, optimizer in self._optimizers().items()}
+            result = rates | (result if isinstance(result, dict) else {"loss": result})
+        return Traced(tracer, result, tracer.sources)
 
 
 def shared_totals(traces: Iterable[Any]) -> Counters:

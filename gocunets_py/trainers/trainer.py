@@ -10,12 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from ..augment.augmentation import Augmentation
-from ..augment.batch import as_augmentations
-from ..callbacks import Callback, as_callbacks
+from ..augment.batch import Augmenter
+from ..callbacks.callback import Callback, Listeners
 from ..data.columns import Column
 from ..errors import ConfigError
-from ..losses.loss import Loss, as_loss
-from ..metrics.figures import Metrics
+from ..losses.loss import Loss
 from ..metrics.metric import Metric
 from ..network.network import Network
 from ..optimizers.optimizer import Optimizer
@@ -29,9 +28,11 @@ from .distributed.agreement import agree, take_seat
 from .distributed.mpi import world
 from .distributed.ranks import Ranks
 from .feed.loader import Loader, comes_in_batches
-from .feed.samples import fingerprint, output_shape
+from .feed.samples import fingerprint, output_shapes
+from .feed.sampling import Sampling
 from .feed.streaming import table_for
 from .feed.tables import Batch, Resident
+from .heads import as_heads
 from .own_step import OwnStep, as_networks
 from .recipe import Recipe
 from .run.epochs import Goal, Run
@@ -41,20 +42,25 @@ from .run.version_1 import as_it_began
 from .steps import Steps
 from .supervised import Supervised
 
+Augment = Sequence[Augmentation] | Sequence[Sequence[Augmentation] | None]
+Asked = str | Metric | Sequence[str | Metric]
+
 
 class Trainer:
-    """Trains a network of one output. Data is a data set or an `(x, y)` pair; for several inputs, `x` is a list.
+    """Trains a network. Data is a data set or an `(x, y)` pair; `x` is a list for several inputs, and `y` for outputs.
 
-    Data may also be a DataLoader or any re-iterable of `(x, y)` batches, or a map-style data set of such samples.
     A step whose gradients are not finite changes nothing, and 25 in a row raise `DivergedError`.
 
     Args:
+        loss: For several outputs, a list. Their figures end in `_0`, `_1` and so on.
+        loss_weights: A factor for each output's loss in their sum, which is the reported `loss`.
         precision: The activations' type: "float32", "bfloat16" or "float16", which scales the loss. "auto" is bfloat16
             on a GPU that has it, else float32. Weights stay float32.
         seed: Drives shuffling, augmentation and dropout. The handler's seed initialises the weights.
-        augment: Changes from `gn.augment`, made in order to each training sample.
-        metrics: Any of "accuracy", "top5" (or another number), "balanced_accuracy", "iou" and "mae". "auto" is the
-            accuracy for a classifier's loss.
+        augment: Changes from `gn.augment`, made in order to each training sample; or a list of them for each input.
+        metrics: Instances of `gn.metrics.Metric`, or any of "accuracy", "top5" (or another number), "f1", "precision",
+            "recall", "balanced_accuracy", "auc", "iou", "dice" and "mae"; or a list of them for each output. "auto" is
+            the accuracy for a classifier's loss.
         accumulate: How many batches' gradients make one update.
         ema: The decay of a moving average of the weights, such as 0.999. Evaluation and the saved models use it.
         run_dir: A folder for `fit`'s checkpoints, latest and best model, history and report.
@@ -69,14 +75,15 @@ class Trainer:
     def __init__(
         self,
         net: Network,
-        loss: Loss,
+        loss: Loss | Sequence[Loss],
         optimizer: Optimizer,
+        loss_weights: Sequence[float] | None = None,
         *,
         batch_size: int = 128,
         precision: str = "auto",
         seed: int = 0,
-        augment: Sequence[Augmentation] = (),
-        metrics: str | Metric | Sequence[str | Metric] = "auto",
+        augment: Augment = (),
+        metrics: Asked | Sequence[Asked | None] = "auto",
         accumulate: int = 1,
         ema: float | None = None,
         run_dir: str | os.PathLike[str] | None = None,
@@ -86,18 +93,16 @@ class Trainer:
             raise ConfigError(
                 f"Trainer takes a Network, a loss and an optimizer, not {net!r}, {loss!r}, {optimizer!r}."
             )
-        if len(net._graph.outputs) != 1:
-            raise ConfigError("Trainer needs a network of one output. For more, write a step for Trainer.from_step.")
         if type(optimizer).step is not Optimizer.step:
             raise ConfigError(
                 f"{type(optimizer).__name__} overrides step, which a Trainer never calls, since it plans the update "
                 "with the rest of the step. Call it in a loop over net.forward and net.backward."
             )
-        output_shape(net, loss := as_loss(loss))
+        heads = as_heads(net, loss, loss_weights, metrics)
+        output_shapes(net)
         optimizer._check_groups(net.parameters())
-        if as_augmentations(augment) and len(net._graph.inputs) > 1:
-            raise ConfigError("augment needs a network of one input. For more, change the batches that you give step.")
-        kind = functools.partial(Supervised, loss=loss, optimizer=optimizer._fresh(), metrics=Metrics(metrics, loss))
+        Augmenter(augment).check_inputs(len(net._graph.inputs))
+        kind = functools.partial(Supervised, heads=heads, optimizer=optimizer._fresh())
         self._start(kind, {"model": net}, batch_size, precision, seed, augment, accumulate, ema, run_dir, distributed)
 
     @classmethod
@@ -109,7 +114,7 @@ class Trainer:
         batch_size: int = 128,
         precision: str = "auto",
         seed: int = 0,
-        augment: Sequence[Augmentation] = (),
+        augment: Augment = (),
         accumulate: int = 1,
         ema: float | None = None,
         run_dir: str | os.PathLike[str] | None = None,
@@ -144,7 +149,7 @@ class Trainer:
         batch_size: int,
         precision: str,
         seed: int,
-        augment: Sequence[Augmentation],
+        augment: Augment,
         accumulate: int,
         ema: float | None,
         run_dir: Any,
@@ -155,7 +160,7 @@ class Trainer:
         ranks = world() if distributed else Ranks()
         self._recipe = recipe = kind(
             networks,
-            as_augmentations(augment),
+            Augmenter(augment),
             activation_type(precision, next(iter(networks.values())).handler),
             whole_number("batch_size", batch_size, 1),
             whole_number("accumulate", accumulate, 1),
@@ -203,6 +208,8 @@ class Trainer:
         *,
         epochs: int,
         validation: Any = None,
+        sample_weights: Any = None,
+        sampling: str = "shuffled",
         resume: bool = False,
         monitor: str = "val_loss",
         patience: int | None = None,
@@ -216,6 +223,8 @@ class Trainer:
         `val_loss` and `val_<metric>`. A last batch of one sample is left out.
 
         Args:
+            sample_weights: What each training sample counts for in a batch's mean loss. Metrics are not weighted.
+            sampling: "balanced" gives each class an equal share of an epoch, so that rare samples come again.
             resume: Goes on from the checkpoint in `run_dir`, if there is one, until the run has `epochs` in all.
             monitor: The figure that decides which epoch is best.
             patience: Stops after this many epochs in a row that are not the best. The network keeps the last weights.
@@ -228,22 +237,30 @@ class Trainer:
             if resume and not self._folder:
                 raise ConfigError("resume=True needs the run's folder: Trainer(..., run_dir=...).")
             goal = Goal.checked(epochs, monitor, patience, checkpoint_seconds)
-            display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), as_callbacks(callbacks, self)
+            display, listeners = Progress(progress, goal.epochs, silent=self.rank > 0), Listeners(callbacks, self)
             if resume and self._folder:
                 data, validation = as_it_began(self._folder, recipe.ranks, data, validation)
             train = self._read(loaders, data, "the training data", data, trains=True)
             held_out = None if validation is None else self._read(loaders, validation, "the validation data", data)
             columns = train.columns if isinstance(train, Loader) else train
+            if sample_weights is not None:
+                if isinstance(train, Loader):
+                    raise ConfigError(
+                        "sample_weights needs arrays or a Dataset, since a loader's samples have no order."
+                    )
+                columns.append(recipe.weights(sample_weights, columns[0].shape[0]))
+            order = Sampling(sampling, None if isinstance(train, Loader) else columns, recipe.seed, recipe.ignored)
             recipe.settle(data, columns)
             self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in columns]
             if self._folder:
                 self._folder.note_samples(data, validation)
-            self._run = Run(recipe, self._steps, goal, train, held_out, display, listeners)
+            self._run = Run(recipe, self._steps, goal, train, order, held_out, display, listeners)
             self._batches_since_update = 0
             try:
                 lines = self._run.train(self._folder, resume=bool(resume))
             finally:
                 self._run = self._steps.latest = None
+                listeners.tell("on_fit_end")
         return {name: [line.get(name, math.nan) for line in lines] for name in lines[-1]}
 
     def _read(self, loaders: ExitStack, data: Any, what: str, training_data: Any, *, trains: bool = False) -> Any:
@@ -272,7 +289,7 @@ class Trainer:
                 agree(self._recipe, self._steps, "evaluate", {}, {"evaluation": fingerprint(columns)})
             return self._steps.evaluate(table, per_class=per_class)
 
-    def step(self, x: Any, y: Any = None) -> Any:
+    def step(self, x: Any, y: Any = None, *, sample_weights: Any = None) -> Any:
         """One update on a batch of arrays or Volumes. `float()` of the result is the loss before it.
 
         It goes on from the latest `fit` or `step`, and fills each parameter's `grad`. With `accumulate`, only the
@@ -281,6 +298,8 @@ class Trainer:
         """
         recipe, steps = self._recipe, self._steps
         batch, inputs = recipe.batch(x, y)
+        if sample_weights is not None:
+            batch.append(recipe.weights(sample_weights, batch[0].shape[0]).array)
         with self._h._turn():
             feed = self._batches.get((inputs, *map(form_of, batch)), Batch, self._h, batch, inputs)
             waiting = (self._batches_since_update + 1) % recipe.accumulate

@@ -8,7 +8,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from tests.support.spies import BATCH, Spy, seen, trainer_for
+from tests.support.spies import BATCH, Spy, SpyingLoss, seen, trainer_for
 from tests.support.training import classifier
 
 Crop, Cutout, Flip, Noise = gn.augment.Crop, gn.augment.Cutout, gn.augment.Flip, gn.augment.Noise
@@ -271,3 +271,52 @@ def test_mixing_equal_samples_changes_no_figure_and_keeps_cells_ignored(handler,
     history = trainer.fit(data, epochs=1, validation=data, progress=False)
     for name in "loss", "accuracy":
         assert history[f"train_{name}"] == pytest.approx(history[f"val_{name}"], rel=1e-5)
+
+
+def test_pictures_and_masks_may_be_stored_larger_than_the_input(handler):
+    x = ramps(8, 12)
+    trainer, look = trainer_for(handler, (2, 4, 6), [ResizedCrop(scale=(1, 1), ratio=(1.5, 1.5))])
+    trainer.fit([np.stack([x] * BATCH)] * 2, epochs=1, progress=False)
+    xs, masks = look()
+    np.testing.assert_allclose(xs[0], 2 * ramps(4, 6) + 0.5, atol=1e-5)
+    np.testing.assert_allclose(abs(masks - xs), 0.5, atol=1e-5)
+
+
+@pytest.mark.only("reference")
+def test_evaluation_and_prediction_resize_stored_pictures_to_the_input(handler):
+    net = gn.Network.chain((1, 4, 4), [L.Flatten(), L.Dense(2)], handler=handler)
+    trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), augment=[ResizedCrop()])
+    x, y = np.random.default_rng(0).integers(256, size=(6, 1, 4, 4), dtype="uint8"), np.arange(6) % 2
+    larger = gn.data.Dataset(x.repeat(2, 2).repeat(2, 3), y, preprocess=gn.Preprocess(8))
+    history = trainer.fit(larger, epochs=1, validation=larger, progress=False)
+    assert history["val_loss"][0] == pytest.approx(trainer.evaluate((x, y))["loss"], rel=1e-5)
+    assert net.preprocess.size == (4, 4)
+    trainer.step(larger.x, y)
+
+
+def seen_by_each(h, augment):
+    """Two pictures and a row of numbers. The output is the first picture's size."""
+    arrays, spies = [counting(BATCH, 1, 2, 3), -counting(BATCH, 1, 2, 3), counting(BATCH, 6)], [Spy(), Spy(), Spy()]
+    inputs, loss = [gn.Input(x.shape[1:]) for x in arrays], SpyingLoss()
+    a, b, c = (spy(x) for spy, x in zip(spies, inputs))
+    net = gn.Network(inputs, L.Add()([a, b, L.Reshape((1, 2, 3))(c)]), handler=h)
+    gn.Trainer(net, loss, gn.optimizers.SGD(0), precision="float32", augment=augment).step(arrays, arrays[0])
+    return arrays, [each.seen.to_numpy() for each in (*spies, loss)]
+
+
+def test_one_list_changes_all_pictures_alike_and_mixes_every_input(handler):
+    given, (a, b, c, target) = seen_by_each(handler, [Flip(), gn.augment.Mixup(1)])
+    np.testing.assert_allclose([-b, target], [a, a], rtol=1e-6)
+    np.testing.assert_allclose(c.sum(1), a.sum((1, 2, 3)), rtol=1e-5)
+    assert (np.diff(c) > 0).all() and (np.diff(a) < 0).any() and (c != given[2]).any()
+
+
+@pytest.mark.only("reference")
+def test_each_input_may_have_a_list_of_its_own(handler):
+    given, (a, b, c, target) = seen_by_each(handler, [None, [Flip()], [Noise(1)]])
+    assert (a == given[0]).all() and (b != given[1]).any() and (target == -b).all()
+    assert (c - given[2]).std() == pytest.approx(1, abs=0.1)
+    with pytest.raises(gn.ConfigError, match="moves a target with two inputs"):
+        seen_by_each(handler, [[Flip()], [Flip()], []])
+    with pytest.raises(gn.ConfigError, match="on input 0, mixes samples"):
+        seen_by_each(handler, [[gn.augment.Mixup(1)], [], []])

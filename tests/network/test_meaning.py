@@ -241,10 +241,10 @@ def test_hooks_that_would_never_run_are_refused(h):
             pass
 
     class Logger(gn.Callback):
-        def on_batch_end(self, trainer, logs):
+        def on_epoch_begin(self, trainer, logs):
             pass
 
     with pytest.raises(gn.ConfigError, match="Clipped overrides step"):
         gn.Trainer(linear(h), CrossEntropy(), Clipped(0.1))
-    with pytest.raises(gn.ConfigError, match="on_batch_end would never be called"):
+    with pytest.raises(gn.ConfigError, match="on_epoch_begin would never be called"):
         trainer(linear(h)).fit((PIXELS, LABELS), epochs=1, callbacks=[Logger()])

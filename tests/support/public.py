@@ -7,6 +7,7 @@ import textwrap
 
 import gocunets_py as gn
 from gocunets_py import cli
+from gocunets_py.nn.configurable import Configurable
 from gocunets_py.nn.node import Node
 from gocunets_py.planner.algorithms import Algorithm
 from gocunets_py.tracing.compiled import Compiled
@@ -39,6 +40,8 @@ def members(kind):
     found = {name: item for each in reversed(own) for name, item in vars(each).items()}
     if dataclasses.is_dataclass(kind):
         found |= dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    if issubclass(kind, Configurable):
+        found |= dict.fromkeys(kind.Config.model_fields)
     hidden = {"Config", *(name for base in bases for name in dir(base)), *["apply"] * bool(bases)}
     hidden.update(name for name in found if name.startswith("model_"))  # pydantic's
     hidden.update(NOT_FOR_USERS.get(kind, ()))

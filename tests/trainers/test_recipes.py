@@ -157,3 +157,115 @@ def test_wrong_options_are_refused_before_any_data(handler):
         classifier(handler, SGD(0.1, groups={"conv*": {"rate_scale": 0}}))
     with pytest.raises(gn.ConfigError, match=r"ema .* below 1"):
         classifier(handler, ema=1)
+
+
+# ---- Several outputs and inputs
+
+
+def forked(h, **options):
+    """Three classes and one number, from shared features."""
+    x = gn.Input((4,))
+    features = L.Tanh()(L.Dense(5)(x))
+    net = gn.Network(x, [L.Dense(3)(features), L.Dense(1)(features)], handler=h)
+    losses = [gn.losses.CrossEntropy(ignore_index=2), gn.losses.MSE()]
+    return gn.Trainer(net, losses, SGD(0.5), **{"loss_weights": [1, 0.25], "precision": "float32"} | options)
+
+
+def forked_losses(state, x, labels, numbers, weights):
+    features = np.tanh(x @ state["dense1.weight"].T + state["dense1.bias"])
+    logits, guesses = (features @ state[f"dense{n}.weight"].T + state[f"dense{n}.bias"] for n in (2, 3))
+    surprises = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(x)), labels]
+    return np.average(surprises, weights=weights * (labels != 2)), np.average(
+        (guesses - numbers)[:, 0] ** 2, weights=weights
+    )
+
+
+@pytest.mark.parametrize("weights", [None, [0, 1, 2, 3, 4, 0.5]])
+def test_a_step_lowers_the_weighted_sum_of_each_outputs_loss(handler, weights):
+    trainer, (x, labels) = forked(handler), blobs(6)
+    before = {key: array.astype(float) for key, array in trainer.net.state_dict().items()}
+
+    def total(state):
+        return np.dot([1, 0.25], forked_losses(state, x, labels, x[:, :1], np.array(weights or [1] * 6)))
+
+    assert float(trainer.step(x, [labels, x[:, :1]], sample_weights=weights)) == pytest.approx(total(before), rel=1e-5)
+    for key, after in trainer.net.state_dict().items():
+        nudge = np.random.default_rng(0).normal(0, 1e-6, after.shape)
+        slope = (total(before | {key: before[key] + nudge}) - total(before | {key: before[key] - nudge})) / 2
+        assert np.vdot(before[key] - after, nudge) == pytest.approx(0.5 * slope, rel=1e-3, abs=1e-12)
+
+
+def test_each_output_has_figures_of_its_own(handler, tmp_path):
+    trainer, (x, labels) = (
+        forked(handler, metrics=[["accuracy", "f1"], ["mae"]], batch_size=4, run_dir=tmp_path),
+        blobs(10),
+    )
+    data = x, [labels, x[:, :1]]
+    history = trainer.fit(data, epochs=2, validation=data, monitor="val_mae_1", progress=False)
+    found, (first, second) = (
+        trainer.evaluate(data, per_class=True),
+        forked_losses(trainer.net.state_dict(), x, *data[1], np.ones(10)),
+    )
+    assert list(found) == ["loss", "loss_0", "accuracy_0", "f1_0", "loss_1", "mae_1", "per_class"]
+    assert [found["loss_0"], found["loss_1"], history["val_loss"][-1]] == pytest.approx(
+        [first, second, first + second / 4], rel=1e-5
+    )
+    assert found["mae_1"] == pytest.approx(abs(trainer.net.predict(x)[1] - x[:, :1]).mean(), rel=1e-5)
+    assert list(found["per_class"]) == ["f1_0"]
+
+
+@pytest.mark.only("reference")
+def test_losses_targets_and_metrics_must_match_the_outputs(handler):
+    trainer, (x, labels) = forked(handler), blobs(6)
+    for losses in gn.losses.MSE(), [gn.losses.MSE()] * 3:
+        with pytest.raises(gn.ConfigError, match=r"has 2 output.* a loss for each"):
+            gn.Trainer(trainer.net, losses, SGD(1))
+    for options in {"loss_weights": [1]}, {"metrics": [["mae"]]}, {"augment": [[], []]}:
+        with pytest.raises(gn.ConfigError, match=next(iter(options))):
+            forked(handler, **options)
+    with pytest.raises(gn.ShapeError, match="has 2 outputs"):
+        trainer.fit((x, labels), epochs=1)
+    with pytest.raises(gn.ShapeError, match=r"Output 1.* never broadcast"):
+        trainer.fit((x, [labels, labels]), epochs=1)
+
+
+# ---- Weights and sampling
+
+
+def test_sample_weights_follow_their_samples_through_shuffling_and_accumulation(handler):
+    trainer = line(handler, SGD(1), loss=Rising(), batch_size=2, accumulate=2)
+    history = trainer.fit(
+        (np.ones((4, 1)), [[1], [2], [4], [8]]), sample_weights=[4, 0, 1, 3], epochs=1, progress=False
+    )
+    assert [weight(trainer.net), *history["train_loss"]] == pytest.approx([1 + 32 / 8, -32 / 8])
+
+
+class Tally(gn.metrics.Metric):
+    def apply(self, ctx, y, target):
+        return {"labels": gn.ops.bincount(target, 3)}
+
+    def value(self, sums):
+        return np.dot(sums["labels"], [1, 100, 10_000])
+
+
+@pytest.mark.only("reference")
+def test_balanced_sampling_gives_each_class_an_equal_share(handler):
+    data, trainer = (blobs(30)[0], [0] * 26 + [1] * 3 + [2]), classifier(handler, metrics=Tally())
+    assert trainer.fit(data, epochs=2, sampling="balanced", progress=False)["train_tally"] == [101010] * 2
+    assert trainer.fit(data, epochs=1, progress=False)["train_tally"] == [10326]
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"sample_weights": [1]}, "each of the 2 samples"),
+        ({"sample_weights": [1, -1]}, "Sample 1 .* negative"),
+        ({"sample_weights": [1, np.nan]}, "sample_weights"),
+        ({"sampling": "even"}, "'shuffled' or 'balanced'"),
+        ({"sampling": "balanced"}, "one class for each sample"),
+    ],
+)
+def test_wrong_weights_and_sampling(handler, options, text):
+    with pytest.raises(gn.Error, match=text):
+        line(handler, SGD(1)).fit((ONES, ONES / 2), epochs=1, **options)

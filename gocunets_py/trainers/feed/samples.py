@@ -1,4 +1,4 @@
-"""Data as a trainer takes it: columns that have been checked against the network and the loss."""
+"""Data as a trainer takes it: its parts, and the shapes that they must have."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,62 +9,71 @@ import numpy as np
 from ...data.columns import Column
 from ...data.dataset import Dataset, as_dataset
 from ...data.storage import pieces
-from ...errors import ConfigError, ShapeError
-from ...ir.graph import placeholder
-from ...losses.loss import Loss
-from ...losses.targets import checked_targets
-from ...network.inputs import check_batches, check_scale, each_input
+from ...errors import ConfigError, DataError, ShapeError
+from ...ir.graph import Value, placeholder
+from ...network.inputs import check_batches, each_input
 from ...network.network import Network
 from ...nn.node import NOMINAL_BATCH
-from ...tensor.dtypes import convert
+from ...tensor.dtypes import FLOAT32, as_numbers, convert
 from ...tensor.layout import Shape
 from ...tracing.context import Sketch
-from ..meaning import class_names, loss_shape, matched
 
 
-def output_shape(net: Network, loss: Loss, inputs: Sequence[Any] = ()) -> Shape:
-    """Of a batch of any size, as the loss gets it. `inputs` have shapes, which may differ from the network's own."""
-    return loss_shape(net, loss, _raw_output_shape(net, inputs))
-
-
-def _raw_output_shape(net: Network, inputs: Sequence[Any]) -> Shape:
-    x, y = net._graph.inputs[0], net._graph.outputs[0]
-    if not x._batched and x._like.shape[:1] != y._like.shape[:1]:
-        raise ConfigError(
-            f"Training needs one result a sample along the first axis, but this graph turns {x._like.shape} into "
-            f"{y._like.shape}. Export it with the batch first, or loop over net.forward and net.backward."
-        )
+def output_shapes(net: Network, inputs: Sequence[Any] = ()) -> list[Shape]:
+    """Of a batch of any size. `inputs` have shapes, which may differ from the network's own."""
     graph = net._graph
+    for y in graph.outputs:
+        if not (x := graph.inputs[0])._batched and x._like.shape[:1] != y._like.shape[:1]:
+            raise ConfigError(
+                f"Training needs one result a sample along the first axis, but this graph turns {x._like.shape} into "
+                f"{y._like.shape}. Export it with the batch first, or loop over net.forward and net.backward."
+            )
     if all(given.shape[1:] == node.shape for given, node in zip(inputs, graph.inputs)):
-        return (NOMINAL_BATCH, *y.shape)
-    xs = [placeholder((NOMINAL_BATCH, *each.shape[1:]), node._like.dtype) for each, node in zip(inputs, graph.inputs)]
+        return [(NOMINAL_BATCH, *y.shape) for y in graph.outputs]
     try:
-        return graph.apply(Sketch(training=False), xs)[0].shape
+        return [y.shape for y in graph.apply(Sketch(training=False), like_inputs(net, inputs))]
     except ShapeError:
         check_batches(graph, inputs)  # another spatial size is the likelier cause, and the clearer message
         raise
 
 
-def checked_columns(
-    net: Network, loss: Loss, data: Any, what: str, training_data: Any = None, *, any_size: bool = False
-) -> list[Column]:
-    """The inputs, and then the targets. A network with no names for its classes takes those of `training_data`."""
+def like_inputs(net: Network, inputs: Sequence[Any]) -> list[Value]:
+    return [placeholder((NOMINAL_BATCH, *x.shape[1:]), node._like.dtype) for x, node in zip(inputs, net._graph.inputs)]
+
+
+def each_target(net: Network, y: Any) -> list[Any]:
+    count, is_list = len(net._graph.outputs), isinstance(y, list | tuple)
+    if count == 1:
+        return list(y) if net._graph.several_outputs and is_list and len(y) == 1 and np.ndim(y[0]) else [y]
+    if not is_list or len(y) != count:
+        given = f"{len(y)}" if is_list else f"one {type(y).__name__}"
+        raise ShapeError(f"The network has {count} outputs, and needs a list of that many targets, but got {given}.")
+    return list(y)
+
+
+def as_datasets(net: Network, data: Any) -> tuple[list[Dataset], list[Dataset]]:
+    """One for each input, and one for each output."""
     graph = net._graph
-    if graph.several_inputs and isinstance(data, tuple | list) and len(data) == 2:
-        sets = [Dataset(x, data[1]) for x in each_input(graph, data[0])]
-    else:
-        sets = [as_dataset(each) for each in each_input(graph, data)]
-    inputs = [Column.of(each.x) for each in sets]
-    check_batches(graph, inputs, any_size=any_size)
-    raw = _raw_output_shape(net, inputs)
-    output = loss_shape(net, loss, raw)
-    for x in inputs:
-        x.require_finite(what)
-    check_scale(graph, [x.array for x in inputs])
-    y = matched(sets[0], class_names(net, loss, output, training_data), loss, output, what)
-    if y.shape[1:] == raw[1:] != output[1:]:
-        y = np.moveaxis(y, net._outputs()[0].axis, 1)
-    return [*inputs, checked_targets(loss, y, output)]
+    if (graph.several_inputs or graph.several_outputs) and isinstance(data, tuple | list) and len(data) == 2:
+        xs, ys = each_input(graph, data[0]), each_target(net, data[1])
+        inputs = [Dataset(x, ys[0]) for x in xs]
+        return inputs, [inputs[0], *(Dataset(inputs[0].x, y) for y in ys[1:])]
+    inputs = [as_dataset(each) for each in each_input(graph, data)]
+    each_target(net, inputs[0].y)
+    return inputs, inputs[:1]
+
+
+def checked_weights(weights: Any, samples: int) -> Column:
+    array = as_numbers(weights)
+    if array.shape != (samples,):
+        raise ShapeError(f"sample_weights needs one number for each of the {samples:,} samples, but is {array.shape}.")
+    column = Column(convert(array, FLOAT32), FLOAT32, is_target=True)
+    column.require_finite("sample_weights")
+    if array.min() < 0:
+        raise DataError(
+            f"Sample {array.argmin()} (counting from 0) has the weight {array.min()}. None may be negative."
+        )
+    return column
 
 
 def fingerprint(columns: Sequence[Column]) -> str:

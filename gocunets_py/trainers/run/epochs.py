@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...callbacks import Listener
+from ...callbacks.callback import Listeners
 from ...data.columns import Column
 from ...errors import ConfigError, DataError
 from ...schedules.rates import needs_steps
@@ -19,6 +19,7 @@ from ...tracing.traced import Traced
 from ..distributed.agreement import agree
 from ..feed.loader import Loader
 from ..feed.samples import fingerprint
+from ..feed.sampling import Sampling
 from ..feed.streaming import table_for
 from ..feed.tables import Feed, Table
 from ..recipe import Recipe
@@ -81,9 +82,10 @@ class Run:
         steps: Steps,
         goal: Goal,
         train: list[Column] | Loader,
+        sampling: Sampling,
         validation: list[Column] | Loader | None,
         display: Progress,
-        listeners: list[Listener],
+        listeners: Listeners,
     ) -> None:
         def placed(data: list[Column] | Loader) -> Table | Loader:
             return data if isinstance(data, Loader) else table_for(recipe.net.handler, data, recipe.batch_size)
@@ -103,6 +105,7 @@ class Run:
         self.orders = SharedOrders(steps, seconds, self._ranks) if self._ranks.distributed else Orders(steps, seconds)
         self._at, self._interrupts = Position(), self.orders.interrupts
         self._folder: RunFolder | None = None
+        self._sampling, self._unmeasured = sampling, 0  # the steps of earlier epochs, for a loader with no length
 
     def _survey(self, inspect: bool) -> None:
         """Traces the step, which shows its figures, its optimizers and the rules for its targets."""
@@ -115,7 +118,7 @@ class Run:
             self._totals = shared_totals(traces)  # in the end, those of training
             known += [f"{part}_{name}" for name in self._recipe.figure_names(self._totals.volumes)]
         optimizers: list[Any] = [optimizer for _, optimizer in self._steps.state.optimizers.values()]
-        if self._length is None and any(needs_steps(optimizer.rate) for optimizer in optimizers):
+        if self._length is None and any(needs_steps(rate) for x in optimizers for rate in x._rates()):
             raise ConfigError(
                 "The schedule needs the run's length. Give it steps=, or give the training data a __len__."
             )
@@ -130,7 +133,7 @@ class Run:
                 self._recipe,
                 self._steps,
                 "fit",
-                options | {"resume": resume, "run_dir": bool(folder)},
+                options | {"resume": resume, "run_dir": bool(folder), "sampling": self._sampling.kind},
                 self._fingerprints,
             )
         self._steps.restart()
@@ -169,7 +172,7 @@ class Run:
         }
 
     def _open(self, folder: RunFolder, resume: bool) -> None:
-        settings = self._steps.settings() | {"monitor": self._goal.monitor}
+        settings = self._steps.settings() | {"monitor": self._goal.monitor, "sampling": self._sampling.kind}
         self._identity = Identity(settings=settings, data=self._fingerprints)
         self._folder = folder
         self._steps.inspector.forget()
@@ -196,7 +199,9 @@ class Run:
     def _traced(self, feed: Feed, size: int, batch: int, is_last: bool) -> Traced:
         """An epoch's last batch always updates."""
         updates = is_last or (batch + 1) % self._recipe.accumulate == 0
-        return self._steps.traced(feed, self._ranks.share(size), training=True, updates=updates)
+        return self._steps.traced(
+            feed, self._ranks.share(size), training=True, updates=updates, reports=self._listeners.follow_batches
+        )
 
     def _traces(self) -> list[Traced]:
         """One for each batch of an epoch, or for a loader's first."""
@@ -215,10 +220,7 @@ class Run:
                 data.check(traced := self._traced(feed, feed.size, arrival.number, arrival.is_last), arrival)
                 yield traced, feed
             return
-        order, traces = (
-            np.random.default_rng([self._recipe.seed, len(at.history)]).permutation(data.size),
-            self._traces(),
-        )
+        order, traces = self._sampling.order(len(at.history), data.size), self._traces()
         for stretch in data.stretches(*self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])):
             for traced in traces[at.batch : at.batch + len(stretch)]:
                 yield traced, data
@@ -237,8 +239,11 @@ class Run:
         display.start(len(at.history), self._length, at.batch)
         with closing(display), closing(self._batches()) as batches:
             for traced, feed in batches:
-                self._steps.run(traced, feed)
+                logs = self._steps.run(traced, feed)
                 at.batch += 1
+                if self._listeners.follow_batches:
+                    step = len(at.history) * (self._length or 0) + self._unmeasured + at.batch
+                    self._listeners.tell("on_batch_end", logs | {"epoch": len(at.history) + 1, "step": step})
                 display.advance()
                 if orders.count_step() and display.wants_figures():
                     display.show(self._recipe.figures(self._totals.read()), at.batch)
@@ -259,8 +264,9 @@ class Run:
         line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
         line |= self._steps.rates()
         line |= {"skipped_steps": int(counters["skipped"]), "seconds": time.perf_counter() - self._began}
-        lines, listening = zip(*self._ranks.gather("the end of an epoch", (line, bool(self._listeners))))
+        lines, listening = zip(*self._ranks.gather("the end of an epoch", (line, self._listeners.follow_epochs)))
         at.history.append(line := lines[0])
+        self._unmeasured += at.batch * (self._length is None)
         at.batch, at.seconds = 0, 0.0
         if folder:
             # In this order, resuming mends whatever a kill between two of them leaves.
@@ -271,8 +277,7 @@ class Run:
             folder.add_to_history(line)
             self._report("Running")
         self._display.report(line)
-        for listener in self._listeners:
-            listener(dict(line))
+        self._listeners.tell("on_epoch_end", line)
         if any(listening) and self._ranks.distributed:
             agree(self._recipe, self._steps, "the end of the callbacks", {}, {})
         if any(listening) and folder:  # they may have frozen layers or set weights
