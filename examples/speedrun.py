@@ -1,7 +1,7 @@
 """Train a small network in eight epochs, with the recipe of Keller Jordan's CIFAR-10 speed record, airbench94_muon.
 
 It takes CIFAR-10's binary files, or Fashion-MNIST padded to 32x32 and repeated over three channels. We have not had
-CIFAR-10, so we claim nothing on it. --quick trains a narrow network on the sample that comes with the package.
+CIFAR-10, so we claim nothing on it. --quick trains a narrow network on 200 pictures that come with the package.
 """
 
 import argparse
@@ -146,7 +146,9 @@ def main():
     args = parser.parse_args()
 
     train, test = read(args.folder)
-    race, accuracies = Race(train, test, **({"widths": (24, 32, 32), "batch": 200} if args.quick else {})), []
+    if args.quick:
+        train, test = (gn.data.Dataset(*part[:200], part.classes) for part in (train, test))
+    race, accuracies = Race(train, test, **({"widths": (24, 24, 32), "batch": 50} if args.quick else {})), []
     for seed in range(args.runs):
         accuracy, seconds = race.run(seed)
         accuracies.append(accuracy)

@@ -76,7 +76,7 @@ def test_nan_is_never_right(handler):
     [
         (gn.losses.CrossEntropy(), "f2", gn.ConfigError, "balanced_accuracy"),
         (gn.losses.CrossEntropy(), "top0", gn.ConfigError, "no metric"),
-        (gn.losses.CrossEntropy(), ["iou"], gn.ConfigError, "no metric"),
+        (gn.losses.CrossEntropy(), [["iou"]], gn.ConfigError, "no metric"),
         (gn.losses.CrossEntropy(), "mae", gn.ShapeError, "outputs' shape"),
     ],
 )
