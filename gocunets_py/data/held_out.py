@@ -49,13 +49,19 @@ class Seen(NamedTuple):
     validated: np.ndarray = _NONE
 
     def adding(self, trained: np.ndarray = _NONE, validated: np.ndarray = _NONE) -> "Seen":
-        return Seen(np.union1d(self.trained, trained.ravel()), np.union1d(self.validated, validated.ravel()))
+        return Seen(_union(self.trained, trained), _union(self.validated, validated))
 
     def was_trained(self, keys: np.ndarray) -> np.ndarray:
         return np.isin(keys, self.trained).sum(1) > 0
 
     def was_validated(self, keys: np.ndarray) -> np.ndarray:
         return np.isin(keys, self.validated).sum(1) > 0
+
+
+def _union(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """By sorting, which for random keys is several times quicker than np.union1d's table."""
+    keys = np.sort(np.concatenate([old, new.ravel()]))
+    return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
 
 
 def count_of(fraction: float, total: int) -> int:

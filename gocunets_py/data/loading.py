@@ -38,7 +38,7 @@ def load(
     Args:
         path: A folder with a folder of images for each class; a CSV or npz file; a folder of IDX or npy files; or the
             string "fashion-mnist" or "fashion-mnist-sample".
-        part: "train", "val" or "test". Data with no parts is all "train".
+        part: "train", "val" or "test". Data with no parts is all "train". With no "test", that reads "val" and warns.
         task: "classify", "multilabel", "segment" or "regress", where the targets could be for several.
         preprocess: How to read it: the images' size above all. For a trained network, give `net.preprocess`.
         classes: A network's class names, for the labels to index in place of the data's own. An empty list
