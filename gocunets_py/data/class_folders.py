@@ -5,18 +5,15 @@ import re
 import warnings
 
 from ..errors import DataError
-from ..tensor.layout import Shape
 from .folders import entries, has_own_pictures, is_picture, mention, walk
-from .image_files import read_images
-from .preprocess import Preprocess
-from .source import PART_NAMES, Samples
+from .pictures import MASK_WORDS, PICTURE_WORDS, Pictures, words
+from .source import PART_NAMES
 from .targets import Targets, listed
 
-_PICTURES = re.compile(r"(jpeg)?images?|imgs?|inputs?|photos?|pictures?|frames?|originals?|raw|rgb|scans?|slices?")
-_MASKS = re.compile(r"masks?|labels?|annotations?|anns?|gts?|(ground)?truths?|seg(s|mentation.*)?|targets?|trimaps?")
 
+class ClassFolders(Pictures):
+    parts: dict[str, str]
 
-class ClassFolders:
     def __init__(self, root: str) -> None:
         self.parts = _find_parts(root)
         self._listings: dict[str, tuple[list[str], list[str]]] = {}
@@ -34,10 +31,8 @@ class ClassFolders:
 
         return Targets(names, f"'{folder}'", place, doubt=_doubt(folder, list(dict.fromkeys(names))))
 
-    def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
-        # The training part decides what is left open, so that all parts agree.
-        like = self._listing("train")[0] if part != "train" and "train" in self.parts and not shape else ()
-        return read_images(self._listing(part)[0], shape, preprocess, skip=True, like=like)
+    def files(self, part: str) -> list[str]:
+        return self._listing(part)[0]
 
     def _listing(self, part: str) -> tuple[list[str], list[str]]:
         """The images, and each one's class."""
@@ -58,19 +53,15 @@ class ClassFolders:
         return self._listings[part]
 
 
-def _words(name: str) -> list[str]:
-    return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
 def _doubt(folder: str, names: list[str]) -> str | None:
     """Why these folders may be something other than classes."""
     pictures, masks = (
-        [name for name in names if any(map(kind.fullmatch, _words(name)))] for kind in (_PICTURES, _MASKS)
+        [name for name in names if any(map(kind.fullmatch, words(name)))] for kind in (PICTURE_WORDS, MASK_WORDS)
     )
     if masks and (pictures := [name for name in pictures if name not in masks]):
         return (
-            f"'{folder}' has {pictures[0]!r} beside {masks[0]!r}, as a segmentation set does. Such a set is read from "
-            "arrays: save the pictures as x and the masks as y in an npz file."
+            f"'{folder}' has {pictures[0]!r} beside {masks[0]!r}, as a segmentation set does, but no picture has "
+            "a mask of its own name."
         )
     paths = [os.path.join(folder, name) for name in names]
     inner = [{os.path.basename(path).lower() for path in entries(outer)[0]} for outer in paths]
@@ -91,8 +82,8 @@ def _named_as_parts(folders: list[str]) -> dict[str, str]:
     """Longer names, such as training_set and test_set, count only together: "train station" may be a class."""
     names = {folder: os.path.basename(folder).lower() for folder in folders}
     exact = {folder: PART_NAMES[name] for folder, name in names.items() if name in PART_NAMES}
-    words = [(folder, word) for folder, name in names.items() for word in re.findall("[a-z]+", name)]
-    longer = {folder: PART_NAMES[word] for folder, word in words if word in PART_NAMES}
+    found = [(folder, word) for folder, name in names.items() for word in re.findall("[a-z]+", name)]
+    longer = {folder: PART_NAMES[word] for folder, word in found if word in PART_NAMES}
     return longer if "train" not in exact.values() and {"train"} < set(longer.values()) else exact
 
 

@@ -14,7 +14,7 @@ from ..support.checks import whole_number
 from ..tensor.dtypes import on_host
 from . import held_out
 from .preprocess import Preprocess, as_preprocess
-from .storage import select
+from .storage import release, select
 from .targets import Task, as_task, look_like_labels, task_of_rows
 
 
@@ -28,6 +28,7 @@ class Dataset:
         preprocess: How the samples were read. `fit` makes the network read files in the same way.
         task: "classify", "multilabel", "segment" or "regress". None judges by the targets.
         paths: Each sample's file, if it has one.
+        ignore_index: The label in `y` that stands for no class, if there is one. Give the loss the same.
 
     >>> data = gn.data.Dataset(images, [1, 0], classes=["cat", "dog"])
     >>> x, y = data[:1]
@@ -37,6 +38,7 @@ class Dataset:
 
     # What `split` held out, and what it drew at first: the samples of a run that began in format version 1.
     _drawn: tuple[np.ndarray, np.ndarray] | None = None
+    _marks: np.ndarray | None = None  # the decoder's
 
     def __init__(
         self,
@@ -47,6 +49,7 @@ class Dataset:
         preprocess: Preprocess | None = None,
         task: str | None = None,
         paths: Iterable[str] | None = None,
+        ignore_index: int | None = None,
     ) -> None:
         self.x = _as_samples(x, "x")
         self.y = _as_samples(y, "y")
@@ -54,6 +57,7 @@ class Dataset:
             raise DataError(f"A data set needs one target a sample, but x is {self.x.shape} and y is {self.y.shape}.")
         self.classes, self.preprocess = as_classes(classes), as_preprocess(preprocess)
         self._task, self.paths = as_task(task), None if paths is None else list(map(str, paths))
+        self.ignore_index = ignore_index
         if self.paths is not None and len(self.paths) != len(self.x):
             raise DataError(f"A data set needs one path a sample, but has {len(self.paths)} for {len(self.x)}.")
 
@@ -103,9 +107,26 @@ class Dataset:
     def _subset(self, chosen: np.ndarray) -> "Dataset":
         if chosen.all():
             return self
-        paths = self.paths and [path for path, wanted in zip(self.paths, chosen) if wanted]
-        x, y = select(self.x, chosen), select(self.y, chosen)
-        return Dataset(x, y, self.classes, preprocess=self.preprocess, task=self.task, paths=paths)
+        return self._of(np.flatnonzero(chosen), select(self.x, chosen), select(self.y, chosen))
+
+    def _shrunk(self, kept: np.ndarray) -> "Dataset":
+        """As `_subset`, with no second copy of the samples: the last ones fill the gaps. This set is spent."""
+        rows = np.arange(count := int(kept.sum()))
+        rows[~kept[:count]] = count + np.flatnonzero(kept[count:])
+        for number, gap in enumerate(np.flatnonzero(~kept[:count])):
+            self.x[gap], self.y[gap] = self[rows[gap]]
+            if number % 64 == 0:
+                release(self.x)
+        return self._of(rows, self.x[:count], self.y[:count])
+
+    def _of(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> "Dataset":
+        paths, ignored = self.paths and [self.paths[row] for row in rows], self.ignore_index
+        part = Dataset(x, y, self.classes, preprocess=self.preprocess, task=self.task, paths=paths, ignore_index=ignored)
+        part._marks = None if self._marks is None else self._marks[rows]
+        return part
+
+    def _keys(self) -> np.ndarray:
+        return held_out.sample_keys(self.x, self.paths, self._marks)
 
 
 def as_classes(names: Any) -> list[str] | None:

@@ -5,6 +5,7 @@ Run as a script, it is a worker process. It imports nothing from this package, a
 """
 
 import contextlib
+import hashlib
 import json
 import math
 import signal
@@ -47,6 +48,7 @@ class Target(NamedTuple):
     background: str | None = None
     depth: int = 8
     unscaled: bool = False
+    detail: int = 0  # the side that the network will see, if that is smaller
 
     @property
     def nbytes(self) -> int:
@@ -66,32 +68,42 @@ class Decoded(NamedTuple):
     pixels: bytes  # each readable picture's, as `(height, width, channels)`
     faults: list[str | None]  # one for each path
     headers: list[Header]  # the different ones
+    marks: str  # in hexadecimal, each readable picture's `mark` of its file, then of its pixels before framing
 
 
 class _Unknown(Exception):
     pass
 
 
+def mark(data: Any) -> bytes:
+    """What a sample is known by."""
+    return hashlib.sha256(data).digest()[:8]
+
+
 def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
     """Without a target, it reads only the headers."""
-    pixels, faults, headers = [], list[str | None](), set()
+    pixels, faults, headers, marks = [], list[str | None](), set(), b""
     with warnings.catch_warnings(action="ignore"):  # Pillow's are about metadata, and a limit lower than ours
         for path in paths:
             try:
                 # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
-                with open(path, "rb") as file, _open(file) as image:
+                with open(path, "rb") as file, opened(file) as image:
                     headers.add(header := _header(image))
-                    pixels.append(_decode(image, file, header, target) if target else b"")
+                    if target:
+                        framed, whole = _decode(image, file, header, target)
+                        file.seek(0)
+                        marks += mark(file.read()) + mark(whole)
+                        pixels.append(framed)
                 faults.append(None)
             except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
-                faults.append(_reason(error))
-    return Decoded(b"".join(pixels), faults, list(headers))
+                faults.append(reason(error))
+    return Decoded(b"".join(pixels), faults, list(headers), marks.hex())
 
 
 def is_picture(path: str) -> bool:
     """By its content. One that is then found to be damaged or too large still counts."""
     try:
-        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file, _open(file):
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file, opened(file):
             return True
     except (_Unknown, PermissionError, FileNotFoundError):
         return False
@@ -100,7 +112,7 @@ def is_picture(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open(file: Any) -> Iterator["Image"]:
+def opened(file: Any) -> Iterator["Image"]:
     from PIL import Image
 
     formats, start = FORMATS, file.peek(12)
@@ -165,21 +177,28 @@ def _require_one_picture(image: Any) -> None:
         image.seek(0)
 
 
-def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> bytes:
+def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> tuple[bytes, bytes]:
+    """Its pixels at the target's size, and at their own."""
     whole = image.size
     if header.depth > 8 and target.depth > 8:
-        return _at_depth(_decode_deep(image, file, header.depth, target), header.depth, target)
-    needed = math.ceil(_OVERSAMPLING * max(target.height, target.width) / target.crop)
+        values, unframed = _decode_deep(image, file, header.depth, target)
+        return _at_depth(values, header.depth, target), unframed
+    needed = math.ceil(_OVERSAMPLING * (target.detail or max(target.height, target.width)) / target.crop)
     image.draft(None, (needed, needed))
     image.load()
     orientation = _orientation(image)
     plain = _upright(_plain(image, target), orientation)
     framed = fitted(plain, target, whole[::-1] if orientation > 4 else whole)
     if target.depth == 8:
-        return framed.tobytes()
+        return framed.tobytes(), plain.tobytes()
     import numpy as np
 
-    return _at_depth(np.asarray(framed), 8, target)
+    return _at_depth(np.asarray(framed), 8, target), plain.tobytes()
+
+
+def upright(image: "Image") -> "Image":
+    image.load()
+    return _upright(image, _orientation(image))
 
 
 def _orientation(image: "Image") -> int:
@@ -245,7 +264,7 @@ def _eight_bits(image: "Image") -> "Image":
 # ---- More bits
 
 
-def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> "np.ndarray":
+def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> tuple["np.ndarray", bytes]:
     import numpy as np
     from PIL import Image
 
@@ -262,7 +281,7 @@ def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> "np
     if values.shape[2] > target.channels:
         values = (values @ np.array(_LUMA, np.float32))[..., None]
     framed = fitted_planes(np.moveaxis(values, 2, 0), target, DTYPES[depth], _orientation(image))
-    return np.broadcast_to(framed, (target.height, target.width, target.channels))
+    return np.broadcast_to(framed, (target.height, target.width, target.channels)), values.tobytes()
 
 
 def _deep_grey(image: Any) -> "np.ndarray":
@@ -296,7 +315,7 @@ def _deep_colour(image: Any, file: IO[bytes]) -> "np.ndarray":
     swapped = layout[:-1] + ("L" if layout[-1] == "B" or (layout[-1], sys.byteorder) == ("N", "big") else "B")
     high = np.asarray(image).astype(np.float32)
     file.seek(0)
-    with _open(file) as again:
+    with opened(file) as again:
         again.tile = [  # type: ignore[attr-defined]
             tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
             for tile in again.tile  # type: ignore[attr-defined]
@@ -355,7 +374,7 @@ def fitted_planes(planes: "np.ndarray", target: Target, dtype: Any, orientation:
     return values.astype(dtype, copy=False)
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     from PIL import Image
 
     if isinstance(error, Image.DecompressionBombError):

@@ -1,34 +1,33 @@
 """Knowing samples by their content, and choosing which of them to hold out."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from .storage import pieces
+from .decoder import mark
+from .storage import PIECE_BYTES, over_pieces
 
 _NONE = np.zeros(0, np.uint64)
 
 
-def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None) -> np.ndarray:
-    """A row of hashes for each sample: of its numbers, and of its file, which knows it under any other framing."""
-    numbers = b"".join(_hash(sample) for _, piece in pieces(x) for sample in _plain(piece))
-    columns = [numbers, b"".join(map(_file_hash, paths))] if paths else [numbers]
-    return np.stack([np.frombuffer(column, "<u8") for column in columns], 1)
+def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.ndarray | None = None) -> np.ndarray:
+    """A row of hashes for each sample: of its numbers, and those that know it under any other framing.
+
+    These are the decoder's `marks`, or else its file's.
+    """
+    numbers = over_pieces(lambda piece: b"".join(map(mark, _plain(piece))), x, PIECE_BYTES)
+    columns = [numbers, b"".join(map(_file_mark, paths))] if paths and marks is None else [numbers]
+    return np.column_stack([*(np.frombuffer(column, "<u8") for column in columns), *([] if marks is None else [marks])])
 
 
-def _hash(data: bytes | np.ndarray) -> bytes:
-    return hashlib.sha256(data).digest()[:8]  # type: ignore[arg-type]
-
-
-def _file_hash(path: str) -> bytes:
+def _file_mark(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            return _hash(file.readall())
+            return mark(file.readall())
     except OSError:  # it has gone since it was read, and its numbers still know it
-        return _hash(path.encode(errors="backslashreplace"))
+        return mark(path.encode(errors="backslashreplace"))
 
 
 def _plain(piece: np.ndarray) -> list[np.ndarray]:

@@ -35,14 +35,21 @@ _ODD = Header(grey=False, height=0, width=0, depth=8)
 
 
 def read_images(
-    paths: Sequence[str], shape: Shape | None, preprocess: Preprocess | None, *, skip: bool, like: Sequence[str] = ()
+    paths: Sequence[str],
+    shape: Shape | None,
+    preprocess: Preprocess | None,
+    *,
+    skip: bool,
+    like: Sequence[str] = (),
+    enlarged: float = 1,
 ) -> Samples:
     """Every header has a say in what the arguments leave open. `like` are other pictures that decide the shape.
 
-    With `skip`, up to 1% may be unreadable, and are listed.
+    With `skip`, up to 1% may be unreadable, and are listed. Pictures that have the detail for it are kept up to
+    `enlarged` times the size that the result's Preprocess names.
     """
     rules = preprocess or Preprocess()
-    wanted, own = _channels_first(shape), _spread(paths)
+    wanted, own = channels_first(shape), _spread(paths)
     spread = _spread(like) if like and not wanted else own
     sides = [min(header.height, header.width) for header in spread]
     side = min(DEFAULT_SIDE, statistics.median_high(sides or [1]))
@@ -57,21 +64,36 @@ def read_images(
     if like and _shape_for(spread, wanted, rules, side) != _shape_for([*spread, _ODD], wanted, rules, side):
         spread = [header for result in _decoded(like, None) for header in result.headers]
     # Reading all headers first would cost a third more, so a few of them predict what decoding then finds in all.
-    x, kept, unreadable, headers = _read(paths, target := target_for(own), skip)
+    x, kept, unreadable, headers, marks = _read(paths, _stored(target := target_for(own), own, enlarged), skip)
     if target != (target := target_for(headers)):
         del x
-        x, kept, unreadable, headers = _read(paths, target, skip)
+        x, kept, unreadable, headers, marks = _read(paths, _stored(target, own, enlarged), skip)
     if unreadable:
-        message = f"Skipped {len(unreadable):,} unreadable image(s):{_lines(unreadable, len(unreadable))}"
+        message = f"Skipped {len(unreadable):,} unreadable image(s):{lines(unreadable, len(unreadable))}"
         warnings.warn(message, stacklevel=5)
     if target.depth == 32 and not target.unscaled:
         rules = _with_floats(rules, x, mixed=any(header.depth < 32 for header in headers), example=paths[0])
     if shape and shape != wanted:
         x = x[:, 0] if len(shape) == 2 else np.moveaxis(x, 1, -1)
-    return Samples(x, dataclasses.replace(rules, size=target[1:3] if x.ndim == 4 else None), kept, paths)
+    return Samples(x, dataclasses.replace(rules, size=target[1:3] if x.ndim == 4 else None), kept, paths, marks)
 
 
-def _channels_first(shape: Shape | None) -> Shape | None:
+def _stored(target: Target, headers: list[Header], enlarged: float) -> Target:
+    spare = [max(header.height / target.height, header.width / target.width) for header in headers]
+    factor = min(enlarged, statistics.median_high(spare or [1]))
+    if factor <= 1:
+        return target
+    detail = max(target.height, target.width)
+    return target._replace(height=round(target.height * factor), width=round(target.width * factor), detail=detail)
+
+
+def sizes_of(paths: Sequence[str]) -> list[tuple[int, int] | None]:
+    """Each picture's height and width when upright, or None if it is unreadable."""
+    found = (decoder.decode_all([path], None).headers for path in paths)
+    return [(headers[0].height, headers[0].width) if headers else None for headers in found]
+
+
+def channels_first(shape: Shape | None) -> Shape | None:
     """Other frameworks' models take `(height, width, channels)`, or a grey picture as `(height, width)`."""
     if shape is None:
         return None
@@ -108,21 +130,24 @@ def _with_floats(rules: Preprocess, x: np.ndarray, *, mixed: bool, example: str)
     return dataclasses.replace(rules, pixels=mixed or bool(rules.pixels))
 
 
-def _read(paths: Sequence[str], target: Target, skip: bool) -> tuple[np.ndarray, list[int], list[str], set[Header]]:
-    """The samples, which of `paths` they are, the others' faults, and the different headers."""
+def _read(
+    paths: Sequence[str], target: Target, skip: bool
+) -> tuple[np.ndarray, list[int], list[str], set[Header], np.ndarray]:
+    """The samples, which of `paths` they are, the others' faults, the different headers, and the samples' marks."""
     from tqdm import tqdm  # slow to import
 
-    kept, unreadable, headers = list[int](), list[str](), set[Header]()
+    kept, unreadable, headers, marks = list[int](), list[str](), set[Header](), bytearray()
     most, watched = int(MAX_UNREADABLE * len(paths)) * skip, sys.stderr.isatty() or "ipykernel" in sys.modules
 
     def pixels(results: Iterator[Decoded]) -> Iterator[bytes]:
-        for data, faults, found in results:
+        for data, faults, found, marked in results:
             for number, fault in enumerate(faults, len(kept) + len(unreadable)):
                 unreadable.append(f"'{paths[number]}': {fault}") if fault else kept.append(number)
             if len(unreadable) > most:
                 rule = "More than 1% of the images are unreadable" if skip else "Cannot read every image"
-                raise DataError(f"{rule}. Of {len(paths):,}, these are:{_lines(unreadable, MAX_LISTED)}")
+                raise DataError(f"{rule}. Of {len(paths):,}, these are:{lines(unreadable)}")
             headers.update(found)
+            marks.extend(bytes.fromhex(marked))
             bar.update(len(faults))
             yield data
 
@@ -130,10 +155,11 @@ def _read(paths: Sequence[str], target: Target, skip: bool) -> tuple[np.ndarray,
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
         contextlib.closing(_decoded(paths, target)) as results,
     ):
-        return collect_images(pixels(results), *target[:3], decoder.DTYPES[target.depth]), kept, unreadable, headers
+        x = collect_images(pixels(results), *target[:3], decoder.DTYPES[target.depth])
+    return x, kept, unreadable, headers, np.frombuffer(marks, "<u8").reshape(-1, 2)
 
 
-def _lines(items: list[str], most: int) -> str:
+def lines(items: list[str], most: int = MAX_LISTED) -> str:
     return "".join(f"\n  {item}" for item in items[:most] + ["and more"] * (len(items) > most))
 
 
@@ -187,10 +213,10 @@ class _Worker:
             self._requests.write(json.dumps([paths, self._target]).encode() + b"\n")
             self._requests.flush()
         if (line := self._answers.readline()).endswith(b"\n"):
-            faults, headers = json.loads(line)
+            faults, headers, marks = json.loads(line)
             size = faults.count(None) * self._target.nbytes if self._target else 0
             if len(data := self._answers.read(size)) == size:
-                return Decoded(data, faults, [Header(*header) for header in headers])
+                return Decoded(data, faults, [Header(*header) for header in headers], marks)
         raise DataError(
             f"The image decoder died with status {self._process.wait()}, between '{paths[0]}' and '{paths[-1]}'. "
             "One of those files may have crashed it, or memory ran out."

@@ -41,7 +41,7 @@ def read_inputs(
     for are_images, run in groupby(sources, lambda source: source[1]):
         files = [path for path, _ in run]
         if are_images:
-            x, _, kept, _ = read_images(files, shape, preprocess, skip=skip)
+            x, _, kept, *_ = read_images(files, shape, preprocess, skip=skip)
             yield Inputs(x, [files[number] for number in kept or ()])
             continue
         for file in files:

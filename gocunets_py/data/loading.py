@@ -14,6 +14,7 @@ from .class_folders import ClassFolders
 from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
+from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
 from .source import Source
 from .targets import Wanted, as_task, encode
@@ -73,7 +74,9 @@ def read_part(
     shape: Shape | None,
     preprocess: Preprocess | None,
     ignored: int | None,
+    enlarged: float = 1,
 ) -> Dataset:
+    """`enlarged` is as for `read_images`."""
     if part not in source.parts:
         present = " and ".join(name for name in PARTS if name in source.parts)
         raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
@@ -81,12 +84,18 @@ def read_part(
         _, classes, task = encode(source.targets("train"), None, task, ignored)
     targets = source.targets(part)
     y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
-    x, preprocess, kept, paths = source.samples(part, shape, preprocess)
+    x, preprocess, kept, paths, marks = (
+        source.samples(part, shape, preprocess, enlarged)
+        if isinstance(source, Pictures)
+        else source.samples(part, shape, preprocess)
+    )
     if kept is None and len(x) != len(y):
         raise DataError(f"{targets.origin} holds {len(y):,} labels, but there are {len(x):,} samples.")
     if kept is not None:
         y, paths = y[kept], paths and [paths[number] for number in kept]
-    return Dataset(x, y, classes, preprocess=preprocess, task=task, paths=paths)
+    data = Dataset(x, y, classes, preprocess=preprocess, task=task, paths=paths, ignore_index=ignored)
+    data._marks = marks
+    return data
 
 
 def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:

@@ -1,5 +1,6 @@
 """How files become samples, and samples a network's first activations."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
@@ -13,6 +14,8 @@ from .decoder import BACKGROUNDS, FRAMINGS, INTERPOLATIONS, MAX_PIXELS
 MIN_CROP = 0.01
 MAX_CHANNELS = 4  # of an axis that is recognised as the channels
 MAX_SCALED = 16  # floats above it are not pixels of 0..1, even with noise or an overshoot
+COLOUR = re.compile("#[0-9a-f]{6}")
+MASK_VALUE = re.compile(f"[0-9]{{1,5}}|{COLOUR.pattern}")
 
 
 @dataclass(frozen=True, init=False)
@@ -36,6 +39,9 @@ class Preprocess:
         depth: The bits of such pixels, 8 or 16. With 8, deeper pictures are also reduced to that.
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
         columns: The names of a table's input columns, which a file may have in any order and among others.
+        mask_values: What stands for each class in a mask's file: a number, or a colour such as "#ff8000".
+        palette: The colours that such numbers index, if the masks had a palette.
+        original_size: The size of the pictures that came with the masks, if they all had one.
 
     >>> net.preprocess = gn.Preprocess(8, crop=0.95, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
     """
@@ -52,6 +58,9 @@ class Preprocess:
     depth: int | None = field(compare=False)
     interleaved: bool
     columns: tuple[str, ...] | None = field(repr=False)
+    mask_values: tuple[str, ...] | None = field(repr=False, compare=False)
+    palette: tuple[str, ...] | None = field(repr=False, compare=False)
+    original_size: tuple[int, int] | None = field(repr=False, compare=False)
 
     def __init__(
         self,
@@ -68,6 +77,9 @@ class Preprocess:
         depth: int | None = None,
         interleaved: bool = False,
         columns: Sequence[str] | None = None,
+        mask_values: Sequence[int | str] | None = None,
+        palette: Sequence[str] | None = None,
+        original_size: Sequence[int] | None = None,
     ) -> None:
         _require(isinstance(crop, Real) and MIN_CROP <= crop <= 1, "crop", crop, f"from {MIN_CROP} to 1")
         resize = ("crop" if crop < 1 else "pad") if resize is None else resize
@@ -97,6 +109,9 @@ class Preprocess:
             depth=depth and int(depth),
             interleaved=interleaved,
             columns=tuple(columns) if columns else None,
+            mask_values=_spelt("mask_values", mask_values, MASK_VALUE, "whole numbers, or colours such as '#ff8000'"),
+            palette=_spelt("palette", palette, COLOUR, "colours such as '#ff8000'"),
+            original_size=None if original_size is None else _size(original_size),
         )
         _require(min(self.std or (1,)) > 1e-30, "std", std, "above 0")
 
@@ -131,6 +146,12 @@ def _require(holds: bool, name: str, value: Any, rule: str) -> None:
 def _items(given: Any) -> list[Any]:
     given = given.tolist() if isinstance(given, np.ndarray) else given
     return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _spelt(name: str, given: Any, pattern: re.Pattern[str], rule: str) -> tuple[str, ...] | None:
+    items = () if given is None else tuple(map(str, _items(given)))
+    _require(all(map(pattern.fullmatch, items)), name, given, f"a list of {rule}")
+    return items or None
 
 
 def _size(size: Any) -> tuple[int, int]:

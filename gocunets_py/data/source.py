@@ -21,6 +21,7 @@ class Samples(NamedTuple):
     preprocess: Preprocess | None  # reads other files the same way
     kept: list[int] | None = None  # which of the targets have a sample, if not all
     paths: Sequence[str] | None = None  # of all the targets' samples, where each has a file
+    marks: np.ndarray | None = None  # hashes by which each sample is known under any framing
 
 
 class Source(Protocol):

@@ -4,16 +4,18 @@ import contextlib
 import functools
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
-from ..support.quota import available_memory
+from ..support.quota import available_memory, usable_cores
 
 MAX_IN_MEMORY = 128 << 20
 PIECE_BYTES = 4 << 20
+MAX_THREADS = 16
 
 
 def most_in_memory() -> int:
@@ -26,12 +28,14 @@ def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple
     held, file, most = bytearray(), None, functools.cache(most_in_memory)
     with contextlib.ExitStack() as stack:
         for part in parts:
-            held += part if isinstance(part, bytes) else np.asarray(part, dtype).tobytes()
+            data = part if isinstance(part, bytes) else np.asarray(part, dtype).tobytes()
+            held += b"" if file else data
             if file or len(held) > MAX_IN_MEMORY or (len(held) > PIECE_BYTES and len(held) > most()):
                 try:
+                    rest, held = memoryview(data if file else held), bytearray()
                     file = file or stack.enter_context(tempfile.TemporaryFile(buffering=0))
-                    while held:
-                        del held[: file.write(held)]
+                    while rest:
+                        rest = rest[file.write(rest) :]
                 except OSError as error:
                     raise _no_room(error) from error
         try:
@@ -59,6 +63,17 @@ def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for start in range(0, len(array), step):
         yield start, array[start : start + step]
         release(array)
+
+
+def over_pieces(function: Callable[[np.ndarray], bytes], array: np.ndarray, piece_bytes: int) -> bytes:
+    """The results for views of about that size, joined. It is for work that lets go of Python's lock, as a hash does."""
+    step, count = max(1, piece_bytes // max(1, array[:1].nbytes)), min(usable_cores(), MAX_THREADS)
+    views, results = [array[start : start + step] for start in range(0, len(array), step)], list[bytes]()
+    with ThreadPoolExecutor(count) as threads:
+        for first in range(0, len(views), 2 * count):
+            results += (threads.map if len(views) > 1 else map)(function, views[first : first + 2 * count])
+            release(array)
+    return b"".join(results)
 
 
 def release(array: np.ndarray) -> None:

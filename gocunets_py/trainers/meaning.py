@@ -24,7 +24,7 @@ from ..tensor.layout import Shape
 if TYPE_CHECKING:
     from ..losses.loss import Loss
 
-_FRAMING = ("size", "resize", "interpolation", "background", "depth")
+_FRAMING = ("size", "resize", "interpolation", "background", "depth", "mask_values", "palette", "original_size")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
 _FAINT, _HARSH = 0.02, 4
 _LOOKED_AT = 1 << 16  # numbers, to tell pixels that were divided by 255

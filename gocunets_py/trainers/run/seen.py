@@ -16,7 +16,7 @@ KIND, VERSION = "record of samples", 2
 def keys_of(data: Any) -> np.ndarray:
     """For what `fit` takes. A sample of several inputs has no keys, since no command reads such data."""
     if isinstance(data, Dataset):
-        return sample_keys(data.x, data.paths)
+        return data._keys()
     x = data[0] if isinstance(data, tuple | list) else data
     return sample_keys(x) if isinstance(x, np.ndarray) else Seen().trained
 
