@@ -121,7 +121,9 @@ class Dataset:
 
     def _of(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> "Dataset":
         paths, ignored = self.paths and [self.paths[row] for row in rows], self.ignore_index
-        part = Dataset(x, y, self.classes, preprocess=self.preprocess, task=self.task, paths=paths, ignore_index=ignored)
+        part = Dataset(
+            x, y, self.classes, preprocess=self.preprocess, task=self.task, paths=paths, ignore_index=ignored
+        )
         part._marks = None if self._marks is None else self._marks[rows]
         return part
 
