@@ -6,7 +6,7 @@ import os
 import random
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,38 +48,72 @@ def _recurrence(name: str) -> Any:
     return getattr(getattr(torch.ops, LIBRARY), name)
 
 
+_REFUSED = {
+    torch.Tensor.register_hook: "it puts a hook on a gradient, which torch.export drops. Remove the register_hook.",
+    torch._pack_padded_sequence: "it packs sequences, whose shape depends on the data. Run them padded, and mask.",
+}
+_BARE = torch.nn.Module()
 _RECURRENCES = {getattr(torch, name): _recurrence(name) for name in RECURRENT}
 
 
 class _Mended(TorchFunctionMode):
-    """Export loses track of `x.data`, and would keep a constant in its place."""
+    """Sees each call into PyTorch. It also notes which tensors come from the data, and whether `stale` ones are read."""
+
+    def __init__(self, inputs: Sequence[Any], stale: Mapping[int, str]) -> None:
+        super().__init__()
+        self.from_data, self._stale = {id(x): x for x in inputs}, stale
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function in _RECURRENCES and isinstance(arguments[3], bool):  # and so not a packed sequence
+        read = list(map(id, tensors_of([arguments, options])))
+        result = self._call(function, arguments, options or {})
+        if (made := tensors_of([result])) and (names := [self._stale[x] for x in read if x in self._stale]):
+            raise DataError(f"it carries {names[0]!r} from one call to the next. Pass that in, or start it at zero.")
+        if not self.from_data.keys().isdisjoint(read):
+            self.from_data |= {id(x): x for x in made}
+        return result
+
+    @staticmethod
+    def _call(function: Any, arguments: Any, options: Any) -> Any:
+        if function in _REFUSED:
+            raise DataError(_REFUSED[function])
+        if function in _RECURRENCES:
             return _RECURRENCES[function](*arguments)
+        # Export loses track of `x.data`, and would keep a constant in its place.
         if function == torch.Tensor.data.__get__:
             return arguments[0].detach()
         if function == torch.Tensor.data.__set__:
             arguments[0].detach().copy_(arguments[1].detach())
             return None
-        return function(*arguments, **options or {})
+        return function(*arguments, **options)
 
 
 class _Flat(torch.nn.Module):
-    """From tensors to tensors, whatever holds them."""
+    """From tensors to tensors, whatever holds them. A second call shows whether the module reads what the first left."""
 
-    def __init__(self, module: Any, examples: Sequence[Any], notes: dict[str, Any]) -> None:
+    def __init__(self, module: Any, examples: Sequence[Any], notes: dict[str, Any], calls: int) -> None:
         super().__init__()
         self.add_module(PREFIX, module)
-        self.leaves, self.note = lambda: trees.tree_flatten(tuple(examples)), notes.update
+        # Behind functions, where export does not take their contents for the module's own.
+        self.leaves, self.note, self.calls = lambda: trees.tree_flatten(tuple(examples)), notes.update, calls
 
     def forward(self, *tensors: Any) -> Any:
-        (leaves, layout), given = self.leaves(), iter(tensors)
+        (leaves, layout), given, module = self.leaves(), iter(tensors), self.get_submodule(PREFIX)
         arguments = trees.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], layout)
-        with _Mended():
-            outputs = dict(_places(self.get_submodule(PREFIX)(*arguments), ""))
-        self.note(outputs=list(outputs), functions=_own_functions(outputs.values()))
+        kept: dict[int, str] = {}
+        for _ in range(self.calls):
+            with (mode := _Mended(tensors, kept)):
+                outputs = dict(_places(module(*arguments), ""))
+            kept = {id(x): name for name, x in _attributes(module) if id(x) in mode.from_data}
+            kept = {key: name for key, name in kept.items() if key not in map(id, tensors)}
+        self.note(outputs=list(outputs), functions=_own_functions(outputs.values()), keeps=bool(kept))
         return tuple(outputs.values())
+
+
+def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
+    """The tensors that are neither parameters nor buffers."""
+    for path, each in module.named_modules():
+        for name in vars(each).keys() - vars(_BARE):
+            yield from ((f"{path}.{name}".lstrip("."), x) for x in tensors_of([vars(each)[name]]))
 
 
 def _places(result: Any, place: str) -> Iterator[tuple[str, Any]]:
@@ -110,6 +144,8 @@ def _restored(module: Any) -> Iterator[None]:
     containers = [x for own in attributes for x in (own, *own.values()) if isinstance(x, dict | list)]
     saved = [(x, list(x.items() if isinstance(x, dict) else x)) for x in containers]
     flags = [(x, x.requires_grad) for x in module.parameters()]
+    # Export runs on stand-ins for parameters and buffers, but on these themselves.
+    plain = [(x, x._version, x.detach().clone()) for _, x in _attributes(module) if not x.is_inference()]
     try:
         yield
     finally:
@@ -118,6 +154,9 @@ def _restored(module: Any) -> Iterator[None]:
             container.update(dict(contents)) if isinstance(container, dict) else container.extend(contents)
         for parameter, flag in flags:
             parameter.requires_grad = flag
+        for tensor, version, numbers in plain:
+            if tensor._version != version:
+                tensor.detach().copy_(numbers)
 
 
 @contextlib.contextmanager
@@ -141,8 +180,19 @@ def _generators() -> tuple[Any, ...]:
 def _where(error: BaseException) -> str:
     """The last line outside PyTorch."""
     own = (os.path.dirname(torch.__file__), os.path.dirname(__file__), contextlib.__file__)
-    lines = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(own)]
+    lines = [x for x in traceback.extract_tb(error.__traceback__) if x.line and not x.filename.startswith(own)]
     return f" at {lines[-1].filename}:{lines[-1].lineno} (`{lines[-1].line}`)" if lines else ""
+
+
+def _failure(error: Exception) -> DataError:
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, GuardOnDataDependentSymNode) or any(x.endswith(("cond.py", "while_loop.py")) for x in files):
+        return DataError(
+            f"its control flow, or a shape, depends on the data{_where(error)}. A network is one fixed graph: compute "
+            "both branches, and choose with torch.where."
+        )
+    cause = str(error).strip().partition("\n")[0]
+    return DataError(f"it fails on the example{_where(error)}, with {type(error).__name__}: {cause}")
 
 
 def tensors_of(examples: Sequence[Any]) -> list[Any]:
@@ -164,7 +214,7 @@ def _stand_ins(module: Any, examples: Sequence[Any], batch: int | None) -> tuple
         )
 
 
-def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training: bool) -> Capture:
+def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training: bool, calls: int = 1) -> Capture:
     """A module that is in training mode keeps the modes of its parts, such as a batch norm that was set to `eval`."""
     notes: dict[str, Any] = {}
     with _restored(module), _quietly(), torch.inference_mode(False), torch.enable_grad():
@@ -176,16 +226,12 @@ def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training
                 each.momentum = CUMULATIVE
         frozen, before = {id(x) for x in module.parameters() if not x.requires_grad}, _generators()
         try:
-            flat = _Flat(module, examples, notes)
+            flat = _Flat(module, examples, notes, calls)
             exported = torch.export.export(flat, _stand_ins(module, examples, batch), strict=False)
-        except GuardOnDataDependentSymNode as error:
-            raise DataError(
-                f"its control flow, or a shape, depends on the data{_where(error)}. A network is one fixed graph: "
-                "compute both branches, and choose with torch.where."
-            ) from None
+        except DataError:
+            raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise DataError(f"it fails on the example{_where(error)}, with {type(error).__name__}: {cause}") from error
+            raise _failure(error) from error
     if _generators() != before:
         raise DataError("it draws from Python's or NumPy's random numbers, and one draw would be kept. Use torch.rand.")
     if training and notes["functions"]:
@@ -193,6 +239,8 @@ def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training
             f"it has backward passes of its own, which torch.export drops: {', '.join(notes['functions'])}. Remove "
             "backward hooks, and write an autograd.Function with detach, as in `x + (x.round() - x).detach()`."
         )
+    if notes["keeps"] and calls == 1:
+        capture(module, examples, batch, training=training, calls=2)
     if not notes["outputs"]:
         raise DataError("it returns no tensor.")
     return Capture(exported, notes["outputs"], frozen)

@@ -10,7 +10,7 @@ from ..network.network import Network
 from ..nn.node import DeclaredInput, Node
 from ..tensor.dtypes import FLOAT32, as_dtype
 from .building import Builder
-from .inventory import Held, inventory, require_module
+from .inventory import Held, inventory, package, require_module
 from .layout import with_features_on_axis_1
 from .merging import LARGE, SMALL, FixedBatch, both_modes, merged, with_free_batch
 from .program import Program
@@ -37,6 +37,8 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
         raise ConfigError("gn.torch.load needs an example of each input, such as torch.zeros(1, 3, 224, 224).")
     try:
         held = inventory(module)
+        if any(isinstance(each, package().jit.ScriptModule) for each in module.modules()):
+            raise DataError("it is TorchScript, which torch.export does not read. Pass the module that it was made of.")
         if hooked := [key for key, each in held.items() if each.tensor._backward_hooks]:
             raise DataError(f"its {hooked[0]!r} has a hook on its gradient, which would be lost.")
         exports = _Exports(module, examples, held)

@@ -8,7 +8,7 @@ import pydantic
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ..errors import ConfigError, Error, ShapeError
-from ..ir.elementwise import cast, floor
+from ..ir.elementwise import cast, floor, widen
 from ..ir.graph import Value
 from ..nn import config as configs
 from ..nn.config import DTypeName, register_layer
@@ -93,7 +93,8 @@ class TorchOperator(Layer):
         try:
             arguments = _term(list(c.arguments), ctx, inputs)
             keywords = {name: _term(x, ctx, inputs) for name, x in c.keywords.items()}
-            floats = float_type([inputs[position] for position in c.activations])
+            operands = [widen(x) for x in inputs]
+            floats = float_type([inputs[at] for at in c.activations if is_float(inputs[at].dtype)] or operands)
             results = run(c.op, ctx, arguments, keywords, len(c.results))
             dtypes = [floats if is_float(as_dtype(name)) else as_dtype(name) for name in c.results]
             results = [_converted(y, dtype) for y, dtype in zip(results[: len(dtypes)], dtypes, strict=True)]

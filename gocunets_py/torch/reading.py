@@ -80,6 +80,7 @@ class _Reader:
         self._by_place = {_place(each.tensor): each for each in held.values()}
         self._by_key = {key: each for each in held.values() for key in each.keys}
         self.weights: dict[str, _Cell] = {}
+        self.attributes: dict[str, _Cell] = {}  # tensors that the module has not registered
         self.inputs: list[Input] = []
         exported = capture.exported
         nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
@@ -97,7 +98,10 @@ class _Reader:
             raise DataError(f"torch.export loses track of a tensor, which it calls {spec.target!r}.")
         named = self._by_key.get(spec.target.removeprefix(f"{PREFIX}."))
         if (held := named or self._by_place.get(_place(tensor))) is None:
-            return _Cell(Constant(as_array(tensor).tobytes(), kind_of(tensor)), example)
+            cell = _Cell(Constant(as_array(tensor).tobytes(), kind_of(tensor)), example)
+            if spec.target.startswith(f"{PREFIX}.") and "lifted_tensor" not in spec.target:
+                self.attributes[spec.target.removeprefix(f"{PREFIX}.")] = cell
+            return cell
         cell = self.weights.setdefault(held.keys[0], _Cell(held.weight, example))
         if named or tensor.requires_grad:
             return cell
@@ -283,6 +287,8 @@ def read(capture: Capture, held: Mapping[str, Held]) -> Program:
     written = {key: cell.term for key, cell in reader.weights.items() if cell.writes}
     if changed := [key for key in written if held[key].is_parameter]:
         raise DataError(f"its forward pass changes the parameter {changed[0]!r}, which only an optimizer may.")
+    if changed := [name for name, cell in reader.attributes.items() if cell.writes]:
+        raise DataError(f"its forward pass changes {changed[0]!r}, which is no buffer. Give it to register_buffer.")
     counters = {key: term for key, term in written.items() if key.rpartition(".")[2] == COUNTER}
     updates = {key: term for key, term in written.items() if key not in counters}
     program = Program(reader.inputs, reader.steps, dict(zip(capture.outputs, reader.outputs)), updates)

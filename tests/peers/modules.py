@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
 
 import gocunets_py as gn
+from gocunets_py.torch import importing
 
 RARE = 1e-9  # a rate at which dropout and stochastic depth are in the graph, but drop nothing
 
@@ -97,7 +99,9 @@ def differences(module, *examples, handler, dtype=torch.float64, batch=3):
     are zero but for rounding. In float32 it may also be off by ten times as much as PyTorch's own float32 is.
     """
     before = copy.deepcopy(module.state_dict())
-    with warnings.catch_warnings():
+    # Weights are float32 in any network. Arithmetic on them alone, as in weight standardisation, must not round here.
+    weights = mock.patch.object(importing, "FLOAT32", np.dtype(str(dtype).removeprefix("torch.")))
+    with weights, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* only in training mode")
         net = gn.torch.load(module, *examples, handler=handler)
     wrong = [f"load changed {key}" for key, x in module.state_dict().items() if not torch.equal(x, before[key])]
@@ -121,6 +125,6 @@ def differences(module, *examples, handler, dtype=torch.float64, batch=3):
     for x in listed(blank).values():
         x.zero_()
     gn.torch.store(net, blank)
-    return wrong + [
-        f"store lost {key}" for key, x in listed(blank).items() if not np.array_equal(x, found[f"state {key}"])
-    ]
+    stored = {key: x.numpy() for key, x in listed(blank).items()}
+    lost = [key for key, x in stored.items() if not np.array_equal(x, found[f"state {key}"].astype(x.dtype))]
+    return wrong + [f"store lost {key}" for key in lost]

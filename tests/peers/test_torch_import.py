@@ -2,8 +2,10 @@
 
 import copy
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -269,6 +271,21 @@ class Reversed(torch.autograd.Function):
     forward, backward = staticmethod(lambda ctx, x: x.view_as(x)), staticmethod(lambda ctx, dy: -dy)
 
 
+def remembering(m, x):
+    m.state = m.conv(x) if getattr(m, "state", None) is None else m.conv(x) + m.state.detach()
+    return m.state
+
+
+def test_a_result_that_the_module_keeps_but_never_reads_is_no_state(h):
+    def forward(m, x):
+        m.latest, m.cache = m.conv(x), m.cache if hasattr(m, "cache") else m.conv.bias.exp()
+        return m.latest * m.cache[0]
+
+    net = gn.torch.load(module := Module(forward, conv=nn.Conv2d(2, 2, 1)), X, handler=h)
+    assert not hasattr(module, "latest")
+    np.testing.assert_allclose(net.predict(X), module(X).detach(), atol=1e-6)
+
+
 def clipping(m, x):
     m.conv.weight.data = m.conv.weight.data.clamp(-1, 1)
     return m.conv(x)
@@ -283,6 +300,11 @@ def clipping(m, x):
         ),
         (lambda m, x: Reversed.apply(m.conv(x)), "backward passes of its own, which torch.export drops: Reversed"),
         (lambda m, x: m.conv(x) if random.random() < 2 else x, "draws from Python's or NumPy's random numbers"),
+        (remembering, "carries 'state' from one call to the next"),
+        (lambda m, x: x + m.plain.add_(1), "changes 'plain', which is no buffer"),
+        (lambda m, x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "control flow.* depends on the data"),
+        (lambda m, x: [y := m.conv(x), y.register_hook(torch.neg)], "puts a hook on a gradient"),
+        (lambda m, x: nn.utils.rnn.pack_padded_sequence(x, [1, 1]).data, "packs sequences"),
         (clipping, "changes the parameter 'conv.weight'"),
         (lambda m, x: x + m.calls.add_(1), "changes a buffer, calls, even in evaluation mode"),
         (lambda m, x: m.conv(x[:, :1]), "it fails on the example at .* with RuntimeError"),
@@ -292,10 +314,10 @@ def clipping(m, x):
 )
 def test_what_a_fixed_graph_would_get_wrong_is_refused(forward, message, h):
     module = Module(forward, conv=nn.Conv2d(2, 2, 1), calls=torch.zeros(())).eval()
-    before = copy.deepcopy(module.state_dict())
+    before, module.plain = copy.deepcopy(module.state_dict()), torch.zeros(2, 1, 1)
     with pytest.raises(gn.DataError, match=message):
         gn.torch.load(module, X, handler=h)
-    assert not module.training
+    assert not module.training and not module.plain.any()
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
@@ -357,3 +379,28 @@ def test_features_on_the_last_axis_become_channels_again(h):
     net = gn.torch.load(module, X, handler=h)
     assert [net.node(name).shape for name in ("norm", "up", "down")] == [(2, 6, 6), (5, 6, 6), (2, 6, 6)]
     assert not [name for name in net.layers if "permute" in name]
+
+
+@pytest.mark.only("cudnn")
+def test_a_module_on_the_gpu_is_read_and_written_there(handler):
+    for module, *examples in (FAMILIES["convolutions_then_lstm"](), (unusual(), X)):
+        x = torch.randn(3, *examples[0].shape[1:])
+        expected = module.eval()(x).detach()
+        module.offset = getattr(module, "offset", x).cuda()
+        net = gn.torch.load(module.cuda(), x.cuda(), handler=handler)
+        np.testing.assert_allclose(net.predict(x.cuda()), expected, atol=1e-4)
+        net.load_state_dict({"fc.bias": np.ones(3)}, strict=False)
+        gn.torch.store(net, module)
+        assert module.fc.bias.is_cuda and (module.fc.bias == 1).all()
+
+
+def test_the_docs_three_lines_train_the_module():
+    root, module = Path(__file__).parents[2], small()
+    blocks = [
+        re.search(r"```py\n(.*?)```", (root / page).read_text(), re.DOTALL)[1]
+        for page in ("README.md", "docs/from-pytorch.md")
+    ]
+    x, y = torch.from_numpy(normal(8, 2, 6, 6)), torch.arange(8) % 3
+    before = F.cross_entropy(module(x), y)
+    exec(blocks[0], {"gn": gn, "module": module, "example": X, "loader": [(x, y)] * 3})
+    assert blocks[0] == blocks[1] and F.cross_entropy(module(x), y) < before

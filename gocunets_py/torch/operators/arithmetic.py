@@ -37,6 +37,18 @@ def _bitwise(function: Callable[..., Value]) -> Callable[..., Value]:
     return on_truths
 
 
+def _on_values(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Arguments may come from a file, and Python's own `**` or `*` on those could run without end."""
+
+    def checked(*operands: Any, **options: Any) -> Value:
+        given = [*operands, *(x for name, x in options.items() if name != "rounding_mode")]
+        if not any(isinstance(x, Value) for x in operands[:2]) or any(isinstance(x, str | list) for x in given):
+            raise ConfigError("takes tensors and numbers.")
+        return function(*operands, **options)
+
+    return checked
+
+
 def _trunc(x: Value) -> Value:
     return where(x < 0, -E.floor(-x), E.floor(x))
 
@@ -149,7 +161,7 @@ _ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "where": lambda condition, a, b: where(_truth(condition), a, b),
 }
 for _names, _function in _ELEMENTWISE.items():
-    operator(*_names.split())(_function)
+    operator(*_names.split())(_on_values(_function))
 for _name, _function in _LOGICAL.items():
     OPERATORS[f"logical_{_name}"] = lambda *operands, function=_function: function(*map(_truth, operands))
     operator(_name, f"bitwise_{_name}")(_bitwise(_function))
