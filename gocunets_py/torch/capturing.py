@@ -57,7 +57,7 @@ _RECURRENCES = {getattr(torch, name): _recurrence(name) for name in RECURRENT}
 
 
 class _Mended(TorchFunctionMode):
-    """Sees each call into PyTorch. It also notes which tensors come from the data, and whether `stale` ones are read."""
+    """Sees each call into PyTorch. It notes which tensors come from the data, and refuses to read `stale` ones."""
 
     def __init__(self, inputs: Sequence[Any], stale: Mapping[int, str]) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class _Mended(TorchFunctionMode):
 
 
 class _Flat(torch.nn.Module):
-    """From tensors to tensors, whatever holds them. A second call shows whether the module reads what the first left."""
+    """From tensors to tensors, whatever holds them. A second call shows if the module reads what the first left."""
 
     def __init__(self, module: Any, examples: Sequence[Any], notes: dict[str, Any], calls: int) -> None:
         super().__init__()

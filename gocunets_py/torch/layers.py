@@ -8,12 +8,12 @@ import pydantic
 from pydantic import Field, JsonValue, NonNegativeInt, model_validator
 
 from ..errors import ConfigError, Error, ShapeError
-from ..ir.elementwise import cast, floor, widen
+from ..ir.elementwise import cast, floor
 from ..ir.graph import Value
 from ..nn import config as configs
 from ..nn.config import DTypeName, register_layer
 from ..nn.layer import Layer
-from ..tensor.dtypes import BOOL, as_dtype, is_float
+from ..tensor.dtypes import BOOL, DType, as_dtype, is_float, wide
 from ..tracing.context import Context, float_type
 from .operators import OPERATORS, run
 from .operators.table import constant
@@ -93,8 +93,7 @@ class TorchOperator(Layer):
         try:
             arguments = _term(list(c.arguments), ctx, inputs)
             keywords = {name: _term(x, ctx, inputs) for name, x in c.keywords.items()}
-            operands = [widen(x) for x in inputs]
-            floats = float_type([inputs[at] for at in c.activations if is_float(inputs[at].dtype)] or operands)
+            floats = self._float_type(ctx, inputs)
             results = run(c.op, ctx, arguments, keywords, len(c.results))
             dtypes = [floats if is_float(as_dtype(name)) else as_dtype(name) for name in c.results]
             results = [_converted(y, dtype) for y, dtype in zip(results[: len(dtypes)], dtypes, strict=True)]
@@ -104,6 +103,14 @@ class TorchOperator(Layer):
             shapes = ", ".join(str(x.shape) for x in inputs)
             raise ShapeError(f"has arguments that are not supported on the inputs {shapes} ({error}).") from error
         return results if len(results) > 1 else results[0]
+
+    def _float_type(self, ctx: Context, inputs: Sequence[Value]) -> DType:
+        data = [inputs[position] for position in self.config.activations]
+        if any(is_float(x.dtype) for x in data):
+            return float_type(data)
+        # Tokens and pixels enter a step's precision here. Other whole numbers, such as lengths, must not be rounded.
+        enters = data and (self.config.op == "embedding" or all(x.dtype == np.uint8 for x in data))
+        return ctx._tracer.dtype if enters and ctx._tracer.dtype is not None else wide(float_type(inputs))
 
     def __repr__(self) -> str:
         return f"TorchOperator({self.config.op!r}{f', name={self.name!r}' if self.name else ''})"

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import gocunets_py as gn
-from tests.cli.test_cli import QUICK, gocunets  # noqa: F401
-
-# ruff: noqa: F811
+from tests.cli.test_cli import QUICK
 
 torch = pytest.importorskip("torch")
 

@@ -12,6 +12,9 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from gocunets_py.ir.graph import ancestors
+from gocunets_py.planner.rewrite import rewrite
+from gocunets_py.tracing.context import Sketch
 from tests.support.processes import child_environment
 
 torch = pytest.importorskip("torch")
@@ -404,3 +407,20 @@ def test_the_docs_three_lines_train_the_module():
     before = F.cross_entropy(module(x), y)
     exec(blocks[0], {"gn": gn, "module": module, "example": X, "loader": [(x, y)] * 3})
     assert blocks[0] == blocks[1] and F.cross_entropy(module(x), y) < before
+
+
+def test_an_embedding_enters_the_steps_precision(h):
+    net, seen = gn.torch.load(nn.Embedding(5, 2), torch.zeros(1, 3, dtype=torch.long), handler=h), []
+    gn.compile(lambda s, x: seen.append(s(net, x).dtype.name) or 0, handler=h, precision="bfloat16")(
+        np.ones((2, 3), int)
+    )
+    assert seen == ["bfloat16"]
+
+
+def test_an_imported_network_is_planned_as_the_same_one_in_our_layers(h):
+    torchvision = pytest.importorskip("torchvision")
+    module = torchvision.models.resnet18(num_classes=3)
+    nets = gn.torch.load(module, torch.zeros(1, 3, 8, 8), handler=h), gn.models.resnet18((3, 8, 8), 3, handler=h)
+    traces = [net._graph.apply(Sketch(), [net.inputs._like]) for net in nets]
+    imported, native = ([(type(x.op), x.shape) for x in ancestors(rewrite(ys)) if x.inputs] for ys in traces)
+    assert imported == native
