@@ -410,10 +410,14 @@ def test_the_docs_three_lines_train_the_module():
 
 
 def test_an_embedding_enters_the_steps_precision(h):
-    net, seen = gn.torch.load(nn.Embedding(5, 2), torch.zeros(1, 3, dtype=torch.long), handler=h), []
-    gn.compile(lambda s, x: seen.append(s(net, x).dtype.name) or 0, handler=h, precision="bfloat16")(
-        np.ones((2, 3), int)
-    )
+    class Spy(L.Layer):
+        def apply(self, ctx, x):
+            seen.extend([x.dtype.name] * ctx.runs)
+            return x
+
+    inner, seen = gn.torch.load(nn.Embedding(5, 2), torch.zeros(1, 3, dtype=torch.long), handler=h), []
+    net = gn.Network(inner.inputs, Spy()(inner.outputs))
+    gn.compile(lambda s, x: s(net, x), handler=h, precision="bfloat16")(np.ones((2, 3), int))
     assert seen == ["bfloat16"]
 
 
