@@ -27,13 +27,13 @@ def _is_array(x: Any) -> bool:
 
 
 def _members(item: Any) -> list[Any]:
-    """What a batch or a sample holds, in order. A list of plain numbers is one member."""
-    parts = list(item.values()) if isinstance(item, Mapping) else item
-    if not isinstance(parts, list | tuple) or not any(
-        _is_array(x) or isinstance(x, list | tuple | Mapping) for x in parts
-    ):
+    """What a batch or a sample holds, in order. A list of plain numbers, nested or not, is one member."""
+    if isinstance(item, Mapping):
+        item = tuple(item.values())
+    if not isinstance(item, list | tuple):
         return [item]
-    return [member for part in parts for member in _members(part)]
+    members = [member for part in item for member in _members(part)]
+    return members if any(map(_is_array, members)) or (isinstance(item, tuple) and len(members) == 2) else [item]
 
 
 def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
@@ -45,13 +45,11 @@ def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
     if not data or not all(isinstance(item, list | tuple | Mapping) for item in (data[0], data[-1])):
         return False
     first, last = _members(data[0]), _members(data[-1])
-    if not (_is_array(first[0]) and _is_array(last[0]) and first[0].shape):
+    # Lists also spell out one array, or two of them `x` and `y`. Their members then have fewer axes.
+    least = len(shapes[0]) + (len(data) == 2)
+    if not all(_is_array(members[0]) and len(members[0].shape) >= least for members in (first, last)):
         return False
-    if len(data) != 2:
-        return True
-    # Two lists may also be `x` and `y`. Two batches are alike, and each holds the inputs and something else.
-    ranks = [[len(np.shape(x)) for x in members] for members in (first, last)]
-    return ranks[0] == ranks[1] and len(first) > len(shapes)
+    return len(data) != 2 or len(first) == len(last) > len(shapes)
 
 
 def is_map_style(data: Any, shapes: Sequence[Shape]) -> bool:

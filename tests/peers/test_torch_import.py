@@ -428,3 +428,23 @@ def test_an_imported_network_is_planned_as_the_same_one_in_our_layers(h):
     traces = [net._graph.apply(Sketch(), [net.inputs._like]) for net in nets]
     imported, native = ([(type(x.op), x.shape) for x in ancestors(rewrite(ys)) if x.inputs] for ys in traces)
     assert imported == native
+
+
+def test_a_run_resumes_and_averages_with_buffers_of_every_kind(h, tmp_path):
+    def trained(epochs, folder):
+        torch.manual_seed(0)
+        module = unusual()
+        module.gain.requires_grad = False
+        net, optimizer = (
+            gn.torch.load(module, X, handler=h),
+            gn.optimizers.AdamW(0.01, groups={"b.bias": {"rate_scale": 2}}),
+        )
+        trainer = gn.Trainer(net, gn.losses.CrossEntropy(), optimizer, ema=0.5, run_dir=tmp_path / folder)
+        trainer.fit([(normal(4, 2, 6, 6), np.arange(4) % 3)] * 3, epochs=epochs, resume=True, progress=False)
+        np.testing.assert_array_equal(net.state_dict()["gain"], module.gain)
+        gn.torch.store(trainer.ema, module)
+        np.testing.assert_allclose(trainer.ema.predict(X), module.eval()(X).detach(), atol=1e-5)
+        return module.state_dict()
+
+    trained(1, "broken")
+    torch.testing.assert_close(trained(2, "broken"), trained(2, "whole"), rtol=0, atol=0)

@@ -206,3 +206,23 @@ def test_an_interrupted_run_resumes_at_its_epochs_start(data, backend, tmp_path,
     assert fit(second, data, 3, validation=data, resume=True) == expected
     assert_same_weights(second, whole)
     assert "<img" in (tmp_path / "report.html").read_text()
+
+
+@once
+def test_lists_that_spell_out_arrays_are_no_batches(backend):
+    net = gn.Network.chain((2, 4, 4), [L.Conv(2, 1)], handler=gn.Handler(backend))
+    trainer = gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1))
+    whole = trainer.evaluate((X, X))
+    assert trainer.evaluate((list(X), list(X))) == whole
+    assert trainer.evaluate([(x, x.tolist()) for x in (X[:11], X[11:])]) == pytest.approx(whole)
+    np.testing.assert_array_equal(net.predict([list(x) for x in X]), net.predict(X))
+
+
+@once
+def test_several_outputs_take_a_target_each(backend):
+    x = gn.Input((2, 4, 4))
+    net = gn.Network(x, [L.Dense(3)(L.Flatten()(x)), L.Conv(2, 1)(x)], handler=gn.Handler(backend))
+    trainer = gn.Trainer(net, [gn.losses.CrossEntropy(), gn.losses.MSE()], gn.optimizers.SGD(0.1), ema=0.5)
+    history = fit(trainer, [(x, [y, x]) for x, y in BATCHES], validation=[(x, y, x) for x, y in BATCHES])
+    assert history["train_loss"][1] < history["train_loss"][0]
+    assert trainer.evaluate([(x, y, x) for x, y in BATCHES]) == pytest.approx(trainer.evaluate((X, [Y, X])))
