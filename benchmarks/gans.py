@@ -9,12 +9,15 @@ torch.compile cannot differentiate twice, so the penalty's pass through the crit
 
 import argparse
 import statistics
+import sys
 import time
 
 import numpy as np
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+
+from .contenders import alone_on_the_gpu
 
 CODE, CRITIC_UPDATES, RATE, BETAS, RUNS = 100, 5, 2e-4, (0.5, 0.9), 7
 
@@ -80,8 +83,13 @@ def pytorch(name, real, width, device, compiles):
     softplus = nn.functional.softplus
 
     def piece(function, compiles=compiles):
-        mixed = torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False)(function)
-        return torch.compile(mixed, dynamic=False) if compiles else mixed
+        run = torch.compile(function, dynamic=False) if compiles else function
+
+        def mixed(*arguments):
+            with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+                return run(*arguments)
+
+        return mixed
 
     def update(net, loss):
         optimizers[net].zero_grad()
@@ -116,6 +124,7 @@ def pytorch(name, real, width, device, compiles):
 
     step = dcgan if name == "dcgan" else wgan_gp
     if not on_gpu:
+        step()
         return step, lambda: None
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -148,22 +157,35 @@ def main():
     parser.add_argument("--width", type=int, default=64, help="the channels at the largest size")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes a while")
-    parser.add_argument("--explain", action="store_true", help="list our launches, and leave out PyTorch")
+    parser.add_argument("--explain", action="store_true", help="then list our launches")
+    parser.add_argument("--wait", action="store_true", help="once all is compiled, say so and wait for a line")
     args = parser.parse_args()
     h, device = gn.Handler(args.backend), "cpu" if args.backend == "cpu" else "cuda"
     print(h)
+    ready = {}
     for name in args.steps:
         shape = (1 if name == "dcgan" else CRITIC_UPDATES, args.batch, 3, 32, 32)
         real = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
-        step, run = ours(name, real, args.width, h)
-        contenders = {"ours": (run, h.synchronize)}
-        for compiles in [] if args.explain else [False] if args.no_compile else [False, True]:
-            contenders["compiled" if compiles else "eager"] = pytorch(name, real, args.width, device, compiles)
-        times = milliseconds(contenders, 2 if device == "cpu" else 50)
-        assert all(np.isfinite(float(loss)) for loss in run())
-        peers = [time for who, time in times.items() if who != "ours"]
-        ratio = f"  ratio to the fastest {times['ours'] / min(peers):.2f}" if peers else f"\n{step.explain()}"
-        print(f"{name:8}" + "".join(f"  {who} {time:.3f} ms" for who, time in times.items()) + ratio, flush=True)
+        with alone_on_the_gpu():  # both pick their convolutions by timing
+            step, run = ours(name, real, args.width, h)
+            assert all(np.isfinite(float(loss)) for loss in run())
+            contenders = {"ours": (run, h.synchronize), "eager": pytorch(name, real, args.width, device, False)}
+        if not args.no_compile:
+            try:
+                contenders["compiled"] = pytorch(name, real, args.width, device, True)
+            except Exception as error:
+                print(f"{name}: torch.compile failed, so the ratio leaves it out: {error!r:.500}", flush=True)
+        ready[name] = step, contenders
+    if args.wait:
+        print("ready", flush=True)
+        sys.stdin.readline()
+    for name, (_, contenders) in ready.items():
+        times = milliseconds(contenders, 2 if device == "cpu" else 20)
+        ratio = times["ours"] / min(time for who, time in times.items() if who != "ours")
+        figures = "".join(f"  {who} {time:.3f} ms" for who, time in times.items())
+        print(f"{name:8}{figures}  ratio to the fastest {ratio:.2f}", flush=True)
+    for step, _ in ready.values() if args.explain else ():
+        print(step.explain(), flush=True)
 
 
 if __name__ == "__main__":

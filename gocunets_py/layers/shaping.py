@@ -17,15 +17,16 @@ from ..nn import (
 from ..ops import (
     Value,
     cut_blocks,
+    depth_to_space,
     join_blocks,
     pad,
     per_axis,
     reshape,
     resize,
+    space_to_depth,
     transpose,
     upsample,
 )
-from ..ops.resampling import depth_to_space, space_to_depth
 
 
 def _swap_axes(x: Value, start: int, middle: int, stop: int) -> Value:

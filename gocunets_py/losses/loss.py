@@ -24,7 +24,8 @@ from ..tensor.volume import Volume
 from ..tracing.context import Context
 from ..tracing.results import Result
 from ..tracing.step_tracer import StepTracer
-from .scoring import score, value_and_grad
+from .direct import value_and_grad
+from .scoring import score
 from .stepping import mean_in_step
 
 Label = Annotated[int, Field(ge=-(2**31), lt=2**31)] | None

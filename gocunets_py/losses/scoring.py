@@ -1,32 +1,19 @@
-"""From a loss's terms to its mean, for a trainer and for a loop of your own."""
+"""From a loss's terms to its mean."""
 
 import functools
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError
-from ..ir.differentiate import gradients
 from ..ir.elementwise import cast, full, where, widen
 from ..ir.graph import Value
 from ..ir.markers import custom_gradient, stop_gradient
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
 from ..ir.reshaping import reshape
-from ..network.outputs import FORWARDED, Output, declared
-from ..nn.passes import as_volumes
 from ..tensor.dtypes import FLOAT64, is_float
-from ..tensor.layout import Shape
-from ..tensor.volume import Form, Volume
 from ..tracing.context import Sketch
-from ..tracing.direct import planned
-from ..tracing.results import Result
-from ..tracing.tracer import Tracer
-from .targets import checked_targets
 
 
 class Score(NamedTuple):
@@ -126,45 +113,3 @@ def counted_cells(target: Value, ignored: int | None, like: Value) -> Value | No
     if like.shape == target.shape:
         return target != ignored
     return target[:, None] != ignored if like.shape[:1] + like.shape[2:] == target.shape else None
-
-
-class CheckedVolumes:
-    """Checks targets that are already on the device. That waits for it, so each is checked once until it changes."""
-
-    def __init__(self) -> None:
-        self._seen: weakref.WeakKeyDictionary[Volume, tuple[int, Shape]] = weakref.WeakKeyDictionary()
-
-    def check(self, loss: Any, target: Volume, output: Shape) -> None:
-        if self._seen.get(target) != (target._memory.version, output):
-            checked_targets(loss, target.to_numpy(), output)
-            self._seen[target] = (target._memory.version, output)
-
-
-def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Result, Volume]:
-    (y,) = as_volumes(h, [y], loss._label(), "the outputs")
-    if isinstance(target, Volume):
-        as_volumes(h, [target], loss._label(), "the target")
-    if np.shape(target)[:1] != y.shape[:1]:
-        raise ShapeError(f"{loss._label()} needs one target a sample, but got {y.shape} and {np.shape(target)}.")
-    if isinstance(target, Volume):
-        loss._passes.get("checked", CheckedVolumes).check(loss, target, y.shape)
-    else:
-        column = checked_targets(loss, target, y.shape)
-        target = Volume.from_numpy(h, column.array if y.dtype == column.array.dtype else column.converted())
-    value, dy = (
-        Volume._empty(h, Form.dense((), FLOAT64)),
-        Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout),
-    )
-
-    kind = FORWARDED.get(y, Output())
-
-    def write(tracer: Tracer, outputs: Value, targets: Value, mean: Value, gradient: Value) -> None:
-        result = score(loss, tracer, declared(outputs, kind), targets)
-        tracer.trace.write(mean, mean_loss(result.total, result.weight))
-        tracer.trace.write(gradient, gradients([(result.terms, result.seed)], [outputs])[0])
-
-    forms = tuple([x._form for x in (y, target, value, dy)])
-    with h._turn():
-        plan = loss._passes.get((h, forms, y.layout, kind), planned, h, y.layout, forms, write, loss._space)
-        plan.run(y, target, value, dy)
-    return Result(value), dy

@@ -1,7 +1,9 @@
 """A layer's options, and the table through which a saved option set names its layer."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic
@@ -87,6 +89,24 @@ def validated(kind: type[Any], options: Mapping[str, Any], *, from_json: bool = 
     raise ConfigError(f"{kind.__name__} {problem}.")
 
 
+def signature(kind: type[Any], *more: str) -> inspect.Signature:
+    """What `help` shows. `more` are arguments that are not options."""
+    make, parameters = inspect.Parameter, []
+    for position, (name, field) in enumerate(kind.Config.model_fields.items()):
+        default = make.empty if field.is_required() else field.default
+        by_name = kind._positional is not None and position >= kind._positional
+        parameters.append(make(name, make.KEYWORD_ONLY if by_name else make.POSITIONAL_OR_KEYWORD, default=default))
+    parameters += [make(name, make.KEYWORD_ONLY, default=None) for name in more]
+    return inspect.Signature(parameters, __validate_parameters__=False)
+
+
+def from_arguments(kind: type[Any], arguments: Sequence[Any], options: dict[str, Any], *more: str) -> Config:
+    fields = list(kind.Config.model_fields)[: kind._positional]
+    if len(arguments) > len(fields) or not options.keys().isdisjoint(fields[: len(arguments)]):
+        raise ConfigError(f"{kind.__name__} got too many arguments. It takes {signature(kind, *more)}.")
+    return validated(kind, dict(zip(fields, arguments)) | options)
+
+
 def register_layer(kind: L) -> L:
     """Lets saved networks and JSON name a layer class. The latest class of one name wins.
 
@@ -109,7 +129,7 @@ def from_config(config: Config | str | bytes | Mapping[str, Any]) -> Any:
     Conv(out_channels=8, kernel=3)
     """
     if isinstance(config, Config):
-        return config._owner._with_config(config)
+        return _with_config(config._owner, config)
     try:
         options = json.loads(config) if isinstance(config, str | bytes) else config
     except (ValueError, RecursionError) as error:
@@ -122,4 +142,19 @@ def from_config(config: Config | str | bytes | Mapping[str, Any]) -> Any:
         advice = own if custom else "Upgrade gocunets_py first."
         raise ConfigError(f"There is no layer {name.removeprefix('custom:')[:80]!r}. {advice}")
     kind = _registered[name]
-    return kind._with_config(validated(kind, options, from_json=True))
+    return _with_config(kind, validated(kind, options, from_json=True))
+
+
+def _with_config(kind: Any, config: Config) -> Any:
+    if kind.__signature__ is None:
+        # A constructor of its own may set up more, so it runs wherever the options lead it to the same config.
+        takes = inspect.signature(kind).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+        named = {key: value for key, value in config if key in takes}
+        for options in ([dict(config)] if takes_any else []) + [named]:
+            with suppress(TypeError, ValueError, AssertionError):
+                if (layer := kind(**options)).config == config:
+                    return layer
+    layer = kind.__new__(kind)
+    layer._start(config, None)
+    return layer

@@ -1,10 +1,8 @@
 """The base of every layer."""
 
 import copy
-import inspect
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -70,31 +68,13 @@ class Layer:
             names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Config"}
             cls.Config = type("Config", (cls.Config,), names)
         cls.Config._owner = cls
-        cls.__signature__ = _signature(cls) if cls.__init__ is Layer.__init__ else None  # type: ignore[attr-defined]
+        cls.__signature__ = configs.signature(cls, "name") if cls.__init__ is Layer.__init__ else None  # type: ignore[attr-defined]
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
         kind = type(self)
         if not hasattr(kind, "apply"):
             raise ConfigError(f"{kind.__name__} needs a method apply(self, ctx, x).")
-        fields = list(kind.Config.model_fields)[: kind._positional]
-        if len(arguments) > len(fields) or not options.keys().isdisjoint(fields[: len(arguments)]):
-            raise ConfigError(f"{kind.__name__} got too many arguments. It takes {_signature(kind)}.")
-        self._start(configs.validated(kind, dict(zip(fields, arguments)) | options), name)
-
-    @classmethod
-    def _with_config(cls, config: configs.Config) -> Self:
-        if cls.__init__ is not Layer.__init__:
-            # Its own constructor may set up more, so it runs wherever the options lead it to the same config.
-            takes = inspect.signature(cls).parameters
-            takes_any = any(each.kind is each.VAR_KEYWORD for each in takes.values())
-            named = {key: value for key, value in config if key in takes}
-            for options in ([dict(config)] if takes_any else []) + [named]:
-                with suppress(TypeError, ValueError, AssertionError):
-                    if (layer := cls(**options)).config == config:
-                        return layer
-        layer = cls.__new__(cls)
-        layer._start(config, None)
-        return layer
+        self._start(configs.from_arguments(kind, arguments, options, "name"), name)
 
     def _start(self, config: configs.Config, name: str | None) -> None:
         self._variables: dict[str, Volume] = {}
@@ -321,14 +301,3 @@ def as_shapes(input_shape: Any) -> list[Shape]:
 
 def placeholders(input_shape: Shapes, dtype: Any) -> list[Value]:
     return [placeholder(shape, as_dtype(dtype)) for shape in as_shapes(input_shape)]
-
-
-def _signature(kind: type[Layer]) -> inspect.Signature:
-    """What `help` shows."""
-    make, parameters = inspect.Parameter, []
-    for position, (name, field) in enumerate(kind.Config.model_fields.items()):
-        default = make.empty if field.is_required() else field.default
-        by_name = kind._positional is not None and position >= kind._positional
-        parameters.append(make(name, make.KEYWORD_ONLY if by_name else make.POSITIONAL_OR_KEYWORD, default=default))
-    parameters.append(make("name", make.KEYWORD_ONLY, default=None))
-    return inspect.Signature(parameters, __validate_parameters__=False)

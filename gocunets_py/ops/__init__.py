@@ -40,7 +40,7 @@ from .attention import attention
 from .normalization import log_softmax, moments, normalize, softmax
 from .pooling import avg_pool, max_pool, max_unpool
 from .recurrent import recurrence
-from .resampling import cut_blocks, join_blocks, pad, upsample
+from .resampling import cut_blocks, depth_to_space, join_blocks, pad, space_to_depth, upsample
 from .resizing import adaptive_avg_pool, adaptive_max_pool, resize
 from .selection import argmax, argmin, bincount, gather
 
@@ -63,6 +63,7 @@ __all__ = [
     "cos",
     "custom_gradient",
     "cut_blocks",
+    "depth_to_space",
     "erf",
     "exp",
     "expm1",
@@ -96,6 +97,7 @@ __all__ = [
     "sign",
     "sin",
     "softmax",
+    "space_to_depth",
     "split",
     "sqrt",
     "stop_gradient",

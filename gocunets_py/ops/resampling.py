@@ -143,7 +143,11 @@ def join_blocks(x: Value) -> Value:
 
 
 def space_to_depth(x: Value, block: PerAxis) -> Value:
-    """Each block's cells as channels, in the order of PyTorch's `pixel_unshuffle`."""
+    """Each block's cells as channels, in the order of PyTorch's `pixel_unshuffle`.
+
+    >>> gn.ops.space_to_depth(x, 2)
+    Value((2, 12, 4, 4), float32)
+    """
     y = cut_blocks(x, block)
     grid, cells = range(2, x.ndim), range(x.ndim, y.ndim)
     shape = (x.shape[0], x.shape[1] * math.prod(y.shape[x.ndim :]), *y.shape[2 : x.ndim])
@@ -151,6 +155,11 @@ def space_to_depth(x: Value, block: PerAxis) -> Value:
 
 
 def depth_to_space(x: Value, block: PerAxis) -> Value:
+    """Channels as each block's cells, in the order of PyTorch's `pixel_shuffle`.
+
+    >>> gn.ops.depth_to_space(x, (1, 3))
+    Value((2, 1, 8, 24), float32)
+    """
     block = per_axis("block", block, x.shape)
     channels, rest = divmod(x.shape[1], math.prod(block))
     if rest:

@@ -12,8 +12,8 @@ from ..augment.batch import Role
 from ..data.columns import Column
 from ..errors import ShapeError, labelled
 from ..ir.graph import Origin, Value, made_by, placeholder
-from ..losses.scoring import CheckedVolumes, Score, added
-from ..losses.targets import checked_targets
+from ..losses.scoring import Score, added
+from ..losses.targets import CheckedVolumes, checked_targets
 from ..metrics.metric import Context
 from ..network.graph import as_list
 from ..network.inputs import as_samples, check_batches, check_scale, each_input

@@ -90,3 +90,13 @@ def imported_files(path):
 def test_no_files_import_each_other_in_a_circle():
     imports = {path: set(imported_files(path)) for path in (ROOT / "gocunets_py").rglob("*.py")}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_the_catalogue_of_layers_is_written_with_the_public_operations():
+    package = ROOT / "gocunets_py"
+    for path in (package / "layers").glob("*.py"):
+        outside = {file for file in imported_files(path) if file.parent != path.parent}
+        assert outside <= {package / "errors.py", package / "ops/__init__.py", package / "nn/__init__.py"}, path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.level, node.module) == (2, "ops"):
+                assert {alias.name for alias in node.names} <= set(gn.ops.__all__), path
