@@ -17,7 +17,7 @@ from ..tensor.dtypes import as_dtype
 from ..tracing.context import Sketch
 from .inventory import Held, as_array
 from .layers import Entry, TorchOperator, TorchWeights
-from .matching import RULES, Match, match, without_zero_states
+from .matching import RULES, matches, without_zero_states
 from .operators import OPERATORS
 from .program import Batch, ByMode, Constant, Kind, Program, Result, Step, Weight, is_tensor, tensors_in
 
@@ -37,11 +37,13 @@ class Builder:
         self._owned = defaultdict[str, list[Held]](list)
         for key, each in held.items():
             self._owned[key.rpartition(".")[0]].append(each)
-        self._names = set(self._owned)
+        self._names = {"", *self._owned}
         for step in program.steps:
             without_zero_states(step)
         program = program.pruned()
-        self._matches = self._find_matches(program)
+        self._matches = matches(program, self._owned)
+        for layer, _, weights in self._matches.values():
+            self._own(layer, {name: held[x.key] for name, x in weights.items()})
         self._steps_in = Counter(step.path for step in program.steps)
         self._parents = {path[:end] for path in self._steps_in for end, letter in enumerate(path) if letter == "."}
         terms = tensors_in([program.outputs, program.updates, *(step.arguments for step in program.steps)])
@@ -67,29 +69,6 @@ class Builder:
             last = program.outputs[list(program.outputs)[-1]].kind
             (self.outputs[-1],) = self._general("first", [self.outputs[-1], *others], {}, [last], "output")
 
-    def _find_matches(self, program: Program) -> dict[Step, Match]:
-        """A layer with weights stands for a module only if it has all of them, and all their uses."""
-        found = {step: each for step in program.steps if not step.problem and (each := match(step))}
-        uses = defaultdict[str, list[Any]](list)
-        for user, terms in [(None, [program.outputs, program.updates]), *((x, x.arguments) for x in program.steps)]:
-            for x in tensors_in(terms):
-                if isinstance(x, Weight):
-                    uses[x.key].append(user)
-        kept = {step: each for step, each in found.items() if not each.weights}
-        for path, owned in self._owned.items():
-            own = {x.keys[0].rpartition(".")[2]: x for x in owned if x.listed or x.keys[0] in uses}
-            users = {user for x in own.values() for user in uses[x.keys[0]]}
-            if not (path and users and users <= found.keys()) or any(len(x.keys) > 1 for x in own.values()):
-                continue
-            first, weights = found[next(iter(users))], {name: x.weight for name, x in own.items()}
-            alike = all((found[x].layer.config, found[x].weights) == (first.layer.config, weights) for x in users)
-            usual = all(x.is_parameter != name.startswith("running_") and x.listed for name, x in own.items())
-            if alike and usual and self._updates.keys().isdisjoint(x.key for x in weights.values()):
-                first.layer.name = path
-                self._own(first.layer, own)
-                kept |= {user: found[user]._replace(layer=first.layer) for user in users}
-        return kept
-
     def _own(self, layer: L.Layer, own: dict[str, Held]) -> None:
         self.sources[layer] = own
         self.weights[layer] = {name: as_array(x.tensor).astype(np.float32, copy=False) for name, x in own.items()}
@@ -110,11 +89,8 @@ class Builder:
         self._known |= {Result(step, position): y for position, y in enumerate(outputs)}
 
     def _layer(self, step: Step) -> list[Node]:
-        alone = (
-            self._steps_in[step.path] == 1
-            and step.path
-            and not (step.path in self._parents or step.path in self._names)
-        )
+        # A module that is one operator, such as a ReLU, gives its layer its own name.
+        alone = self._steps_in[step.path] == 1 and step.path not in self._parents and step.path not in self._names
         if step in self._matches:
             layer, inputs, _ = self._matches[step]
             layer.name = layer.name or self._name(None if alone else step.op)
@@ -184,8 +160,10 @@ class Builder:
         return outputs
 
     def _name(self, ending: str | None) -> str:
-        stem = name = ".".join(filter(None, (self._path, ending)))
-        number = 1
+        return self._unique(".".join(filter(None, (self._path, ending))))
+
+    def _unique(self, stem: str) -> str:
+        name, number = stem, 1
         while name in self._names:
             number += 1
             name = f"{stem}_{number}"
@@ -224,8 +202,7 @@ class Builder:
             )
             for x in owned
         ]
-        self._path, inside = "", self._path
-        name, self._path = path or self._name("module"), inside
+        name = path or self._unique("module")
         layer = TorchWeights(name, entries, name=name)
         self._own(layer, {entry.name: x for entry, x in zip(entries, owned)})
         self._holders[path] = layer, owned
@@ -245,7 +222,7 @@ class Builder:
 
     def _idle(self) -> list[Node]:
         """Weights that the forward pass never reads are still the module's."""
-        placed = {layer.name for layer in self.sources} | set(self._holders)
+        placed = {layer.name for layer, own in self.sources.items() if own} | set(self._holders)
         return [
             self._hold(path) for path, own in self._owned.items() if path not in placed and any(x.listed for x in own)
         ]

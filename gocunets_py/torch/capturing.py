@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as trees
 
 from ..errors import DataError
-from .program import RECURRENT
+from .program import RECURRENT, ForwardFailed
 
 LIBRARY = "gocunets_py"
 PREFIX = "module"  # of every path in the exported graph
@@ -192,7 +192,7 @@ def _failure(error: Exception) -> DataError:
             "both branches, and choose with torch.where."
         )
     cause = str(error).strip().partition("\n")[0]
-    return DataError(f"it fails on the example{_where(error)}, with {type(error).__name__}: {cause}")
+    return ForwardFailed(f"it fails on the example{_where(error)}, with {type(error).__name__}: {cause}")
 
 
 def tensors_of(examples: Sequence[Any]) -> list[Any]:

@@ -12,8 +12,8 @@ from ..tensor.dtypes import FLOAT32, as_dtype
 from .building import Builder
 from .inventory import Held, inventory, package, require_module
 from .layout import with_features_on_axis_1
-from .merging import LARGE, SMALL, FixedBatch, both_modes, merged, with_free_batch
-from .program import Program
+from .merging import LARGE, SMALL, both_modes, merged, with_free_batch
+from .program import FixedBatch, ForwardFailed, Program
 
 
 def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network:
@@ -87,12 +87,10 @@ class _Exports:
         """Training and evaluation; and why they hold only for the example's batch, if that is so."""
         try:
             return self._free(), ""
-        except DataError as error:
-            reason = (
-                str(error)
-                if isinstance(error, FixedBatch)
-                else f"with another batch {error}".replace(" on the example", "")
-            )
+        except FixedBatch as error:
+            reason = str(error)
+        except ForwardFailed as error:
+            reason = f"with another batch {error}".replace(" on the example", "")
         return (self._program(None, training=True), self._program(None, training=False)), reason.rstrip(".")
 
     def _free(self) -> tuple[Program, Program]:

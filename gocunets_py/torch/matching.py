@@ -1,14 +1,16 @@
 """The built-in layer that a step is, where there is one. Each rule gets the operator's arguments by PyTorch's names."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace as Arguments
 from typing import Any, NamedTuple
 
 from .. import layers as L
 from ..errors import ConfigError
+from .inventory import Held
 from .operators.networks import per_axis_option
 from .operators.table import ranks
-from .program import RECURRENT, Batch, ByMode, Constant, Result, Step, Weight, is_tensor
+from .program import RECURRENT, Batch, ByMode, Constant, Program, Result, Step, Weight, is_tensor, tensors_in
 
 TRAINING = ByMode(True, False)
 
@@ -50,7 +52,30 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def match(step: Step) -> Match | None:
+def matches(program: Program, owned: Mapping[str, Sequence[Held]]) -> dict[Step, Match]:
+    """A layer with weights stands for a module only if it has all that the module `owned`, and all uses of them."""
+    found = {step: each for step in program.steps if not step.problem and (each := _match(step))}
+    uses = defaultdict[str, list[Any]](list)
+    for user, terms in [(None, [program.outputs, program.updates]), *((x, x.arguments) for x in program.steps)]:
+        for x in tensors_in(terms):
+            if isinstance(x, Weight):
+                uses[x.key].append(user)
+    kept = {step: each for step, each in found.items() if not each.weights}
+    for path, tensors in owned.items():
+        own = {x.keys[0].rpartition(".")[2]: x for x in tensors if x.listed or x.keys[0] in uses}
+        users = {user for x in own.values() for user in uses[x.keys[0]]}
+        if not (path and users and users <= found.keys()) or any(len(x.keys) > 1 for x in own.values()):
+            continue
+        layer, weights = found[next(iter(users))].layer, {name: x.weight for name, x in own.items()}
+        alike = all((found[x].layer.config, found[x].weights) == (layer.config, weights) for x in users)
+        usual = all(x.is_parameter != name.startswith("running_") and x.listed for name, x in own.items())
+        if alike and usual and program.updates.keys().isdisjoint(x.key for x in weights.values()):
+            layer.name = path
+            kept |= {user: found[user]._replace(layer=layer) for user in users}
+    return kept
+
+
+def _match(step: Step) -> Match | None:
     if step.op not in RULES or step.kinds[0].dtype != "float32":
         return None
     x = next(iter(step.arguments.values()))

@@ -13,6 +13,7 @@ from .program import (
     Batch,
     ByMode,
     Constant,
+    FixedBatch,
     Input,
     Kind,
     Program,
@@ -27,10 +28,6 @@ from .program import (
 
 SMALL, LARGE = 2, 257  # a number that is linear in the batch at both is hardly so by chance
 MAX_OFFSET = 8
-
-
-class FixedBatch(DataError):
-    """The graph holds only for the batch that it was exported with."""
 
 
 class _Freeing:

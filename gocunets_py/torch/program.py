@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import DataError
 from ..tensor.layout import Shape
 
 # The arguments through which PyTorch's operators hear of the mode.
 MODE_FLAGS = ("training", "train", "use_input_stats")
 MODE_ARGUMENTS = (*MODE_FLAGS, "dropout_p", "momentum")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+class FixedBatch(DataError):
+    """The graph holds only for the batch that it was exported with."""
+
+
+class ForwardFailed(DataError):
+    """The module itself raised, as it may for a batch that it was not written for."""
 
 
 class Kind(NamedTuple):

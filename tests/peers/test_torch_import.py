@@ -311,6 +311,7 @@ def clipping(m, x):
         (clipping, "changes the parameter 'conv.weight'"),
         (lambda m, x: x + m.calls.add_(1), "changes a buffer, calls, even in evaluation mode"),
         (lambda m, x: m.conv(x[:, :1]), "it fails on the example at .* with RuntimeError"),
+        (lambda m, x: x if F.batch_norm(x[..., 0, 0], None, None, training=True).any() else -x, "control flow"),
         (lambda m, x: None, "returns no tensor"),
         (lambda m, x: torch.fft.rfft(x).abs(), "fft_rfft, in the module itself, gives complex numbers"),
     ],

@@ -12,7 +12,7 @@ from ...ops.activations import dropped
 from ...ops.cells import Cell, require_few_steps
 from ...ops.recurrent import recurrence
 from ...tracing.context import Context
-from .arithmetic import linear
+from .products import linear
 from .table import operator
 
 _FUNCTIONS = {"lstm": (sigmoid, tanh, tanh), "gru": (sigmoid, tanh), "tanh": (tanh,), "relu": (relu,)}
