@@ -4,14 +4,15 @@ import argparse
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..data import loading
 from ..data.dataset import Dataset
 from ..data.decoder import FRAMINGS
-from ..data.preprocess import MAX_CHANNELS, Preprocess
+from ..data.preprocess import MAX_CHANNELS, Preprocess, is_channels_last
 from ..data.source import Source
-from ..data.targets import TASKS, Wanted
+from ..data.targets import TASKS, Task, Wanted
 from ..errors import ConfigError
 from ..network.network import Network
 from ..tensor.layout import Shape
@@ -64,7 +65,7 @@ class Reading:
 
     def like(self, train: Dataset) -> "Reading":
         """For the other parts."""
-        shape, task = self.shape or train.x.shape[1:], train.task
+        shape, task = self.shape or input_shape(train), train.task
         return dataclasses.replace(self, task=task, classes=train.classes, shape=shape, preprocess=train.preprocess)
 
     def source(self, path: str) -> Source:
@@ -75,9 +76,17 @@ class Reading:
     def first_part(self, path: str, *wanted: str) -> str | None:
         return next((part for part in wanted if part in self.source(path).parts), None)
 
-    def load(self, path: str, part: str) -> Dataset:
+    def load(self, path: str, part: str, enlarged: Callable[[Task], float] = loading.as_they_are) -> Dataset:
+        if self.shape and is_channels_last(self.shape):  # the augmentations take channels first
+            enlarged = loading.as_they_are
         options = (self.task, self.classes, self.shape, self.preprocess, self.ignored)
-        return loading.read_part(self.source(path), path, part, *options)
+        return loading.read_part(self.source(path), path, part, *options, enlarged)
+
+
+def input_shape(data: Dataset) -> Shape:
+    """What a network for it takes. Pictures may be stored larger, for a resized crop."""
+    size = data.preprocess.size if data.paths and data.preprocess and not is_channels_last(data.x.shape[1:]) else None
+    return (data.x.shape[1], *size) if size else data.x.shape[1:]
 
 
 def _task_of(net: Network) -> Wanted:

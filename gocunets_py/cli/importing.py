@@ -25,8 +25,8 @@ def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE.py", help=text)
 
 
-def names_function(model: str) -> bool:
-    return model.rpartition(":")[0].endswith(".py")
+def names_function(model: str | None) -> bool:
+    return (model or "").rpartition(":")[0].endswith(".py")
 
 
 def load(name: str) -> ModuleType:

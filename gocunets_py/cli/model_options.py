@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from .. import models, onnx
 from ..backends.handler import Handler
 from ..data.held_out import Seen
 from ..errors import ConfigError, ShapeError
+from ..models.architectures import ARCHITECTURES
 from ..network.meaning import InputMeaning
 from ..network.network import Network
 from ..trainers.run.folder import BEST, LATEST, RunFolder
@@ -19,17 +21,19 @@ from .output import note
 READY = {
     name.replace("_", "-"): getattr(models, name) for name in models.__all__ if name not in ("backbone", "pretrained")
 }
+READY |= {name.replace("_", "-"): functools.partial(models.backbone, name) for name in ARCHITECTURES}
 
 
-def is_ready(name: str) -> bool:
-    return name.replace("_", "-") in READY
+def is_ready(name: str | None) -> bool:
+    """None leaves the choice to the command."""
+    return name is None or name.replace("_", "-") in READY
 
 
-def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Handler) -> Network:
+def build(name: str, input_shape: Sequence[int], classes: int | list[str], h: Handler, **options: str) -> Network:
     if not is_ready(name):
         raise ConfigError(f"There is no model {name!r}. The ready ones are: {', '.join(READY)}.")
     try:
-        return READY[name.replace("_", "-")](input_shape, classes, handler=h)
+        return READY[name.replace("_", "-")](input_shape, classes, handler=h, **options)
     except ShapeError as error:
         raise ShapeError(
             f"{name} cannot take samples of {tuple(input_shape)}. Scale images with --size, give --shape, or name "

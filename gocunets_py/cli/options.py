@@ -25,6 +25,12 @@ def positive(text: str) -> float:
     return number
 
 
+def not_negative(text: str) -> float:
+    if not 0 <= (number := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"needs a number, 0 or more, not {text!r}")
+    return number
+
+
 def names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 

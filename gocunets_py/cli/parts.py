@@ -1,15 +1,17 @@
 """Which samples a command trains, validates and tests on. No figure is reported as held out that was not."""
 
 import argparse
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 from ..data import held_out
 from ..data.dataset import Dataset
-from ..data.held_out import Seen, sample_keys
+from ..data.held_out import Seen
+from ..data.image_files import read_images
 from ..errors import DataError
-from .data_options import Reading
+from .data_options import Reading, input_shape
 from .output import note
 
 HELD_OUT = 0.1
@@ -19,10 +21,6 @@ class Parts(NamedTuple):
     train: Dataset
     validation: Dataset | None
     seen: Seen  # by the model, once it has been trained on these
-
-
-def keys_of(data: Dataset) -> np.ndarray:
-    return sample_keys(data.x, data.paths)
 
 
 def validation_part(path: str, apart: str | None, reading: Reading) -> str | None:
@@ -36,11 +34,11 @@ def tenth(train: Dataset, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, seen: Seen, *, resumes: bool) -> Parts:
     """`seen` is the record of the model that is trained further, or of the run that `resumes`."""
-    keys = keys_of(train)
+    keys = train._keys()
     if part := validation_part(args.data, args.validation, reading):
         path, seen = args.validation or args.data, seen.adding(trained=keys)
         validation = reading.like(train).load(path, part)
-        if (trained := seen.was_trained(own := keys_of(validation))).all():
+        if (trained := seen.was_trained(own := validation._keys())).all():
             raise DataError(
                 f"Every validation sample of '{path}' is also trained on, so none can validate. Pass --validation "
                 "with other samples, or give data with no validation part, of which a tenth is then held out."
@@ -54,7 +52,21 @@ def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, see
         note("Nothing validates: each sample is needed for its class, or has been trained on. Pass --validation.")
         return Parts(train, None, seen.adding(keys))
     note(f"The data has no validation part, so a tenth of it, {held.sum():,} samples, is held out as one.")
-    return Parts(train._subset(~held), train._subset(held), seen.adding(keys[~held], keys[held]))
+    seen = seen.adding(keys[~held], keys[held])
+    if train.x.shape[1:] == input_shape(train):
+        return Parts(train._subset(~held), train._subset(held), seen)
+    validation = _as_predicted(train, np.flatnonzero(held))
+    return Parts(train._shrunk(~held), validation, seen)
+
+
+def _as_predicted(enlarged: Dataset, rows: np.ndarray) -> Dataset:
+    """Those samples, read again at the network's own size."""
+    assert enlarged.paths and enlarged.preprocess
+    shape, y = input_shape(enlarged), enlarged.y[rows]
+    depth = 8 if enlarged.x.dtype == np.uint8 else enlarged.preprocess.depth
+    rules = dataclasses.replace(enlarged.preprocess, depth=depth)
+    x = read_images([enlarged.paths[row] for row in rows], shape, rules, skip=False).x
+    return enlarged._of(rows, x, y)
 
 
 def _hold_out(train: Dataset, keys: np.ndarray, seen: Seen, seed: int) -> np.ndarray:
@@ -74,7 +86,7 @@ def for_evaluation(path: str, asked: str | None, reading: Reading, seen: Seen | 
     data = reading.load(path, stored)
     if seen is None or asked == "train":
         return data, part
-    trained, validated = seen.was_trained(keys := keys_of(data)), seen.was_validated(keys)
+    trained, validated = seen.was_trained(keys := data._keys()), seen.was_validated(keys)
     if stored == "test" and (asked or not (trained | validated).all()):
         return untouched(data, trained | validated, path), "test"
     if stored == "train" and not asked and not (trained | validated).any():

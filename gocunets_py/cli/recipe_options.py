@@ -1,6 +1,9 @@
 """The flags that say how to train, and the Trainer that they make."""
 
 import argparse
+import math
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,38 +16,63 @@ from ..network.network import Network
 from ..optimizers import rules as optimizers
 from ..tracing.state import PRECISIONS
 from ..trainers.trainer import Trainer
-from . import options
+from . import options, transfer_options
 
 LOSSES: dict[str, Any] = {
     "cross-entropy": losses.CrossEntropy,
     "binary-cross-entropy": losses.BinaryCrossEntropy,
+    "focal": losses.Focal,
+    "dice": losses.Dice,
+    "cross-entropy+dice": lambda ignore_index=None, **options: (
+        losses.CrossEntropy(ignore_index=ignore_index, **options) + losses.Dice(ignore_index=ignore_index)
+    ),
     "mse": losses.MSE,
     "l1": losses.L1,
     "huber": losses.Huber,
 }
 OPTIMIZERS: dict[str, Any] = {"adam": optimizers.Adam, "adamw": optimizers.AdamW, "sgd": optimizers.SGD}
 SCHEDULES: dict[str, Any] = {"one-cycle": schedules.OneCycle, "cosine": schedules.Cosine, "constant": float}
-AUGMENTATIONS: dict[str, tuple[Any, Any]] = {  # each with the type of its number
+AUGMENTATIONS: dict[str, tuple[Any, Any]] = {  # each with the type of its numbers
     "flip": (augment.Flip, int),
     "crop": (augment.Crop, int),
     "cutout": (augment.Cutout, int),
     "noise": (augment.Noise, float),
+    "resized-crop": (lambda least=0.35: augment.ResizedCrop(scale=(least, 1)), float),
+    "affine": (lambda turn=10, shift=0, zoom=1: augment.Affine(degrees=turn, translate=shift, scale=zoom), float),
+    "color-jitter": (lambda most=0.2, hue=0: augment.ColorJitter(most, most, most, hue=hue), float),
+    "mixup": (augment.Mixup, float),
+    "cutmix": (augment.CutMix, float),
 }
+MEASURING = ("mse", "l1", "huber")
+TASK_METRICS = {"multilabel": ["f1", "auc"], "segment": ["iou", "dice"], "regress": ["mae"]}
+RATE, SGD_RATE = 3e-3, 0.1
 
 
 def add(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("recipe").add_argument
-    add("--batch-size", type=options.count, default=128, metavar="N", help="default: %(default)s")
+    add("--batch-size", type=options.count, metavar="N", help="default: 128, or to fine-tune, by the data's size")
+    add("--drop-last", action=argparse.BooleanOptionalAction, help="leave out an epoch's short last batch")
     add("--accumulate", type=options.count, default=1, metavar="N", help="batches for each update (default: 1)")
     add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
     add("--seed", type=options.natural, default=0, metavar="N", help="for all that is random (default: 0)")
-    add("--augment", metavar="LIST", help="such as flip,crop:4,cutout:8,noise:0.05; flip:-2 is top to bottom")
-    add("--metrics", metavar="LIST", help="any of accuracy,top5,balanced_accuracy,iou,mae")
+    add(
+        "--augment",
+        metavar="LIST",
+        help="none, or any of flip, crop:CELLS, cutout:CELLS, noise:STD, resized-crop:AREA, affine:DEGREES:SHIFT:ZOOM, "
+        "color-jitter:MOST:HUE, mixup:ALPHA and cutmix:ALPHA; flip:-2 is top to bottom",
+    )
+    add(
+        "--enlarge",
+        type=options.positive,
+        metavar="X",
+        help="keep pictures up to X times the input's size, for resized-crop (default: what its mean window needs)",
+    )
+    add_metrics(add)
     add("--loss", choices=LOSSES, help="default: by the task")
     add("--label-smoothing", type=float, metavar="SHARE")
     add("--class-weights", metavar="LIST", help="a number for each class, or 'balanced'")
     add("--ignore-index", type=int, metavar="LABEL", help="a label that counts for nothing")
-    add("--optimizer", choices=OPTIMIZERS, default="adam", help="default: %(default)s")
+    add("--optimizer", choices=OPTIMIZERS, help="default: adam, or to fine-tune, adamw")
     add("--rate", type=options.positive, help="the schedule's peak (default: 0.003, or 0.1 for sgd)")
     add("--schedule", choices=SCHEDULES, default="one-cycle", help="default: %(default)s")
     add("--momentum", type=float, metavar="X", help="for sgd (default: 0.9)")
@@ -54,14 +82,36 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--clip-norm", type=options.positive, metavar="X", help="the most that the gradients' joint norm may be")
 
 
+def add_metrics(add: Callable[..., Any]) -> None:
+    text = "besides the task's own, any of top5, balanced_accuracy, precision, recall, f1, auc, iou, dice and mae"
+    add("--metrics", metavar="LIST", help=text)
+
+
+def metrics(args: argparse.Namespace, data: Dataset, *, of_task: bool) -> list[str]:
+    usual = TASK_METRICS.get(data.task or "", []) * of_task
+    return list(dict.fromkeys(["accuracy"] * bool(data.classes) + usual + _items(args.metrics)))
+
+
+def augmentations(text: str | None) -> list[augment.Augmentation]:
+    return [_augmentation(item) for item in _items(text) if item != "none"]
+
+
+def enlargement(args: argparse.Namespace, text: str | None) -> float:
+    """How much larger than the input pictures are kept, for the augmentations in `text`."""
+    crops = [step for step in augmentations(text) if isinstance(step, augment.ResizedCrop)]
+    if args.enlarge and (not crops or args.enlarge < 1):
+        raise ConfigError("--enlarge takes a number of at least 1, and needs resized-crop in --augment.")
+    return args.enlarge or (statistics.mean(crops[0].scale) ** -0.5 if crops else 1)
+
+
 def task(args: argparse.Namespace) -> Wanted:
     """What --task and --loss say of the targets."""
     implied: Wanted
     if args.loss is None:
         return args.task
-    if args.loss == "binary-cross-entropy":
+    if args.loss == "binary-cross-entropy" or args.loss in ("focal", "dice"):
         fits, implied = args.task != "regress", args.task
-    elif args.loss == "cross-entropy":
+    elif args.loss not in MEASURING:
         fits, implied = args.task in (None, "classify", "segment"), args.task or "labels"
     else:
         fits, implied = args.task in (None, "regress"), "regress"
@@ -82,12 +132,12 @@ def trainer(args: argparse.Namespace, net: Network, data: Dataset, *, fits: bool
     return Trainer(
         net,
         _loss(args, net, data),
-        _optimizer(args),
+        _optimizer(args, net, data),
         batch_size=args.batch_size,
         precision=args.precision,
         seed=args.seed,
-        augment=[_augmentation(text) for text in _items(args.augment)],
-        metrics=list(dict.fromkeys(["accuracy"] * bool(data.classes) + _items(args.metrics))),
+        augment=augmentations(args.augment),
+        metrics=metrics(args, data, of_task=False),
         accumulate=args.accumulate,
         run_dir=args.out if fits else None,
         distributed=args.distributed and fits,
@@ -104,7 +154,10 @@ def _augmentation(text: str) -> augment.Augmentation:
         make, number = AUGMENTATIONS[name]
         return make(*map(number, numbers))
     except (KeyError, TypeError, ValueError):
-        raise ConfigError(f"--augment takes a list like flip,crop:4,cutout:8,noise:0.05, not {text!r}.") from None
+        raise ConfigError(
+            f"--augment takes a list like flip,crop:4,cutout:8,noise:0.05, not {text!r}. "
+            f"There are {', '.join(AUGMENTATIONS)} and none."
+        ) from None
 
 
 def _given(args: argparse.Namespace, owner: str, chosen: bool, *names: str) -> dict[str, Any]:
@@ -117,8 +170,10 @@ def _given(args: argparse.Namespace, owner: str, chosen: bool, *names: str) -> d
 
 def _loss(args: argparse.Namespace, net: Network, data: Dataset) -> losses.Loss:
     name = args.loss or usual_loss(net, data)
-    classifies = name == "cross-entropy"
-    given = _given(args, "--loss cross-entropy", classifies, "label_smoothing", "ignore_index", "class_weights")
+    given = _given(args, "--loss cross-entropy", name.startswith("cross-entropy"), "label_smoothing", "class_weights")
+    given |= _given(args, "a loss for classes, such as --loss cross-entropy", name not in MEASURING, "ignore_index")
+    if data.ignore_index is not None:
+        given["ignore_index"] = data.ignore_index
     if "class_weights" in given:
         given["weight"] = _class_weights(given.pop("class_weights"), data)
     return LOSSES[name](**given)
@@ -134,10 +189,20 @@ def _class_weights(text: str, data: Dataset) -> list[float]:
         raise ConfigError(f"--class-weights takes 'balanced' or a list of numbers, not {text!r}.") from None
 
 
-def _optimizer(args: argparse.Namespace) -> optimizers.Optimizer:
+def peak_rate(args: argparse.Namespace) -> float:
+    return args.rate or (SGD_RATE if args.optimizer == "sgd" else RATE)
+
+
+def _optimizer(args: argparse.Namespace, net: Network, data: Dataset) -> optimizers.Optimizer:
     is_sgd = args.optimizer == "sgd"
-    given = {"momentum": 0.9} if is_sgd else {}
+    given: dict[str, Any] = {"momentum": 0.9} if is_sgd else {}
     given |= _given(args, "--optimizer sgd", is_sgd, "momentum")
     given |= _given(args, "--optimizer adamw; the others take --l2", args.optimizer == "adamw", "weight_decay")
-    rate = SCHEDULES[args.schedule](args.rate or (0.1 if is_sgd else 3e-3))
+    rate = SCHEDULES[args.schedule](peak := peak_rate(args))
+    if args.head_epochs or args.backbone_rate:
+        batches = max(1, (math.floor if args.drop_last else math.ceil)(len(data) / args.batch_size))
+        start = round((args.head_epochs or 0) * math.ceil(batches / args.accumulate))
+        rate, later = (transfer_options.delayed(rate, start, before) for before in (peak, 0))
+        groups = {"*": {"rate": later, "rate_scale": (args.backbone_rate or peak) / peak}}
+        given["groups"] = groups | {key: {"rate": rate, "rate_scale": 1} for key in transfer_options.head_patterns(net)}
     return OPTIMIZERS[args.optimizer](rate, l1=args.l1, l2=args.l2, clip_norm=args.clip_norm, **given)

@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import models
 from ..backends.handler import Handler
 from ..data.dataset import Dataset
 from ..data.held_out import Seen
-from ..data.targets import UnknownClass
+from ..data.targets import Task, UnknownClass
 from ..errors import ConfigError, DataError, Error
+from ..models.weights import Weights
 from ..network.network import Network
 from ..support.remarks import discard
 from ..trainers.distributed.mpi import world
@@ -29,7 +29,17 @@ from ..trainers.distributed.ranks import Ranks
 from ..trainers.run.checkpoint import Checkpoint
 from ..trainers.run.epochs import best_epoch
 from ..trainers.run.folder import BEST, LATEST, REPORT, RunFolder
-from . import data_options, importing, model_options, options, parts, recipe_options, transfer_options, version_1
+from . import (
+    data_options,
+    defaults,
+    importing,
+    model_options,
+    options,
+    parts,
+    recipe_options,
+    transfer_options,
+    version_1,
+)
 from .data_options import Reading
 from .output import note, report, silenced
 from .parts import Parts
@@ -40,8 +50,10 @@ RUNS = Path("runs")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add, ready = parser.add_argument, ", ".join(model_options.READY)
-    add("--model", default="fashion-cnn", help=f"{ready}; a saved model; or FILE.py:FUNCTION (default: %(default)s)")
-    add("--epochs", type=options.count, default=10, metavar="N", help="in the whole run (default: %(default)s)")
+    add(
+        "--model", help=f"{ready}; a saved model; or FILE.py:FUNCTION (default: by --weights, else fashion-cnn or unet)"
+    )
+    add("--epochs", type=options.count, metavar="N", help="in the whole run (default: 10, or more for few pictures)")
     add(
         "--out",
         type=Path,
@@ -108,7 +120,7 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
     folder.command = settings.of(args) | data_options.absolute_paths(args)
     folder.overwrite, folder.seen = args.overwrite, seen
     note(
-        f"Training {args.model} on {len(train):,} samples of {train.x.shape[1:]}, validating on "
+        f"Training {args.model} on {len(train):,} samples of {data_options.input_shape(train)}, validating on "
         f"{len(validation or ()):,}, with the {backend} backend in {trainer.precision}"
         + (f" on {ranks.size} rank(s). " if ranks.distributed else ". ")
         + f"Follow it in {args.out / REPORT}"
@@ -118,6 +130,7 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
         train,
         epochs=args.epochs,
         validation=validation,
+        drop_last=bool(args.drop_last),
         resume=args.resume is not None,
         monitor=monitor,
         patience=args.patience,
@@ -194,14 +207,15 @@ def _checkpoint(path: Path, *, can_start: bool) -> Checkpoint | None:
 
 
 def _resumed(args: argparse.Namespace, saved: Checkpoint, h: Handler) -> tuple[Network, Parts]:
+    defaults.for_older_run(args)
     net, path = model_options.with_scale(saved.network(h), args), data_options.path(args)
     reading, identity = Reading.of(args, net, recipe_options.task(args)), saved.description.identity
     if identity.first_version == 1:
         if not (data := version_1.parts(saved, path, args.validation, reading, identity.settings.get("seed", 0))):
             raise DataError(f"Cannot resume from '{saved.path}': the training data has changed since the run began.")
         return net, data
-    seen = _record(args)
-    return net, parts.for_training(args, reading, reading.load(path, "train"), seen or Seen(), resumes=bool(seen))
+    seen, train = _record(args), reading.load(path, "train", lambda _: recipe_options.enlargement(args, args.augment))
+    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=bool(seen))
 
 
 def _record(args: argparse.Namespace) -> Seen | None:
@@ -211,21 +225,32 @@ def _record(args: argparse.Namespace) -> Seen | None:
 
 def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts]:
     net, seen, path = None, None, data_options.path(args)
-    if os.path.exists(args.model) and not model_options.is_ready(args.model):
+    if not model_options.is_ready(args.model) and os.path.exists(args.model):
         if args.model.endswith(".py"):
             raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
         net, seen = model_options.load(args, h), model_options.seen(args)
         for layer in net.layers.values():
             layer.trainable = True
-    reading = Reading.of(args, net, recipe_options.task(args), transfer_options.reading(args) if args.weights else None)
+    reading = Reading.of(args, net, recipe_options.task(args))
+    if weights := Weights(args.weights) if args.weights else None:
+        named = args.model or transfer_options.architecture(weights, args.weights)
+        rules = transfer_options.reading(args, weights, reading.source(path))
+        reading = dataclasses.replace(reading, preprocess=data_options.samples(args, None, rules)[1])
+
+    def enlarged(task: Task) -> float:
+        return recipe_options.enlargement(args, defaults.augment(args, net, task))
+
     try:
-        train = reading.load(path, "train")
+        train = reading.load(path, "train", enlarged)
     except UnknownClass:  # the model gets a new head
-        train = dataclasses.replace(reading, classes=None).load(path, "train")
+        train = dataclasses.replace(reading, classes=None).load(path, "train", enlarged)
     if train.classes and len(train.classes) < 2 and train.task != "multilabel":
         raise DataError(f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
-    net = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
-    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=False)
+    args.model = args.model or ("unet" if train.task == "segment" else named if weights else "fashion-cnn")
+    begun = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
+    data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
+    defaults.settle(args, begun, data.train, new_head=bool(weights or (net and begun is not net)))
+    return begun, data
 
 
 def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Network:
@@ -235,9 +260,10 @@ def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Networ
             "--shape: C,H,W or HxW for an image, or C,T for a signal. For features, give a network of your own with "
             "--model FILE.py:FUNCTION."
         )
-    shape, classes = train.x.shape[1:], train.classes or math.prod(train.y.shape[1:2])
+    shape, classes = data_options.input_shape(train), train.classes or math.prod(train.y.shape[1:2])
     if args.weights:
-        return model_options.with_scale(models.resnet18(shape, classes, weights=args.weights, handler=h), args)
+        weights = {"encoder" if args.model == "unet" else "weights": args.weights}
+        return model_options.with_scale(model_options.build(args.model, shape, classes, h, **weights), args)
     build = importing.build if importing.names_function(args.model) else model_options.build
     return model_options.with_scale(build(args.model, shape, classes, h), args)
 

@@ -1,41 +1,88 @@
 """The flags that start training from other people's weights."""
 
 import argparse
+import glob
+from typing import Any
 
-from ..data import loading
-from ..data.class_folders import ClassFolders
+from .. import ops
 from ..data.dataset import Dataset
+from ..data.pictures import Pictures
 from ..data.preprocess import Preprocess
+from ..data.source import Source
 from ..data.targets import are_outputs, listed
 from ..errors import ConfigError
+from ..models.architectures import ARCHITECTURES
 from ..models.weights import Weights
+from ..network.head import find_head
 from ..network.network import Network
-from . import data_options, model_options
+from ..ops import Value
+from ..schedules.rates import Rate, rate_at
+from . import model_options, options
 from .output import note
-
-PHOTO_SIZE = 224
 
 
 def add(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("transfer").add_argument
-    add("--weights", metavar="NAME|FILE", help="for resnet18: a safetensors file, or such as timm/resnet18.a1_in1k")
-    add("--freeze", action="store_true", help="train only the last layer that has weights")
+    add = parser.add_argument_group("fine-tuning").add_argument
+    add("--weights", metavar="NAME|FOLDER", help="timm's weights to start from, such as timm/resnet18.a1_in1k")
+    add("--head-epochs", type=options.not_negative, metavar="X", help="in which only the new head trains, at first")
+    add("--backbone-rate", type=options.positive, metavar="RATE", help="the peak for all but the head")
+    add("--freeze", action="store_true", help="train only the head, all through the run")
 
 
 def check(args: argparse.Namespace) -> None:
-    if args.weights and args.model != "resnet18":
-        raise ConfigError(f"--weights needs --model resnet18, not {args.model}. A saved model brings its own.")
+    if args.weights and args.model and args.model.replace("-", "_") not in (*ARCHITECTURES, "unet"):
+        raise ConfigError(
+            f"--weights is for a backbone or unet, not for {args.model}. Leave --model out. A saved model brings its own."
+        )
     if args.freeze and not args.weights and model_options.is_ready(args.model):
         raise ConfigError("--freeze would keep random weights. Add --weights, or give a saved model as --model.")
+    if args.freeze and (args.head_epochs or args.backbone_rate):
+        raise ConfigError("--freeze trains only the head, so it takes neither --head-epochs nor --backbone-rate.")
 
 
-def reading(args: argparse.Namespace) -> Preprocess | None:
-    """Photographs are read as the weights expect. Arrays keep their size, unless --size says otherwise."""
-    if not isinstance(loading.open_source(data_options.path(args), args.label), ClassFolders):
+def architecture(weights: Weights, source: str) -> str:
+    """For --weights without --model."""
+    if not weights.names_architecture:
+        raise ConfigError(
+            f"'{source}' has no config.json that names its architecture, so --weights needs --model resnet18, or "
+            f"another of {', '.join(ARCHITECTURES)}."
+        )
+    return next(name for name, known in ARCHITECTURES.items() if known is weights.architecture())
+
+
+def reading(args: argparse.Namespace, weights: Weights, source: Source) -> Preprocess | None:
+    """Photographs get the weights' size. Arrays keep theirs, unless --size says otherwise.
+
+    Frozen weights keep their crop. Those that train can learn from the whole picture.
+    """
+    if not isinstance(source, Pictures):
         return None
-    settings = Weights(args.weights).settings()
-    size = None if args.shape else PHOTO_SIZE
-    return Preprocess(size, crop=settings["crop"], interpolation=settings["interpolation"])
+    settings, size = weights.settings(), None if args.shape else weights.input_shape()[1:]
+    return Preprocess(size, crop=settings["crop"] if args.freeze else 1, interpolation=settings["interpolation"])
+
+
+def _decoder(net: Network) -> list[str]:
+    """The layers that a U-Net adds to pretrained weights."""
+    return [name for name in net.layers if net.pretrained and name.startswith("decoder.")]
+
+
+def head_patterns(net: Network) -> list[str]:
+    """For an optimizer's groups."""
+    layers = [net[name] for name in _decoder(net)] or find_head(net._graph)[0]
+    own = {parameter for layer in layers for parameter in layer._parameters.values()}
+    return [glob.escape(key) for key, parameter in net.parameters().items() if parameter in own]
+
+
+def delayed(rate: Rate, start: int, before: float) -> Rate:
+    """`before` for the first `start` updates, and then `rate` over the rest.
+
+    A rate of 0 keeps weights as freezing would, but the two phases share one plan and one optimizer.
+    """
+
+    def fine_tuning(step: Value, steps: Value) -> Any:
+        return ops.where(step < start, before, rate_at(rate, step - start, steps - start))
+
+    return fine_tuning if start else rate
 
 
 def with_head_for(net: Network, train: Dataset) -> Network:
@@ -56,6 +103,7 @@ def with_head_for(net: Network, train: Dataset) -> Network:
 
 
 def freeze(net: Network) -> None:
-    last = [name for name, layer in net.layers.items() if layer.parameters()][-1:]
-    net.freeze(keep=last)
-    note(f"All is frozen but {''.join(last)!r}.")
+    decoder = ["decoder"] if _decoder(net) else []
+    kept = decoder or [name for name, layer in net.layers.items() if layer.parameters()][-1:]
+    net.freeze(keep=kept)
+    note(f"All is frozen but {''.join(kept)!r}.")

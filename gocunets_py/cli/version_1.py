@@ -16,7 +16,7 @@ from ..trainers.feed.samples import Column, fingerprint
 from ..trainers.run.checkpoint import Checkpoint
 from ..trainers.run.folder import RunFolder
 from .data_options import Reading
-from .parts import Parts, keys_of, tenth, validation_part
+from .parts import Parts, tenth, validation_part
 
 # It knew pictures by these names alone.
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".pnm", ".ppm")
@@ -42,7 +42,7 @@ def parts(saved: Checkpoint, path: str, apart: str | None, reading: Reading, see
         if _fingerprint(train := data._subset(~held)) == marks.get("training"):
             candidates = [each or data._subset(held) for each in others]
             validation = next((x for x in candidates if _fingerprint(x) == marks.get("validation")), candidates[0])
-            return Parts(train, validation, Seen().adding(keys_of(train), keys_of(validation)))
+            return Parts(train, validation, Seen().adding(train._keys(), validation._keys()))
     return None
 
 

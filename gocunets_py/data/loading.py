@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from .fashion import FashionMnist
 from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
 from .source import Source
-from .targets import Wanted, as_task, encode
+from .targets import Task, Wanted, as_task, encode
 
 PARTS = ("train", "val", "test")
 NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
@@ -65,6 +65,10 @@ def load(
     return read_part(source, path, part, job, classes, wanted, preprocess, ignore_index)
 
 
+def as_they_are(task: Task) -> float:
+    return 1
+
+
 def read_part(
     source: Source,
     path: object,
@@ -74,9 +78,9 @@ def read_part(
     shape: Shape | None,
     preprocess: Preprocess | None,
     ignored: int | None,
-    enlarged: float = 1,
+    enlarged: Callable[[Task], float] = as_they_are,
 ) -> Dataset:
-    """`enlarged` is as for `read_images`."""
+    """`enlarged` gives, for the task that the targets set, that argument of `read_images`."""
     if part not in source.parts:
         present = " and ".join(name for name in PARTS if name in source.parts)
         raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
@@ -85,7 +89,7 @@ def read_part(
     targets = source.targets(part)
     y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
     x, preprocess, kept, paths, marks = (
-        source.samples(part, shape, preprocess, enlarged)
+        source.samples(part, shape, preprocess, enlarged(task))
         if isinstance(source, Pictures)
         else source.samples(part, shape, preprocess)
     )

@@ -66,7 +66,7 @@ def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def over_pieces(function: Callable[[np.ndarray], bytes], array: np.ndarray, piece_bytes: int) -> bytes:
-    """The results for views of about that size, joined. It is for work that lets go of Python's lock, as a hash does."""
+    """The results for views of about that size, joined. For work that lets go of Python's lock, as a hash does."""
     step, count = max(1, piece_bytes // max(1, array[:1].nbytes)), min(usable_cores(), MAX_THREADS)
     views, results = [array[start : start + step] for start in range(0, len(array), step)], list[bytes]()
     with ThreadPoolExecutor(count) as threads:

@@ -60,9 +60,13 @@ class Weights:
                 f"There is no file {self._source!r}, and the hub did not give weights of that name: {error}"
             ) from error
 
+    @property
+    def names_architecture(self) -> bool:
+        return "architecture" in self._config
+
     def architecture(self) -> Architecture:
         config = self._config
-        if "architecture" not in config:
+        if not self.names_architecture:
             raise ConfigError(
                 f"{self._source!r} has no {SETTINGS} of timm's that names its architecture. For weights with timm's "
                 f"keys, name it in gn.models.backbone(architecture, shape, classes, weights=...). {KNOWN}"

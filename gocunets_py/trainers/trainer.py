@@ -210,6 +210,7 @@ class Trainer:
         validation: Any = None,
         sample_weights: Any = None,
         sampling: str = "shuffled",
+        drop_last: bool = False,
         resume: bool = False,
         monitor: str = "val_loss",
         patience: int | None = None,
@@ -225,6 +226,7 @@ class Trainer:
         Args:
             sample_weights: What each training sample counts for in a batch's mean loss. Metrics are not weighted.
             sampling: "balanced" gives each class an equal share of an epoch, so that rare samples come again.
+            drop_last: Leaves out an epoch's last batch if it is short, and not the only one.
             resume: Goes on from the checkpoint in `run_dir`, if there is one, until the run has `epochs` in all.
             monitor: The figure that decides which epoch is best.
             patience: Stops after this many epochs in a row that are not the best. The network keeps the last weights.
@@ -249,7 +251,8 @@ class Trainer:
                         "sample_weights needs arrays or a Dataset, since a loader's samples have no order."
                     )
                 columns.append(recipe.weights(sample_weights, columns[0].shape[0]))
-            order = Sampling(sampling, None if isinstance(train, Loader) else columns, recipe.seed, recipe.ignored)
+            arrays = None if isinstance(train, Loader) else columns
+            order = Sampling(sampling, arrays, recipe.seed, recipe.ignored, drop_last=bool(drop_last))
             recipe.settle(data, columns)
             self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in columns]
             if self._folder:

@@ -14,12 +14,15 @@ KINDS = ("shuffled", "balanced")
 class Sampling:
     """An order follows from the seed and the epoch alone, so that ranks and a resumed run find the same."""
 
-    def __init__(self, kind: Any, columns: Sequence[Column] | None, seed: int, ignored: int | None) -> None:
+    def __init__(
+        self, kind: Any, columns: Sequence[Column] | None, seed: int, ignored: int | None, *, drop_last: bool
+    ) -> None:
         if not isinstance(kind, str) or kind not in KINDS:
             raise ConfigError(f"sampling must be 'shuffled' or 'balanced', not {kind!r}.")
-        if columns is None and kind != "shuffled":
-            raise ConfigError("sampling needs arrays or a Dataset. A loader brings its own order.")
-        self.kind, self._seed = kind, seed
+        if columns is None and (kind != "shuffled" or drop_last):
+            option = "drop_last" if drop_last else "sampling"
+            raise ConfigError(f"{option} needs arrays or a Dataset. A loader brings its own order.")
+        self.kind, self.drop_last, self._seed = kind, drop_last, seed
         self._classes = _members(columns, ignored) if columns and kind == "balanced" else None
 
     def order(self, epoch: int, size: int) -> np.ndarray:

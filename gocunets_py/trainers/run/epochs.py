@@ -94,7 +94,7 @@ class Run:
             self._sizes, self._length = [train.feed.size], train.length  # of the batches that are known so far
         else:
             self._sizes = recipe.batch_sizes(train[0].shape[0])
-            if self._sizes[-1] == 1 < recipe.batch_size:
+            if self._sizes[-1] == 1 < recipe.batch_size or (sampling.drop_last and self._sizes[-1] < self._sizes[0]):
                 self._sizes.pop()
             self._length = len(self._sizes)
         if not self._sizes:
@@ -173,6 +173,7 @@ class Run:
 
     def _open(self, folder: RunFolder, resume: bool) -> None:
         settings = self._steps.settings() | {"monitor": self._goal.monitor, "sampling": self._sampling.kind}
+        settings["drop_last"] = self._sampling.drop_last
         self._identity = Identity(settings=settings, data=self._fingerprints)
         self._folder = folder
         self._steps.inspector.forget()
