@@ -9,7 +9,8 @@ from ..errors import ConfigError, ShapeError, labelled
 from ..ir.elementwise import cast, widen
 from ..ir.graph import Origin, Value, made_by, placeholder
 from ..ir.reshaping import reshape
-from ..losses.loss import Loss, Shares
+from ..losses.loss import Loss
+from ..losses.scoring import Shares
 from ..tensor.dtypes import INT32, is_float
 from ..tensor.layout import Shape
 from ..tracing.context import Sketch

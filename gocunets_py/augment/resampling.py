@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
-from ..ir.indexing import take_rows
 from ..ops import Value
 
 
@@ -16,7 +15,7 @@ def picked(x: Value, cells: Sequence[Value], fill: int | None = None) -> Value:
         row, inside = row * extent + ops.clip(cell, 0, extent - 1), inside & (cell >= 0) & (cell < extent)
     # Each pixel, with all its channels, is a row of one table.
     pixels = ops.reshape(ops.transpose(x, (0, *range(2, x.ndim), 1)), (x.size // x.shape[1], x.shape[1]))
-    found = ops.reshape(take_rows(pixels, ops.reshape(row, (row.size,))), (x.shape[0], *row.shape[2:], x.shape[1]))
+    found = ops.reshape(ops.gather(pixels, row), (x.shape[0], *row.shape[2:], x.shape[1]))
     found = ops.transpose(found, (0, x.ndim - 1, *range(1, x.ndim - 1)))
     return found if fill is None else ops.cast(ops.where(inside, found, fill), x.dtype)
 

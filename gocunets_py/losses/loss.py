@@ -4,7 +4,6 @@ import copy
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,7 +13,6 @@ from ..backends.handler import Handler, as_handler
 from ..data.targets import Task
 from ..errors import ConfigError
 from ..ir.graph import Value
-from ..ir.markers import Keep
 from ..nn import config as configs
 from ..nn.layer import Layer
 from ..support.lru import LruCache
@@ -25,16 +23,11 @@ from ..tracing.context import Context
 from ..tracing.results import Result
 from ..tracing.step_tracer import StepTracer
 from .direct import value_and_grad
-from .scoring import score
+from .scoring import Shares, score
 from .stepping import mean_in_step
 
 Label = Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
 Fault = tuple[np.ndarray, str]
-
-
-@dataclass(frozen=True)
-class Shares(Keep):
-    """Marks labels that mixing has turned into probabilities, which would otherwise pass for several labels each."""
 
 
 class Loss(Layer):

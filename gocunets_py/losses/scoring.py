@@ -3,17 +3,23 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import ConfigError, ShapeError
 from ..ir.elementwise import cast, full, where, widen
 from ..ir.graph import Value
-from ..ir.markers import custom_gradient, stop_gradient
+from ..ir.markers import Keep, custom_gradient, stop_gradient
 from ..ir.movement import broadcast
 from ..ir.reduction import reduce
 from ..ir.reshaping import reshape
 from ..tensor.dtypes import FLOAT64, is_float
 from ..tracing.context import Sketch
+
+
+@dataclass(frozen=True)
+class Shares(Keep):
+    """Marks labels that mixing has turned into probabilities, which would otherwise pass for several labels each."""
 
 
 class Score(NamedTuple):
@@ -110,6 +116,9 @@ def _evenly(terms: Value, samples: int) -> Score:
 
 def counted_cells(target: Value, ignored: int | None, like: Value) -> Value | None:
     """Where the target is not `ignored`, to broadcast against `like`; or None, if their cells do not match."""
-    if like.shape == target.shape:
-        return target != ignored
-    return target[:, None] != ignored if like.shape[:1] + like.shape[2:] == target.shape else None
+    counted = reduce(target, "add", 1, keepdims=False) > 0 if isinstance(target.op, Shares) else target != ignored
+    if like.shape == counted.shape:
+        return counted
+    if like.shape[:1] + like.shape[2:] == counted.shape:
+        return counted[:, None]
+    return None

@@ -253,14 +253,20 @@ def test_cutmix_pastes_masks_whole(handler):
     assert (xs != x).any() and (labels == xs[:, 0]).all()
 
 
+class Squares(gn.losses.Loss):
+    def apply(self, ctx, y, target):
+        return y * y
+
+
 @pytest.mark.parametrize(
     "loss",
     [
         gn.losses.CrossEntropy(ignore_index=9, label_smoothing=0.1),
         gn.losses.Focal(ignore_index=9) + gn.losses.Dice(),
         gn.losses.BinaryCrossEntropy(ignore_index=9),
+        gn.losses.CrossEntropy(ignore_index=9) + Squares(),
     ],
-    ids=["CrossEntropy", "sum", "binary"],
+    ids=["CrossEntropy", "sum", "binary", "own"],
 )
 def test_mixing_equal_samples_changes_no_figure_and_keeps_cells_ignored(handler, loss):
     x, labels = np.random.default_rng(0).normal(size=(1, 3, 5)), np.array([[0, 9, 2, 1, 9]])

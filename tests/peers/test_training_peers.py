@@ -59,6 +59,14 @@ OPTIMIZERS = {
         lambda rate, clip: gn.optimizers.Adam(rate, l2=0.05, clip_norm=clip),
         lambda weights: optim.Adam(weights, 0.1, weight_decay=0.05),
     ),
+    "rmsprop": (
+        lambda rate, clip: gn.optimizers.RMSprop(
+            rate, alpha=0.9, eps=1e-3, momentum=0.5, centered=True, l2=0.05, clip_norm=clip
+        ),
+        lambda weights: optim.RMSprop(
+            weights, 0.1, alpha=0.9, eps=1e-3, momentum=0.5, centered=True, weight_decay=0.05
+        ),
+    ),
     "adamw": (
         lambda rate, clip: gn.optimizers.AdamW(rate, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2, clip_norm=clip),
         lambda weights: optim.AdamW(weights, 0.1, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.2),
@@ -138,3 +146,30 @@ def test_focal(handler):
     theirs = functools.partial(pytest.importorskip("torchvision.ops").sigmoid_focal_loss, reduction="mean")
     y, target = np.random.default_rng(0).uniform(size=(2, 5, 3)).astype("float32")
     compare_loss(handler, gn.losses.Focal(alpha=0.25), theirs, 8 * y - 4, target)
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_muon(handler, shape):
+    start, *gradients = np.random.default_rng(0).normal(size=(6, *shape)).astype("float32")
+    ours, theirs = gn.Parameter(gn.Volume.from_numpy(handler, start)), torch.tensor(start)
+    optimizer, peer = gn.optimizers.Muon(0.1), optim.Muon([theirs], 0.1)
+    for gradient in gradients:
+        ours.grad.copy_from(gradient)
+        theirs.grad = torch.tensor(gradient)
+        optimizer.step([ours])
+        peer.step()
+    found, expected = ours.value.to_numpy() - start, theirs.numpy() - start
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)  # PyTorch iterates in bfloat16
+
+
+def test_plateau():
+    figures, options = (
+        np.cumsum(np.random.default_rng(0).normal(size=60)) + 30,
+        {"factor": 0.7, "patience": 2, "cooldown": 1},
+    )
+    ours, peer = gn.schedules.Plateau(1, final=0.05, threshold=0.01, **options), optim.SGD([torch.zeros(1)], 1)
+    schedule = optim.lr_scheduler.ReduceLROnPlateau(peer, min_lr=0.05, threshold=0.01, **options)
+    for epoch, figure in enumerate(figures, 1):
+        schedule.step(figure)
+        assert ours.follow(figures[:epoch]) == pytest.approx(peer.param_groups[0]["lr"])
+    assert ours.follow(figures) < 0.3
