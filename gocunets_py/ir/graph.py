@@ -144,6 +144,11 @@ class Value:
     def __float__(self) -> NoReturn:
         raise ConfigError("cannot take the number of a symbolic value, which comes later. Use gn.ops, not math.")
 
+    def __index__(self) -> NoReturn:
+        raise ConfigError(
+            "cannot count or make a shape with a symbolic value, whose number comes later. Use a constant, or x.shape."
+        )
+
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise ConfigError("cannot pass a symbolic value to NumPy. Use Python's operators and gn.ops.")
 

@@ -12,17 +12,22 @@ from ..nn import (
 )
 from ..ops import (
     Value,
+    elu,
+    gelu,
+    hard_sigmoid,
+    leaky_relu,
     per_channel,
+    prelu,
     relu,
     require_float,
     reshape,
     sigmoid,
     softmax,
     tanh,
+    threshold,
     where,
     widen,
 )
-from ..ops.activations import elu, gelu, hard_sigmoid, leaky_relu, prelu, threshold
 from .dense import channels
 
 

@@ -12,9 +12,9 @@ from ..nn import (
 )
 from ..ops import (
     Value,
+    dropped,
     require_float,
 )
-from ..ops.activations import dropped
 
 
 def _dropped(ctx: Context, x: Value, rate: float, draws: tuple[int, ...]) -> Value:

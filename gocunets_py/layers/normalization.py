@@ -14,12 +14,13 @@ from ..nn import (
 )
 from ..ops import (
     Value,
+    batch_norm,
     full,
+    group_norm,
     normalize,
     require_float,
     reshape,
 )
-from ..ops.normalization import batch_norm, group_norm
 from .dense import channels
 
 

@@ -12,6 +12,7 @@ from ..ir.graph import Origin, Value, made_by
 from ..ir.movement import broadcast
 from ..tensor.dtypes import FLOAT32, INT32
 from ..tensor.layout import Shape
+from ..tracing.arguments import Check
 from ..tracing.step_tracer import StepTracer
 from .scoring import score
 from .targets import check_targets
@@ -34,7 +35,7 @@ def mean_in_step(loss: Any, tracer: StepTracer, inputs: Sequence[Any]) -> Value:
     if not isinstance(given, Value):
         check(np.asarray(given))
     elif loss._wrong_targets(np.zeros((1, *target.shape[1:]), target.dtype), y.shape) is not None:
-        tracer.checks.append((given, check))
+        tracer.checks.append((given, Check(check, worth_waiting=True)))
     with made_by(Origin(loss._label())):
         mean = result.mean
     tracer.means[mean] = result

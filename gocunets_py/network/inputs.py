@@ -63,17 +63,21 @@ def check_batches(graph: Graph, batches: Sequence[Any], *, any_size: bool = Fals
 def check_scale(graph: Graph, arrays: Sequence[Any]) -> None:
     """A model of pixels takes floats as already scaled. Volumes pass, since a look would wait for the device."""
     for node, meaning, x in zip(graph.inputs, graph.meaning.inputs, arrays):
-        if not isinstance(x, np.ndarray) or not x.size:
-            continue
-        if not is_float(kind := node._like.dtype) and not np.can_cast(x.dtype, kind):
-            convert(np.array([x.min(), x.max()]), kind)  # raises if they would wrap around
-        elif meaning.scale == "pixels" and x.dtype.kind not in "biu":
-            low, high = extremes(x)
-            if low >= 0 and high > MAX_SCALED and meaning.rules.range == 1:
-                raise DataError(
-                    f"The network was trained on pixels, which it scales to 0..1, but got floats of up to {high:g}. "
-                    "Give it the pixels as uint8 or uint16, or divide them by their full scale, such as 255."
-                )
+        check_values(node, meaning, x)
+
+
+def check_values(node: Node, meaning: InputMeaning, x: Any) -> None:
+    if not isinstance(x, np.ndarray) or not x.size:
+        return
+    if not is_float(kind := node._like.dtype) and not np.can_cast(x.dtype, kind):
+        convert(np.array([x.min(), x.max()]), kind)  # raises if they would wrap around
+    elif meaning.scale == "pixels" and x.dtype.kind not in "biu":
+        low, high = extremes(x)
+        if low >= 0 and high > MAX_SCALED and meaning.rules.range == 1:
+            raise DataError(
+                f"The network was trained on pixels, which it scales to 0..1, but got floats of up to {high:g}. "
+                "Give it the pixels as uint8 or uint16, or divide them by their full scale, such as 255."
+            )
 
 
 def _check_whole(node: Node, given: Shape) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -23,6 +24,7 @@ from ..support.lru import LruCache
 from ..tensor.blend import OVERWRITE, Blend
 from ..tensor.dtypes import FLOAT32, DType
 from ..tensor.volume import Volume
+from ..tracing.arguments import Check
 from ..tracing.context import Sketch, float_type
 from ..tracing.fitting import fitting
 from ..tracing.parameter import Parameter
@@ -35,7 +37,7 @@ from .folding import Prepared
 from .grad_cam import class_position, heat_map
 from .graph import Graph
 from .head import with_new_head
-from .inputs import check_batches, each_input, first_activations
+from .inputs import check_batches, check_values, each_input, first_activations
 from .meaning import InputMeaning, Meaning
 from .nesting import entering
 from .outputs import FORWARDED, Output, read_output
@@ -374,6 +376,8 @@ class Network:
         if len(xs) != len(graph.inputs):
             raise ShapeError(f"gives {len(xs)} input(s) to {self!r}, which has {len(graph.inputs)}.")
         check_batches(graph, xs, any_size=True)
+        for x, node, meaning in zip(xs, graph.inputs, graph.meaning.inputs):
+            tracer.checks.append((x, Check(functools.partial(check_values, node, meaning), worth_waiting=False)))
         ys = [tracer.handed_out(y) for y in self._apply(tracer, xs, tracer.state.dtype)]
         return ys if graph.several_outputs else ys[0]
 

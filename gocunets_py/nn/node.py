@@ -86,6 +86,6 @@ def as_nodes(given: Any, label: str) -> list[Node]:
         found = next((type(node).__name__ for node in nodes if not isinstance(node, Node)), "list that is empty")
         raise ConfigError(
             f"{label} needs nodes, which start at gn.Input(shape), but got a {found}. "
-            "To compute on a Volume call forward, and inside apply call ctx.apply(name, layer, x)."
+            "To compute on a Volume call forward; inside apply, ctx.apply(name, layer, x); and in a step, s(layer, x)."
         )
     return nodes

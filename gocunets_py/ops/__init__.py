@@ -36,8 +36,9 @@ from ..ir.movement import broadcast, concat, flip, split, transpose
 from ..ir.reduction import reduce
 from ..ir.reshaping import per_channel, reshape
 from ..ir.windows import per_axis
+from .activations import dropped, elu, gelu, hard_sigmoid, leaky_relu, prelu, threshold
 from .attention import attention
-from .normalization import log_softmax, moments, normalize, softmax
+from .normalization import batch_norm, group_norm, log_softmax, moments, normalize, softmax
 from .pooling import avg_pool, max_pool, max_unpool
 from .recurrent import recurrence
 from .resampling import cut_blocks, depth_to_space, join_blocks, pad, space_to_depth, upsample
@@ -53,6 +54,7 @@ __all__ = [
     "argmin",
     "attention",
     "avg_pool",
+    "batch_norm",
     "bincount",
     "broadcast",
     "cast",
@@ -64,6 +66,8 @@ __all__ = [
     "custom_gradient",
     "cut_blocks",
     "depth_to_space",
+    "dropped",
+    "elu",
     "erf",
     "exp",
     "expm1",
@@ -71,8 +75,12 @@ __all__ = [
     "floor",
     "full",
     "gather",
+    "gelu",
+    "group_norm",
+    "hard_sigmoid",
     "join_blocks",
     "keep",
+    "leaky_relu",
     "log",
     "log1p",
     "log_softmax",
@@ -87,6 +95,7 @@ __all__ = [
     "per_axis",
     "per_channel",
     "positions",
+    "prelu",
     "recurrence",
     "reduce",
     "relu",
@@ -102,6 +111,7 @@ __all__ = [
     "sqrt",
     "stop_gradient",
     "tanh",
+    "threshold",
     "transpose",
     "upsample",
     "where",

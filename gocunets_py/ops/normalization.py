@@ -92,7 +92,12 @@ def _standardised(x: Value, axes: tuple[int, ...], scale: Value, shift: Value, e
 def batch_norm(
     x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, *, momentum: Operand | None, eps: float
 ) -> tuple[Value, Value, Value]:
-    """The result, and the running `mean` and `var` after it. With no `momentum`, it uses those and leaves them."""
+    """The result, and the running `mean` and `var` after it. With no `momentum`, it uses those and leaves them.
+
+    >>> mean, var = ctx.state("mean", (3,)), ctx.state("var", (3,), init=1.0)
+    >>> gn.ops.batch_norm(x, None, None, mean, var, momentum=0.1, eps=1e-5)[0]
+    Value((2, 3, 8, 8), float32)
+    """
     axes, dtype = [0, *range(2, x.ndim)], widen(x).dtype
     vectors = (full(mean.shape, usual) if each is None else each for each, usual in ((weight, 1), (bias, 0)))
     scale, shift = (per_channel(cast(vector, dtype), x) for vector in vectors)
@@ -110,7 +115,11 @@ def batch_norm(
 
 
 def group_norm(x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    """`weight` and `bias` are by channel."""
+    """Standardises each sample's `groups` groups of channels. `weight` and `bias` are by channel, or None.
+
+    >>> gn.ops.group_norm(x, 3, None, None, 1e-5)
+    Value((2, 3, 8, 8), float32)
+    """
     grouped = reshape(widen(x), (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     y = reshape(normalize(grouped, range(2, grouped.ndim), eps=eps), x.shape)
     y = y if weight is None else y * per_channel(weight, x)

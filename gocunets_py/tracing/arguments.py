@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.handler import Handler
+from ..backends.handler import Handler, as_handler
 from ..errors import ConfigError
 from ..ir.graph import Value
 from ..support.lru import LruCache
@@ -32,9 +32,16 @@ def as_argument(h: Handler, given: Any) -> Argument:
         if on_host == h._backend.is_host:
             return Volume.from_dlpack(h, given)
         given = np.from_dlpack(given, device="cpu")
-    array = as_numbers(given)
     if type(given) is int:
-        return convert(array, INT32)
+        return np.array(given, INT32 if abs(given) < 2**31 else np.int64)
+    if isinstance(given, Value):
+        raise ConfigError("was called while another step is traced. Call its plain function, and pass s on.")
+    if isinstance(given, str) or callable(given):
+        raise ConfigError(
+            f"takes arrays, Volumes, DLPack tensors and numbers, but got {given!r}. Give the function anything else "
+            "before it is compiled, with a closure or functools.partial."
+        )
+    array = as_numbers(given)
     return convert(array, FLOAT32) if array.dtype == FLOAT64 else array
 
 
@@ -86,17 +93,22 @@ class Staged:
         return [trace.argument(volume._form) for volume in self.volumes]
 
 
-class Checks:
-    """Rules for the numbers of some arguments. A look at a Volume waits for the device, so it gets one per change."""
+class Check(NamedTuple):
+    """A rule for the numbers of an argument. A replayed step cannot raise, so the host applies it."""
 
-    def __init__(self, checks: Sequence[tuple[int, Callable[[np.ndarray], None]]]) -> None:
+    run: Callable[[np.ndarray], None]
+    worth_waiting: bool  # for a Volume, which is looked at once for each change that is known of
+
+
+class Checks:
+    def __init__(self, checks: Sequence[tuple[int, Check]]) -> None:
         self._checks = [(position, check, weakref.WeakKeyDictionary[Volume, int]()) for position, check in checks]
 
     def run(self, arguments: Sequence[Argument]) -> None:
         for position, check, seen in self._checks:
             x = arguments[position]
             if not isinstance(x, Volume):
-                check(x)
-            elif seen.get(x) != x._memory.version:
-                check(x.to_numpy())
+                check.run(x)
+            elif check.worth_waiting and (seen.get(x) != x._memory.version or as_handler(x._device)._backend.is_host):
+                check.run(x.to_numpy())
                 seen[x] = x._memory.version

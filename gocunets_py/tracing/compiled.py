@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -78,6 +79,15 @@ class Compiled:
                 if traced.tracer.verdicts and state.watch.is_due():
                     state.look(lambda: traced.culprit(staged.volumes))
         return results
+
+    def __get__(self, owner: Any, kind: type | None = None) -> "Compiled":
+        """As a method, it is a step of its own for each object."""
+        if owner is None:
+            return self
+        steps = vars(owner).setdefault("_compiled_steps", {})
+        if self not in steps:
+            steps[self] = Compiled(types.MethodType(self._function, owner), self._handler, self._precision, self._seed)
+        return steps[self]
 
     def explain(self, /, *arguments: Any, **named: Any) -> str:
         """The launches with their layers, streams and times, and the memory. It changes nothing.

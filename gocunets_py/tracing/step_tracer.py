@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from ..ir.markers import CustomGradient, custom_gradient, keep, stop_gradient
 from ..ir.reduction import reduce
 from ..tensor.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_float
 from ..tensor.volume import Volume
+from .arguments import Check
 from .counters import MAX_SKIPPED
 from .parameter import Parameter, Variable
 from .protocols import Module, OptimizerMemory, Traceable, UpdateRule
@@ -31,7 +32,6 @@ UPDATE = Origin("the update")
 in_step = ContextVar("in_step", default=False)
 
 Gradients = dict[Parameter, Value]
-Check = Callable[[np.ndarray], None]
 
 
 class Mean(Protocol):
@@ -64,7 +64,7 @@ class StepTracer(Tracer):
         self.uses: Counter[OptimizerMemory] = Counter()
         self.names: dict[Parameter, str] = {}  # keys within their networks
         self.means: dict[Value, Mean] = {}  # of losses
-        self.checks: list[tuple[Value, Check]] = []  # a replayed step cannot raise, so the host runs these
+        self.checks: list[tuple[Value, Check]] = []
         self.layer_outputs: list[tuple[str, Value]] = []
         self.outputs: dict[Value, Module] = {}
         self.scalars: dict[Value, Value] = {}  # for each parameter's gradient, what it is the gradient of

@@ -135,7 +135,9 @@ class Trainer:
         """
         if not callable(function):
             raise ConfigError(f"from_step takes a function(s, x, y) first, not {function!r}.")
-        function = function._function if isinstance(function, Compiled) else function
+        if isinstance(function, Compiled):
+            precision, seed = function._precision if precision == "auto" else precision, seed or function._seed
+            function = function._function
         trainer, kind = cls.__new__(cls), functools.partial(OwnStep, function=function)
         trainer._start(
             kind, as_networks(networks), batch_size, precision, seed, augment, accumulate, ema, run_dir, distributed

@@ -351,6 +351,9 @@ def test_mistakes_say_what_to_write(handler):
         (lambda s, x: s(L.Dense(2), x), "outside the function"),
         (lambda s, x: s.assign(x, x), "only to what s.state gave"),
         (lambda s, x: s.assign(s.state("a", ()), x), "cannot assign a value of shape"),
+        (lambda s, x: range(ops.cast(total(x), "int32")), "Use a constant"),
+        (lambda s, x: net(x), r"s\(layer, x\)"),
+        (lambda s, x: gn.compile(lambda s, x: x, handler=handler)(x), "plain function"),
         (lambda s, x: "done", "must return a value"),
     ]:
         with pytest.raises(gn.Error, match=text):
@@ -365,3 +368,29 @@ def test_labels_are_checked_on_every_call(handler):
     for labels in ([2], gn.Volume.from_numpy(handler, [2])):
         with pytest.raises(gn.DataError, match="has the label 2"):
             step(np.zeros((1, 2)), labels)
+
+
+@pytest.mark.only("reference")
+def test_a_model_of_pixels_refuses_floats_that_are_not_scaled(handler):
+    net, pixels = line(handler), np.uint8([[0], [255]])
+    gn.Trainer(net, MSE(), SGD(0)).fit((pixels, pixels), epochs=1, progress=False)
+    step = compiled(lambda s, x: total(s(net, x)))
+    assert float(step(pixels)) == float(step(pixels / 255)) == 1
+    with pytest.raises(gn.DataError, match="trained on pixels"):
+        step(pixels / 1)
+
+
+@pytest.mark.only("reference")
+def test_a_method_is_a_step_for_each_object(handler):
+    class Model:
+        def __init__(self, start):
+            self.net, self.optimizer = line(handler, start), SGD(1)
+
+        @gn.compile
+        def step(self, s, x):
+            s.update(self.optimizer, s.grad(total(s(self.net, x)), self.net))
+
+    a, b = Model(1.0), Model(5.0)
+    for model in (a, b, a):
+        model.step(ONE)
+    assert (weight(a.net), b.step.state_dict()["network1/dense1.weight"]) == (-1, 4)

@@ -66,7 +66,11 @@ class Resident(Table):
     """A whole data set: copied to a GPU, or on the host read where it lies."""
 
     def __init__(self, h: Handler, arrays: Sequence[Column | np.ndarray]) -> None:
-        columns = [x if isinstance(x, Column) else Column.of(x) for x in arrays]
+        """Of plain arrays, the last is the target."""
+        columns = [
+            x if isinstance(x, Column) else Column.of(x)._replace(is_target=number == len(arrays))
+            for number, x in enumerate(arrays, 1)
+        ]
         super().__init__(h, columns, [_in_place(h, x) if h._backend.is_host else _uploaded(h, x) for x in columns])
 
     def stretches(self, order: np.ndarray, sizes: Sequence[int]) -> Iterator[Sequence[int]]:
