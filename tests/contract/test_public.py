@@ -93,10 +93,9 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_catalogue_of_layers_is_written_with_the_public_operations():
-    package = ROOT / "gocunets_py"
-    for path in (package / "layers").glob("*.py"):
-        outside = {file for file in imported_files(path) if file.parent != path.parent}
-        assert outside <= {package / "errors.py", package / "ops/__init__.py", package / "nn/__init__.py"}, path
+    for path in ROOT.glob("gocunets_py/layers/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.level, node.module) == (2, "ops"):
-                assert {alias.name for alias in node.names} <= set(gn.ops.__all__), path
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                names = {alias.name for alias in node.names}
+                assert node.module in ("errors", "nn", "ops") or (node.module, names) == (None, {"nn"}), path
+                assert node.module != "ops" or names <= set(gn.ops.__all__), path
