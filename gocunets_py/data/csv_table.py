@@ -1,13 +1,15 @@
 """Finding the table in a text file, and reading its numbers."""
 
+import array
 import csv
 import io
 import itertools
 import json
 import re
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -79,21 +81,22 @@ class Table:
                 )
             yield line, cells
 
-    def read(self, columns: tuple[int, ...], label: int | None) -> tuple[np.ndarray, list[str], list[int]]:
+    def read(self, columns: tuple[int, ...], label: int | None) -> tuple[np.ndarray, list[str], Sequence[int]]:
         """Each row's numbers in `columns`, its cell in the column `label`, and its line."""
-        labels, lines, rows = list[str](), list[int](), self.rows()
+        # No long lists: the garbage collector would go through them again and again, in quadratic time.
+        labels, lines, rows = list[tuple[str, ...]](), array.array("q"), self.rows()
 
         def blocks() -> Iterator[np.ndarray]:
             while block := list(itertools.islice(rows, 1 + _BLOCK_CELLS // len(columns))):
                 lines.extend(line for line, _ in block)
-                labels.extend(cells[label].strip() for _, cells in block if label is not None)
+                labels.append(tuple([sys.intern(cells[label].strip()) for _, cells in block if label is not None]))
                 if (x := parse_plain([cells[i] for _, cells in block for i in columns], self.mark)) is None:
                     x = np.array([self._number(line, i, cells[i]) for line, cells in block for i in columns])
                 yield x
 
         if not columns or not len(x := collect(blocks(), np.float32, (len(columns),))):
             raise DataError(f"{self.origin} has no numbers besides its header and its labels.")
-        return x, labels, lines
+        return x, list(itertools.chain.from_iterable(labels)), lines
 
     def rises(self, column: int, rows: int) -> set[int]:
         """The steps by which a column of whole numbers rises all through the first rows, if there are so many."""
