@@ -37,7 +37,7 @@ def torch_recipe(data):
     from .torch_networks import build
 
     torch.backends.cudnn.benchmark = True
-    parts = [gn.data.load(data, part=part) for part in ("train", "test")]
+    parts = [gn.data.load(data).split(0.1)[0], gn.data.load(data, part="test")]  # the command holds out a tenth
     (x, y), (test_x, test_y) = ((torch.tensor(p.x).cuda() / 255, torch.tensor(p.y).long().cuda()) for p in parts)
     net = build("fashion-cnn").to("cuda", memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
@@ -53,7 +53,7 @@ def torch_recipe(data):
             schedule.step()
         with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
             accuracy = (net.eval()(test_x).argmax(1) == test_y).float().mean().item()
-    print(json.dumps({"val_accuracy": accuracy}))
+    print(json.dumps({"test_accuracy": accuracy}))
 
 
 def main():
@@ -72,7 +72,7 @@ def main():
         commands = {f"ours, {state}": [*ours, "--out", f"{cache}/{state}"] for state in ("cold", "warm")}
         for title, arguments in (commands | {"PyTorch, eager": theirs}).items():
             _, seconds, result = run(*arguments, cache=cache)
-            print(f"3 epochs of Fashion-MNIST, {title}: {result['val_accuracy']:.2%} in {seconds:.1f} s")
+            print(f"3 epochs of Fashion-MNIST, {title}: {result['test_accuracy']:.2%} in {seconds:.1f} s")
 
 
 if __name__ == "__main__":
