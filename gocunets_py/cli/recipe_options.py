@@ -1,6 +1,7 @@
 """The flags that say how to train, and the Trainer that they make."""
 
 import argparse
+import glob
 import math
 import statistics
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from ..errors import ConfigError
 from ..network.network import Network
 from ..optimizers import rules as optimizers
 from ..tracing.state import PRECISIONS
+from ..trainers.feed.sampling import KINDS as SAMPLINGS
 from ..trainers.trainer import Trainer
 from . import options, transfer_options
 
@@ -26,15 +28,29 @@ LOSSES: dict[str, Any] = {
     "cross-entropy+dice": lambda ignore_index=None, **options: (
         losses.CrossEntropy(ignore_index=ignore_index, **options) + losses.Dice(ignore_index=ignore_index)
     ),
+    "kl-divergence": losses.KLDivergence,
     "mse": losses.MSE,
     "l1": losses.L1,
     "huber": losses.Huber,
 }
-OPTIMIZERS: dict[str, Any] = {"adam": optimizers.Adam, "adamw": optimizers.AdamW, "sgd": optimizers.SGD}
-SCHEDULES: dict[str, Any] = {"one-cycle": schedules.OneCycle, "cosine": schedules.Cosine, "constant": float}
+OPTIMIZERS: dict[str, Any] = {
+    "adam": optimizers.Adam,
+    "adamw": optimizers.AdamW,
+    "sgd": optimizers.SGD,
+    "rmsprop": optimizers.RMSprop,
+    "muon": optimizers.AdamW,  # for all but the hidden matrices
+}
+SCHEDULES: dict[str, Any] = {
+    "one-cycle": schedules.OneCycle,
+    "cosine": schedules.Cosine,
+    "plateau": lambda rate: schedules.Plateau(rate, factor=0.3, patience=2),
+    "constant": float,
+}
 AUGMENTATIONS: dict[str, tuple[Any, Any]] = {  # each with the type of its numbers
     "flip": (augment.Flip, int),
+    "alternate-flip": (lambda axis=-1: augment.Flip(axis, alternate=True), int),
     "crop": (augment.Crop, int),
+    "reflect-crop": (lambda cells: augment.Crop(cells, mode="reflect"), int),
     "cutout": (augment.Cutout, int),
     "noise": (augment.Noise, float),
     "resized-crop": (lambda least=0.35: augment.ResizedCrop(scale=(least, 1)), float),
@@ -58,8 +74,9 @@ def add(parser: argparse.ArgumentParser) -> None:
     add(
         "--augment",
         metavar="LIST",
-        help="none, or any of flip, crop:CELLS, cutout:CELLS, noise:STD, resized-crop:AREA, affine:DEGREES:SHIFT:ZOOM, "
-        "color-jitter:MOST:HUE, mixup:ALPHA and cutmix:ALPHA; flip:-2 is top to bottom",
+        help="none, or any of flip, alternate-flip, crop:CELLS, reflect-crop:CELLS, cutout:CELLS, noise:STD, "
+        "resized-crop:AREA, affine:DEGREES:SHIFT:ZOOM, color-jitter:MOST:HUE, mixup:ALPHA and cutmix:ALPHA; "
+        "flip:-2 is top to bottom",
     )
     add(
         "--enlarge",
@@ -71,15 +88,23 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--loss", choices=LOSSES, help="default: by the task")
     add("--label-smoothing", type=float, metavar="SHARE")
     add("--class-weights", metavar="LIST", help="a number for each class, or 'balanced'")
+    add(
+        "--pos-weight",
+        metavar="LIST",
+        help="for binary-cross-entropy, what a yes counts for: one number, or one a label",
+    )
+    add("--gamma", type=float, metavar="X", help="for focal (default: 2)")
+    add("--sampling", choices=SAMPLINGS, help="balanced gives each class an equal share of an epoch")
     add("--ignore-index", type=int, metavar="LABEL", help="a label that counts for nothing")
     add("--optimizer", choices=OPTIMIZERS, help="default: adam, or to fine-tune, adamw")
     add("--rate", type=options.positive, help="the schedule's peak (default: 0.003, or 0.1 for sgd)")
     add("--schedule", choices=SCHEDULES, default="one-cycle", help="default: %(default)s")
-    add("--momentum", type=float, metavar="X", help="for sgd (default: 0.9)")
-    add("--weight-decay", type=float, metavar="X", help="for adamw (default: 0.01)")
+    add("--momentum", type=float, metavar="X", help="for sgd (default: 0.9), rmsprop (0) and muon (0.95)")
+    add("--weight-decay", type=float, metavar="X", help="for adamw and muon (default: 0.01)")
     add("--l1", type=float, default=0.0, metavar="X", help="adds X * sign(weight) to each gradient")
     add("--l2", type=float, default=0.0, metavar="X", help="adds X * weight to each gradient")
     add("--clip-norm", type=options.positive, metavar="X", help="the most that the gradients' joint norm may be")
+    add("--ema", type=float, metavar="DECAY", help="validate and save a moving average of the weights, such as 0.999")
 
 
 def add_metrics(add: Callable[..., Any]) -> None:
@@ -139,6 +164,7 @@ def trainer(args: argparse.Namespace, net: Network, data: Dataset, *, fits: bool
         augment=augmentations(args.augment),
         metrics=metrics(args, data, of_task=False),
         accumulate=args.accumulate,
+        ema=args.ema if fits else None,
         run_dir=args.out if fits else None,
         distributed=args.distributed and fits,
     )
@@ -172,6 +198,9 @@ def _loss(args: argparse.Namespace, net: Network, data: Dataset) -> losses.Loss:
     name = args.loss or usual_loss(net, data)
     given = _given(args, "--loss cross-entropy", name.startswith("cross-entropy"), "label_smoothing", "class_weights")
     given |= _given(args, "a loss for classes, such as --loss cross-entropy", name not in MEASURING, "ignore_index")
+    given |= _given(args, "--loss focal", name == "focal", "gamma")
+    if _given(args, "--loss binary-cross-entropy", name == "binary-cross-entropy", "pos_weight"):
+        given["pos_weight"] = _items(args.pos_weight)
     if data.ignore_index is not None:
         given["ignore_index"] = data.ignore_index
     if "class_weights" in given:
@@ -194,15 +223,30 @@ def peak_rate(args: argparse.Namespace) -> float:
 
 
 def _optimizer(args: argparse.Namespace, net: Network, data: Dataset) -> optimizers.Optimizer:
-    is_sgd = args.optimizer == "sgd"
-    given: dict[str, Any] = {"momentum": 0.9} if is_sgd else {}
-    given |= _given(args, "--optimizer sgd", is_sgd, "momentum")
-    given |= _given(args, "--optimizer adamw; the others take --l2", args.optimizer == "adamw", "weight_decay")
+    kind = args.optimizer
+    given: dict[str, Any] = {"momentum": 0.9} if kind == "sgd" else {}
+    given |= _given(args, "--optimizer sgd, rmsprop or muon", kind in ("sgd", "rmsprop", "muon"), "momentum")
+    given |= _given(args, "--optimizer adamw or muon; the others take --l2", kind in ("adamw", "muon"), "weight_decay")
+    given |= {"l1": args.l1, "l2": args.l2}
     rate = SCHEDULES[args.schedule](peak := peak_rate(args))
+    if kind == "muon":
+        muon = optimizers.Muon(rate, match_adam=True, **{"weight_decay": 0.01} | given)
+        given.pop("momentum", None)
+        given["groups"] = dict.fromkeys(_hidden_matrices(net), muon)
     if args.head_epochs or args.backbone_rate:
         batches = max(1, (math.floor if args.drop_last else math.ceil)(len(data) / args.batch_size))
         start = round((args.head_epochs or 0) * math.ceil(batches / args.accumulate))
         rate, later = (transfer_options.delayed(rate, start, before) for before in (peak, 0))
-        groups = {"*": {"rate": later, "rate_scale": (args.backbone_rate or peak) / peak}}
-        given["groups"] = groups | {key: {"rate": rate, "rate_scale": 1} for key in transfer_options.head_patterns(net)}
-    return OPTIMIZERS[args.optimizer](rate, l1=args.l1, l2=args.l2, clip_norm=args.clip_norm, **given)
+        groups = given.get("groups", {}) | {"*": {"rate": later, "rate_scale": (args.backbone_rate or peak) / peak}}
+        # A star more matches the same key, and leaves in place any earlier entry for it.
+        head = [key + "*" * (key in groups) for key in transfer_options.head_patterns(net)]
+        given["groups"] = groups | {key: {"rate": rate, "rate_scale": 1} for key in head}
+    return OPTIMIZERS[args.optimizer](rate, clip_norm=args.clip_norm, **given)
+
+
+def _hidden_matrices(net: Network) -> list[str]:
+    """As patterns. The last matrix gives the outputs."""
+    keys = [key for key, x in net.parameters().items() if sum(extent > 1 for extent in x.value.shape) > 1]
+    if len(keys) < 2:
+        raise ConfigError("--optimizer muon is for hidden layers, and this network has none. Take adamw.")
+    return [glob.escape(key) for key in keys[:-1]]

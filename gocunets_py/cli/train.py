@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.handler import Handler
+from ..callbacks import TensorBoard
 from ..data.dataset import Dataset
 from ..data.held_out import Seen
 from ..data.targets import Task, UnknownClass
@@ -64,6 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resume", nargs="?", const="", metavar="FOLDER", help="go on with the run there, or in --out, as it began")
     add("--config", type=Path, metavar="FILE.toml", help="more flags, such as batch_size = 64; those typed here win")
     add("--monitor", default="val_loss", metavar="FIGURE", help="decides which epoch is best (default: %(default)s)")
+    add("--tensorboard", action="store_true", help="also log to the folder tensorboard, inside the run's")
     add("--patience", type=options.count, metavar="N", help="stop after N epochs in a row that are not the best")
     add("--checkpoint-seconds", type=float, default=600, metavar="S", help="inside an epoch (default: %(default)s)")
     add("--distributed", action="store_true", help="train with all the ranks that mpiexec or srun started")
@@ -131,6 +133,8 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
         epochs=args.epochs,
         validation=validation,
         drop_last=bool(args.drop_last),
+        sampling=args.sampling or "shuffled",
+        callbacks=[TensorBoard(args.out / "tensorboard")] if args.tensorboard else [],
         resume=args.resume is not None,
         monitor=monitor,
         patience=args.patience,

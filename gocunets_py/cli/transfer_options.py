@@ -82,6 +82,8 @@ def delayed(rate: Rate, start: int, before: float) -> Rate:
     def fine_tuning(step: Value, steps: Value) -> Any:
         return ops.where(step < start, before, rate_at(rate, step - start, steps - start))
 
+    if follow := getattr(rate, "follow", None):
+        vars(fine_tuning)["follow"] = follow
     return fine_tuning if start else rate
 
 

@@ -53,10 +53,10 @@ class Optimizer(Configurable):
     Config: ClassVar[type[Any]] = _Common
 
     def __init_subclass__(cls) -> None:
-        inherited = super(cls, cls).Config  # type: ignore[misc]
+        inherited = super(cls, cls).Config
         is_config = isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config)
         if is_config and not issubclass(cls.Config, inherited):
-            cls.Config = type("Config", (cls.Config, inherited), {"__module__": cls.__module__})  # type: ignore[assignment, misc]
+            cls.Config = type("Config", (cls.Config, inherited), {"__module__": cls.__module__})
         super().__init_subclass__()
 
     @classmethod
@@ -102,7 +102,7 @@ class Optimizer(Configurable):
         """Unless it is to stand `alone`, other patterns may yet change options that must agree with these."""
         twin = copy.copy(self)
         try:
-            vars(twin)["config"] = configs.validated(type(self), {**dict(self.config), **options, "groups": None})  # type: ignore[arg-type]
+            vars(twin)["config"] = configs.validated(type(self), {**dict(self.config), **options, "groups": None})
             if alone:
                 twin._check()
         except ConfigError as error:

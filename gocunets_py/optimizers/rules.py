@@ -110,6 +110,8 @@ class Muon(Optimizer):
     A weight is a matrix with a row for each output, and one of more rows than columns moves `sqrt(rows / columns)`
     times as far. A vector is one row. Biases, norms and the last layer usually get another optimizer.
 
+    With `match_adam` that factor is `0.2 * sqrt(max(rows, columns))`, so that AdamW's rate and decay suit it.
+
     >>> optimizer = gn.optimizers.AdamW(1e-3, groups={"conv*.weight": gn.optimizers.Muon(0.02)})
     """
 
@@ -121,6 +123,7 @@ class Muon(Optimizer):
         weight_decay: NonNegativeFloat = 0.1
         steps: Annotated[int, Field(gt=0, lt=100)] = 5
         eps: PositiveFloat = 1e-7
+        match_adam: bool = False
 
     def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:
         mean = _carried(ctx, "mean", self.momentum, gradient * (1 - self.momentum))
@@ -132,7 +135,8 @@ class Muon(Optimizer):
         rows, columns = x.shape
         x = _transposed(self._orthogonal(_transposed(x))) if rows > columns else self._orthogonal(x)
         change = ops.transpose(ops.reshape(ops.widen(x), laid.shape), [order.index(i) for i in range(weight.ndim)])
-        return weight * (1 - ctx.rate * self.weight_decay) - ctx.rate * max(1, rows / columns) ** 0.5 * change
+        size = 0.2 * max(rows, columns) ** 0.5 if self.match_adam else max(1, rows / columns) ** 0.5
+        return weight * (1 - ctx.rate * self.weight_decay) - ctx.rate * size * change
 
     def _orthogonal(self, x: Value) -> Value:
         """With the whole polynomial in the small square factor, each iteration passes over `x` only in products."""

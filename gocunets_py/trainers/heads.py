@@ -76,7 +76,7 @@ def lower_is_better(heads: Sequence[Head], name: str) -> bool:
 
 
 def figures(heads: Sequence[Head], totals: Mapping[str, Any], *, per_class: bool) -> dict[str, Any]:
-    found, by_class = dict[str, Any](), {}
+    found, by_class = dict[str, Any](), dict[str, Any]()
     for head in heads:
         own, ending = (totals, "") if len(heads) == 1 else (part(totals, str(head.position)), f"_{head.position}")
         found |= {name + ending: x for name, x in head.metrics.values(own).items()}

@@ -129,12 +129,31 @@ def test_a_config_gives_flags_and_typed_ones_win(gocunets, digits):
     found = settings("run")
     assert found["batch_size"] == 128 and found["loss"]["weight"] == [1, 2.5]
     assert found["augment"] == [
-        {"kind": "Flip", "axis": -2},
+        {"kind": "Flip", "axis": -2, "alternate": False},
         {"kind": "Cutout", "size": 2},
         {"kind": "Noise", "std": 0.1},
     ]
     assert found["optimizer"].items() >= {"kind": "AdamW", "rate": 3e-3, "weight_decay": 0.2, "clip_norm": 3}.items()
     assert gocunets("train", "--resume", "run", "--json").json["epochs"] == 2
+
+
+def test_the_flags_of_a_modern_recipe_reach_the_run_and_resume(gocunets, digits):
+    pytest.importorskip("tensorboardX")
+    flags = "--optimizer muon --momentum 0.8 --schedule plateau --loss focal --gamma 1 --ema 0.5 --sampling balanced"
+    more = "--augment alternate-flip,reflect-crop:1 --tensorboard --epochs 1 --out run"
+    assert gocunets(*START, *flags.split(), *more.split()).status == 0
+    found = settings("run")
+    (_, muon), *_ = found["optimizer"]["groups"]
+    assert (found["optimizer"]["kind"], muon["kind"], muon["momentum"]) == ("AdamW", "Muon", 0.8)
+    assert (muon["rate"]["kind"], found["loss"]["gamma"], found["ema"], found["sampling"]) == (
+        "Plateau",
+        1,
+        0.5,
+        "balanced",
+    )
+    assert found["augment"][0]["alternate"] and found["augment"][1]["mode"] == "reflect"
+    assert gocunets("train", "--resume", "run", "--epochs", 2, "--json").json["epochs"] == 2
+    assert list(Path("run/tensorboard").glob("events.*"))
 
 
 def test_balanced_class_weights(gocunets, digits):
@@ -189,7 +208,10 @@ def test_python_runs_only_when_the_command_line_names_it(gocunets, digits):
         ("--augment rotate", "flip,crop:4"),
         ("--augment crop", "flip,crop:4"),
         ("--augment crop:9", "out of view"),
-        ("--metrics f1", "no metric"),
+        ("--metrics f2", "no metric"),
+        ("--gamma 1", "needs --loss focal"),
+        ("--pos-weight 2", "needs --loss binary-cross-entropy"),
+        ("--ema 1", "below 1"),
         ("--monitor accuracy", "val_accuracy"),
         ("--momentum 0.5", "needs --optimizer sgd"),
         ("--weight-decay 0.1", "--l2"),

@@ -148,11 +148,14 @@ def test_focal(handler):
     compare_loss(handler, gn.losses.Focal(alpha=0.25), theirs, 8 * y - 4, target)
 
 
-@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
-def test_muon(handler, shape):
+@pytest.mark.parametrize(("shape", "adjusted"), [((6, 20), None), ((20, 6), None), ((6, 20), "match_rms_adamw")])
+def test_muon(handler, shape, adjusted):
     start, *gradients = np.random.default_rng(0).normal(size=(6, *shape)).astype("float32")
     ours, theirs = gn.Parameter(gn.Volume.from_numpy(handler, start)), torch.tensor(start)
-    optimizer, peer = gn.optimizers.Muon(0.1), optim.Muon([theirs], 0.1)
+    optimizer, peer = (
+        gn.optimizers.Muon(0.1, match_adam=bool(adjusted)),
+        optim.Muon([theirs], 0.1, adjust_lr_fn=adjusted),
+    )
     for gradient in gradients:
         ours.grad.copy_from(gradient)
         theirs.grad = torch.tensor(gradient)

@@ -85,6 +85,30 @@ def one_process_is_matched(backend, rank):
         np.testing.assert_allclose(shared.net.predict(test[0]), alone.net.predict(test[0]), atol=1e-5)
 
 
+def a_whole_recipe_is_matched(backend, rank):
+    """Only one rank listens to the batches, which must not change what the ranks exchange."""
+
+    class Listener(gn.Callback):
+        def on_batch_end(self, trainer, logs):
+            assert np.isfinite(float(logs["loss"]))
+
+    (x, labels), found = blobs(21), []
+    for distributed in False, True:
+        h, features = gn.Handler(backend), L.Dense(5)(inputs := gn.Input((4,)))
+        net = gn.Network(inputs, [L.Dense(3)(features), L.Dense(1)(features)], handler=h)
+        optimizer = gn.optimizers.SGD(
+            gn.schedules.Plateau(0.1, patience=0, threshold=0.9), groups={"*.bias": {"l2": 1}}
+        )
+        options = {"batch_size": 8, "ema": 0.5, "metrics": [["auc"], ["mae"]], "precision": "float32"}
+        trainer = gn.Trainer(net, [gn.losses.Focal(), gn.losses.MSE()], optimizer, distributed=distributed, **options)
+        callbacks = [Listener()] * (rank == 0)
+        history = trainer.fit(
+            (x, [labels, x[:, :1]]), epochs=3, sampling="balanced", callbacks=callbacks, progress=False
+        )
+        found.append(history | trainer.ema.state_dict())
+    assert_close(*found)
+
+
 def accumulation_and_streaming(backend, rank):
     x, y = blobs(70)
     alone, shared = (plain(gn.Handler(backend), accumulate=2, distributed=each) for each in (False, True))

@@ -25,6 +25,7 @@ LAUNCHER = shutil.which("mpiexec.gforker", path=Path(sys.executable).parent)
 LOCAL = {"UCX_TLS": "self,sm", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 ENDING_WELL = [
     "one_process_is_matched",
+    "a_whole_recipe_is_matched",
     "accumulation_and_streaming",
     "steps_take_each_ranks_own_part",
     "running_statistics_agree",
