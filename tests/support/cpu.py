@@ -4,7 +4,7 @@ import ctypes
 import mmap
 from dataclasses import replace
 
-from gocunets_py.backends.cpu import backend, machine, terms
+from gocunets_py.backends.cpu import backend, machine
 from gocunets_py.backends.handler import Handler
 from gocunets_py.tensor.device import Memory
 
@@ -41,7 +41,7 @@ def strict_handler(monkeypatch, shape="avx2", *, at_end=True, **options):
     monkeypatch.setattr(backend, "QUICK_OPERATIONS", 0)
     monkeypatch.setattr(backend, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(machine, "SHARED_CYCLES", 0)
-    monkeypatch.setattr(terms, "STREAMED_BYTES", 0)
+    monkeypatch.setattr(machine, "STREAMED_BYTES", 0)
     monkeypatch.setattr(backend.CpuBackend, "allocate", lambda self, nbytes: guarded(nbytes, at_end=at_end))
     with monkeypatch.context() as patch:
         patch.setattr(machine, "host", lambda: processor)

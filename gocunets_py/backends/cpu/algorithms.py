@@ -30,6 +30,7 @@ from .winograd import winograd
 # By its multiplications, a pass is simply direct, or gets the best estimate, or is worth a trial.
 ESTIMATED_PRODUCTS = 1 << 20
 TIMED_PRODUCTS = 1 << 23
+FOURIER_TAPS = 128
 SHORTLIST = 1.4  # an algorithm whose estimate is this far behind the best is not timed
 MIN_DEFAULT_WORKSPACE = 1 << 30
 
@@ -120,6 +121,9 @@ class Products:
             return scatter_kernel(node, machine)
         if not isinstance(op, Conv):
             return kernel("matmul", node, machine) if isinstance(op, Matmul) else None
-        if op.multiply_adds(node) < ESTIMATED_PRODUCTS and op.pin is None:
+        # Only `direct` is worth planning where windows are single cells, or where groups keep their sums short.
+        g = op.geometry
+        plain = max(g.kernel) == 1 or (g.groups > 1 and math.prod(g.kernel) < FOURIER_TAPS)
+        if op.pin is None and (plain or op.multiply_adds(node) < ESTIMATED_PRODUCTS):
             return next(self._offers(node).named(["loops"] if machine.quick else ["direct", "loops"])).kernel
         return self.tuner.kernel(node)

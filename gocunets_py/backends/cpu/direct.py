@@ -13,7 +13,8 @@ from ...ir.reduction import fold
 from ...ir.reshaping import reshape
 from ...ir.windows import overlap_add, windows
 from ...tensor.layout import Shape, dense_strides, is_dense, memory_order
-from .contraction import Axis, Contract, Part, contract
+from .blocking import Axis
+from .contraction import Contract, Part, contract
 from .machine import Machine
 
 MAX_PHASES = 1024

@@ -264,6 +264,9 @@ class Code:
         for i, (x, y) in enumerate(zip(old, carried)):
             carried[i] = self.value(x.kind, x.lanes, f"phi {x.type} [{x.name}, %{before}], [{y.name}, %{last}]")
 
+    def unless(self, condition: Register | bool, carried: list[Register] | None = None) -> Iterator[None]:
+        return self.when(not condition if isinstance(condition, bool) else ~condition, carried)
+
     def loop(self, start: Int, count: Int, carried: list[Register] | None = None, unroll: int = 1) -> Iterator[Int]:
         """Counts from `start`. A known count of at most `unroll` is written out; an unknown one must be positive."""
         if isinstance(count, int) and count <= unroll:

@@ -22,6 +22,8 @@ SPLIT_CELLS = 16384
 MAX_PARTIAL_RESULTS = 1 << 20
 SHORT_LANE = 7  # a reduced lane of at most this many cells is not worth a vector
 UNROLLED_TERMS = 200
+LONG_CHAIN = 12  # terms
+BAND_ROWS = 8
 
 
 def loop_kernel(bundle: Bundle, schedule: Schedule, machine: Machine) -> tuple[Kernel, list[Value]]:
@@ -66,18 +68,21 @@ class LoopCode:
         run = min(max(SPLIT_CELLS // (width * across), FLOAT32_STEPS // 8), FLOAT32_STEPS // 2)
         few = positions * (steps // run) * width <= MAX_PARTIAL_RESULTS
         splits = shared and machine.shares > 1 and steps > 2 * run and few and not nest.loop.revisits_rows()
-        self._sweeps = Chunks(self._steps, run if splits else steps)
-        room = max(ITEM_CELLS // (width * self._sweeps.size), min(across, 32) if splits else 1)
+        # Memory is read quickest in order, so a split's rows are swept in bands, each along the whole lane.
+        self._sweeps = Chunks(self._steps, (BAND_ROWS if across > 1 else run) if splits else steps)
+        self._splits = Chunks([self._sweeps.count], run // self._sweeps.size if across > 1 else 1)
+        self._split_steps = self._splits.size * self._sweeps.size
+        room = max(ITEM_CELLS // (width * self._split_steps), min(across, 32) if splits else 1)
         if not splits:
             room = min(room, ceil_div(positions, machine.threads))
         # Even a short loop is cut, since its data lies in the caches of the cores that made it.
         self._chunks = Chunks(self._positions, room if shared or machine.is_worth_cutting(traffic) else positions)
-        self._merges = Chunks(self._positions, max(1, ITEM_CELLS // self._sweeps.count))
+        self._merges = Chunks(self._positions, max(1, ITEM_CELLS // self._splits.count))
 
-        self._partial_types = held_types(self._reductions, self._sweeps.size)
+        self._partial_types = held_types(self._reductions, self._split_steps)
         self._partial_lanes = 1 if nest.lane.reduced else width
         self._record_bytes = sum(max(dtype.itemsize, 8) for dtype in self._partial_types) * self._partial_lanes
-        self.scratch_bytes = positions * self._sweeps.count * self._record_bytes if splits else 0
+        self.scratch_bytes = positions * self._splits.count * self._record_bytes if splits else 0
 
     def _choose_width(self, machine: Machine) -> int:
         nest = self._nest
@@ -88,15 +93,17 @@ class LoopCode:
         varying = [a for a in nest.accesses if nest.lane.axis in a.address.numbers("axis")]
         if all(nest.is_contiguous(a.address) for a in varying) and len(nest.live) < UNROLLED_TERMS // 2:
             width = max(width, 8 if doubles else 16)  # a cache line
+            if machine.processor.is_roomy and len(nest.live) > LONG_CHAIN and not nest.lane.extent % (2 * width):
+                width *= 2  # so that one vector's operations fill the waits of the other's
         return min(width, 1 << (nest.lane.extent - 1).bit_length())
 
     def _extents(self, dimensions: Sequence[Dimension]) -> list[int]:
         return [ceil_div(d.extent, self._width) if d == self._nest.lane else d.extent for d in dimensions]
 
     def stages(self, operands: Sequence[tuple[int, int]]) -> list[Stage]:
-        if self._sweeps.count == 1:
+        if self._splits.count == 1:
             return [Stage(self._whole(), operands, self._cycles, self._chunks.count)]
-        first = Stage(self._partial(), operands, self._cycles, self._chunks.count * self._sweeps.count)
+        first = Stage(self._partial(), operands, self._cycles, self._chunks.count * self._splits.count)
         return [first, Stage(self._merge(), operands, self.scratch_bytes / BYTES_PER_CYCLE, self._merges.count)]
 
     # ---- The three kinds of function
@@ -105,18 +112,26 @@ class LoopCode:
         code, phases = Code(), self._nest.body.phases
         for scope, _ in self._each_position(code, self._chunks.spans(code, code.item), self._nest.live):
             for phase in range(max(phases[n] for n in self._nest.live) + 1 if self._reduced else 0):
-                self._publish(scope, self._sweep(code, scope, phase, self._sweeps.spans(code, 0)), phase)
+                state = self._state(code, scope, phase)
+                self._sweep(code, scope, phase, self._sweeps.spans(code, 0), state)
+                self._publish(scope, state, phase)
             self._store_results(scope)
         return code.source()
 
     def _partial(self) -> str:
         code = Code()
-        split, chunk = unflatten(code.item, [self._sweeps.count, self._chunks.count])
-        scratch, spans = code.operand(len(self._slots), "i8"), self._sweeps.spans(code, split)
-        for scope, position in self._each_position(code, self._chunks.spans(code, chunk), self._swept_terms(0)):
-            state = self._sweep(code, scope, 0, spans)
-            for place, x in zip(self._record(scratch, position, split), state.registers):
-                place.store(x)
+        split, chunk = unflatten(code.item, [self._splits.count, self._chunks.count])
+        scratch, (bands,) = code.operand(len(self._slots), "i8"), self._splits.spans(code, split)
+        positions = self._chunks.spans(code, chunk)
+        for band in code.loop(*bands):
+            spans, first = self._sweeps.spans(code, band), code.same(band, bands[0])
+            for scope, position in self._each_position(code, positions, self._swept_terms(0)):
+                places, state = self._record(scratch, position, split), self._state(code, scope, 0)
+                for _ in code.unless(first, state.registers):
+                    state.registers[:] = [place.load(scope.lanes) for place in places]
+                self._sweep(code, scope, 0, spans, state)
+                for place, x in zip(places, state.registers):
+                    place.store(x)
         return code.source()
 
     def _merge(self) -> str:
@@ -124,7 +139,7 @@ class LoopCode:
         scratch = code.operand(len(self._slots), "i8")
         for scope, position in self._each_position(code, self._merges.spans(code, code.item), self._nest.live):
             state = State(code, self._reductions, scope.lanes, math.prod(self._steps) + FLOAT32_STEPS)
-            for split in code.loop(0, self._sweeps.count, state.registers):
+            for split in code.loop(0, self._splits.count, state.registers):
                 places = self._record(scratch, position, split)
                 state.merge([place.load(scope.lanes) for place in places], self._partial_types)
             self._publish(scope, state, 0)
@@ -138,8 +153,9 @@ class LoopCode:
         kept, spans = list(self._kept), list(spans)
         if self._hoists_from_lane():
             kept[-2:], spans[-2:], strides[-2:] = kept[:-3:-1], spans[:-3:-1], strides[:-3:-1]
-        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), kept, spans):
-            yield scope, dot(indices, strides) if self._sweeps.count > 1 else 0
+        band = (self._reduced[-1].axis, self._sweeps.size) if self._splits.size > 1 else None
+        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms, band), kept, spans):
+            yield scope, dot(indices, strides) if self._splits.count > 1 else 0
 
     def _hoists_from_lane(self) -> bool:
         """Whether gathering for each channel, as from group norm's means, is worth walking memory out of order."""
@@ -181,11 +197,13 @@ class LoopCode:
         operands = [r.operand for r in self._reductions if r.phase == phase]
         return self._nest.body.live([*operands, *(term for term, _ in self._swept_stores(phase))])
 
-    def _sweep(self, code: Code, scope: Scope, phase: int, spans: list[Span]) -> State:
+    def _state(self, code: Code, scope: Scope, phase: int) -> State:
         lanes = self._width if self._nest.lane.reduced else scope.lanes
-        state = State(code, [r for r in self._reductions if r.phase == phase], lanes, self._sweeps.size)
+        return State(code, [r for r in self._reductions if r.phase == phase], lanes, self._split_steps)
+
+    def _sweep(self, code: Code, scope: Scope, phase: int, spans: list[Span], state: State) -> None:
         if terms := self._swept_terms(phase):
-            unroll = 1 if self._quick else min(9, UNROLLED_TERMS // len(terms))
+            unroll = 1 if self._quick or self._splits.size > 1 else min(9, UNROLLED_TERMS // len(terms))
             start = scope.inside({}, only=terms)
             for inner, _ in self._walk(code, start, self._reduced, spans, state.registers, unroll):
                 state.add(inner, self._nest)
@@ -193,7 +211,6 @@ class LoopCode:
                     inner.store(term, access)
         if self._nest.lane.reduced:
             state.fold_lanes()
-        return state
 
     def _publish(self, scope: Scope, state: State, phase: int) -> None:
         for number, running in self._running.items():

@@ -8,6 +8,7 @@ from ...tensor.dtypes import DType
 
 SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
 SPREAD_BYTES = 16 << 10  # fewer move between cores as quickly as threads meet
+STREAMED_BYTES = 512 << 10
 BYTES_PER_CYCLE = 10  # from memory to one core, for estimates
 
 
@@ -63,6 +64,11 @@ class Machine:
 
     def is_worth_cutting(self, nbytes: int) -> bool:
         return nbytes > SPREAD_BYTES and not self.quick
+
+    @staticmethod
+    def is_streamed(nbytes: int) -> bool:
+        """Whether a buffer is too large to be found in a core's own cache."""
+        return nbytes > STREAMED_BYTES
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.itemsize

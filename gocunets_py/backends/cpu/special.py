@@ -10,7 +10,7 @@ from .ir import Register
 
 _LN2_HIGH = 0.693359375  # so few bits that its multiples are exact
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the low bits
-_ERF_REACH = 4.0  # from here on erf rounds to 1
+_ERF_REACH, _TANH_REACH = 4.0, 10.0  # from here on they round to 1
 
 
 def function(name: str, *operands: Register) -> Register:
@@ -23,7 +23,10 @@ def function(name: str, *operands: Register) -> Register:
 
 
 def sigmoid(x: Register) -> Register:
-    return 1 / (1 + function("exp", -x))
+    if x.kind != "float" or x.lanes == 1:
+        return 1 / (1 + function("exp", -x))
+    biased, r = _reduced(_clamped(-x, -87, 89), 127)  # at the upper end the power is infinite, and the result 0
+    return 1 / _fma(_polynomial(r, [1 / math.factorial(k) for k in range(7)]), _power_of_two(biased), 1)
 
 
 def _fma(a: Register, b: Register | float, c: Register | float) -> Register:
@@ -38,16 +41,32 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
+def _clamped(x: Register, low: float, high: float) -> Register:
+    """NaN stays."""
+    x = (x < low).select(low, x)
+    return (x > high).select(high, x)
+
+
+def _reduced(x: Register, bias: int) -> tuple[Register, Register]:
+    """x as n * ln 2 + r: an integer whose low bits are n + `bias`, and r."""
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER + bias)
+    n = shifted - (_ROUNDER + bias)
+    return shifted.cast("bitcast", "i32"), _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
+
+
+def _power_of_two(biased: Register) -> Register:
+    return (biased << 23).cast("bitcast", "float")
+
+
+def _small_expm1(r: Register) -> Register:
+    return _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+
+
 def _exp_parts(x: Register) -> tuple[Register, Register]:
     """exp(x); and expm1 of what is left of x after whole multiples of ln 2."""
-    x = (x < -104).select(-104, (x > 89).select(89, x))
-    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
-    r = _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
-    small = _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+    biased, r = _reduced(_clamped(x, -104, 89), 2 * 127)
     # The power of two comes in two factors, so that it may overflow or be subnormal.
-    biased = shifted.cast("bitcast", "i32") - (int(np.float32(_ROUNDER).view(np.int32)) - 2 * 127)
-    first, second = ((half << 23).cast("bitcast", "float") for half in (biased >> 1, biased - (biased >> 1)))
+    small, first, second = _small_expm1(r), _power_of_two(half := biased >> 1), _power_of_two(biased - half)
     return _fma(small, first, first) * second, small
 
 
@@ -56,8 +75,19 @@ def _expm1(x: Register) -> Register:
     return (x.code.intrinsic("fabs", x) < 0.34).select(small, whole - 1)
 
 
+def _moderate_expm1(x: Register) -> Register:
+    """Where exp(x) is a normal number."""
+    biased, r = _reduced(x, 127)
+    return _fma(_small_expm1(r), power := _power_of_two(biased), power - 1)
+
+
+def _size(x: Register, reach: float) -> Register:
+    size = x.code.intrinsic("fabs", x)
+    return (size > reach).select(reach, size)
+
+
 def _tanh(x: Register) -> Register:
-    t = _expm1(x.code.intrinsic("fabs", x) * -2)
+    t = _moderate_expm1(_size(x, _TANH_REACH) * -2)
     return x.code.intrinsic("copysign", t / (t + 2), x)
 
 
@@ -89,9 +119,8 @@ def _erf_coefficients() -> list[float]:
 
 
 def _erf(x: Register) -> Register:
-    size = x.code.intrinsic("fabs", x)
-    size = (size > _ERF_REACH).select(_ERF_REACH, size)
-    return x.code.intrinsic("copysign", _expm1(size * _polynomial(size, _erf_coefficients())), x)
+    size = _size(x, _ERF_REACH)
+    return x.code.intrinsic("copysign", _moderate_expm1(size * _polynomial(size, _erf_coefficients())), x)
 
 
 _VECTORISED = {

@@ -9,10 +9,11 @@ from ...ir.graph import Value
 from ...planner.fusion.index import Atom, Index
 from ...planner.fusion.nest import Access, Nest
 from ...tensor.dtypes import INT32
+from .chunks import ceil_div
 from .ir import Code, Int, Pointer, Register
+from .machine import Machine
 from .scalars import apply, convert, decode, encode, register_kind, stored_kind
 
-STREAMED_BYTES = 2 << 20
 PREFETCH_ELEMENTS = 1024
 ROW_BYTES = 4096  # of a longer row, the processor finds the rest by itself
 INT64 = np.dtype(np.int64)
@@ -27,16 +28,21 @@ def _gathered_tables(nest: Nest) -> list[tuple[int, Value, int]]:
         (atom.number, access.value, pitch)
         for access in nest.loads.values()
         for atom, pitch in access.address.parts
-        if atom.kind == "term" and access.value.nbytes > STREAMED_BYTES
+        if atom.kind == "term" and Machine.is_streamed(access.value.nbytes)
     ]
     return [each for each in dict.fromkeys(found) if not nest.varies(each[0]) and not nest.body.phases[each[0]]]
 
 
 class Scope:
-    """The counters and the terms that are known at one depth of a loop. A term is computed as far out as it can be."""
+    """The counters and the terms that are known at one depth of a loop. A term is computed as far out as it can be.
 
-    def __init__(self, code: Code, nest: Nest, slots: Mapping[Value, int], wanted: Iterable[int]) -> None:
-        self._code, self._nest, self._terms = code, nest, nest.body.terms
+    A `band` is an axis, and how many of its rows are walked before the next vector along the lane.
+    """
+
+    def __init__(
+        self, code: Code, nest: Nest, slots: Mapping[Value, int], wanted: Iterable[int], band: tuple[int, int] | None
+    ) -> None:
+        self._code, self._nest, self._terms, self._band = code, nest, nest.body.terms, band
         self._buffers = {x: code.operand(slot, stored_kind(x.dtype)) for x, slot in slots.items()}
         self._counters: dict[int, Int] = {}
         self._waiting = list(wanted)
@@ -123,8 +129,9 @@ class Scope:
 
     def _first(self, access: Access) -> Pointer:
         first = self._buffers[access.value] + self._sum(access.address, "i64", 1)
-        if access.value.nbytes > STREAMED_BYTES and self._stride(access.address) == 1:
-            (first + PREFETCH_ELEMENTS).prefetch(self.lanes)
+        if Machine.is_streamed(access.value.nbytes) and self._stride(access.address) == 1:
+            period = max(1, access.address.step(self._band[0]) * self._band[1]) if self._band else 1
+            (first + ceil_div(PREFETCH_ELEMENTS, period) * period).prefetch(self.lanes)
         return first
 
     def _prefetch_next_row(self, row: int, table: Value, pitch: int) -> None:

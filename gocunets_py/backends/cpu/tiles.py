@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .chunks import ceil_div, dot
 from .ir import Code, Int, Pointer, Register
 
+SQUARE = 8  # a larger one is turned little sooner, and takes much longer to compile
 FMA_LATENCY = 4.5  # in cycles; two start in each, as do two loads
 
 
@@ -47,13 +48,18 @@ def vectors_of(columns: int, lanes: int) -> list[tuple[int, int]]:
     return [(start, min(lanes, columns - start)) for start in range(0, columns, lanes)]
 
 
+def lanes_for(columns: int, lanes: int) -> int:
+    """A half-empty vector takes some processors twice as long as one of half the size."""
+    return min(lanes, max(4, 1 << (columns - 1).bit_length()))
+
+
 class Tile:
     """Sums that are bound for `c`, whose rows are `c_row` apart."""
 
     def __init__(self, code: Code, c: Pointer, c_row: int, rows: int, columns: int, lanes: int) -> None:
-        self._code, self._rows, self._lanes, self._vectors = code, rows, lanes, vectors_of(columns, lanes)
-        self._c, self._c_row = c, c_row
-        self._sums = [code.constant(c.kind, 0, lanes)] * (rows * len(self._vectors))
+        self._code, self._rows, self._c, self._c_row = code, rows, c, c_row
+        self._vectors = [(start, n, lanes_for(n, lanes)) for start, n in vectors_of(columns, lanes)]
+        self._sums = [code.constant(c.kind, 0, size) for _, _, size in self._vectors] * rows
         for row in range(rows):  # where the tile after the next will probably go
             (c + (2 * rows + row) * c_row).prefetch(columns)
 
@@ -70,27 +76,30 @@ class Tile:
     ) -> None:
         """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`.
 
-        Each of `ahead` is memory that later tiles will read, and how much of it to ask for at each innermost step.
+        Each of `ahead` is memory that later tiles will read, and how much of it to ask for at each step.
         """
-        code, lanes, sums = self._code, self._lanes, self._sums
-        for indices in code.loops([(0, step.trips) for step in steps], sums):
+        code, sums, streams = self._code, self._sums, [stream.address for stream, _ in ahead]
+        carried = sums + streams
+        for indices in code.loops([(0, step.trips) for step in steps], carried):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
-            for stream, rate in ahead:
-                (stream + indices[-1] * rate).prefetch(rate)
-            factors = [(b_here + start).load(lanes if padded else n).resize(lanes) for start, n in self._vectors]
+            for slot, (stream, rate) in enumerate(ahead, len(sums)):
+                (place := Pointer(carried[slot], stream.kind)).prefetch(rate)
+                carried[slot] = (place + rate).address
+            factors = [(b_here + start).load(size if padded else n).resize(size) for start, n, size in self._vectors]
             for row in range(self._rows):
-                x = None if a_column else (a_here + row * a_row).load().splat(lanes)
-                for i, (start, n) in enumerate(self._vectors):
-                    own = x or (a_here + (row * a_row + start * a_column)).load(n, a_column).resize(lanes)
+                x = None if a_column else (a_here + row * a_row).load().splat(factors[0].lanes)
+                for i, (start, n, size) in enumerate(self._vectors):
+                    own = x or (a_here + (row * a_row + start * a_column)).load(n, a_column)
                     slot = row * len(factors) + i
-                    sums[slot] = code.intrinsic("fmuladd", own, factors[i], sums[slot])
+                    carried[slot] = code.intrinsic("fmuladd", own.resize(size), factors[i], carried[slot])
+        sums[:] = carried[: len(sums)]
 
     def store(self, first: Register | bool = True) -> None:
         """Overwrites `c` if this is the `first` part of the sum, and else adds to it."""
-        cells = [(self._c + (row * self._c_row + start), n) for row in range(self._rows) for start, n in self._vectors]
-        sums = self._sums
-        for _ in self._code.when(not first if isinstance(first, bool) else ~first, sums):
-            sums[:] = [x + place.load(n).resize(self._lanes) for x, (place, n) in zip(sums, cells)]
+        rows, sums = range(self._rows), self._sums
+        cells = [(self._c + (row * self._c_row + start), n) for row in rows for start, n, _ in self._vectors]
+        for _ in self._code.unless(first, sums):
+            sums[:] = [x + place.load(n).resize(x.lanes) for x, (place, n) in zip(sums, cells)]
         for x, (place, n) in zip(sums, cells):
             place.store(x.resize(n))
 
@@ -114,24 +123,26 @@ class Panel:
         stride: int,
     ) -> None:
         """From `columns` of `x` that lie `stride` apart. If the last step is contiguous, squares are turned."""
-        lanes, width, vectors = self._lanes, self._width, vectors_of(columns, self._lanes)
-        turns = stride != 1 and steps[-1] == 1 and self._depth[-1] >= lanes
+        lanes, width, side = self._lanes, self._width, min(self._lanes, SQUARE)
+        turns = stride != 1 and steps[-1] == 1 and self._depth[-1] >= side
         for outer in code.loops([(0, count) for count in counts[:-1]]):
             source, target = x + dot(outer, steps), copy + dot(outer, self.steps)
-            squares = counts[-1] // lanes if turns else 0
+            squares = counts[-1] // side if turns else 0
             for _ in code.when(squares > 0):
-                for square in code.loop(0, squares):
-                    here, there = source + square * lanes, target + square * (lanes * width)
-                    for start, n in vectors:
-                        rows = [(here + (start + i) * stride).load(lanes) for i in range(n)]
-                        for i, row in enumerate(_transposed(rows + [code.constant(x.kind, 0, lanes)] * (lanes - n))):
-                            (there + (i * width + start)).store(row)
-            rest = counts[-1] - squares * lanes
+                for block, n in code.blocks(columns, side):
+                    for square in code.loop(0, squares):
+                        here = source + (block * (side * stride) + square * side)
+                        there = target + (block * side + square * (side * width))
+                        rows = [(here + i * stride).load(side) for i in range(n)]
+                        for i, row in enumerate(_transposed(rows + [code.constant(x.kind, 0, side)] * (side - n))):
+                            (there + i * width).store(row)
+            rest = counts[-1] - squares * side
             for _ in code.when(rest > 0):
-                for k in code.loop(squares * lanes, rest):
+                for k in code.loop(squares * side, rest):
                     here, there = source + k * steps[-1], target + k * width
-                    for start, n in vectors:
-                        (there + start).store((here + start * stride).load(n, stride).resize(lanes))
+                    size = lanes if stride == 1 else side
+                    for block, n in code.blocks(columns, size, unroll=4 if stride == 1 else 1):
+                        (there + block * size).store((here + block * (size * stride)).load(n, stride).resize(size))
 
 
 def _transposed(rows: Sequence[Register]) -> list[Register]:

@@ -1,0 +1,246 @@
+"""How a contraction is cut into blocks that stay in the caches, and the code that walks them."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...tensor.dtypes import DType
+from .chunks import Chunks, ceil_div, dot, unflatten
+from .ir import Code, Int, Pointer, Register, Span
+from .machine import BYTES_PER_CYCLE, Machine
+from .scalars import stored_kind
+from .tiles import Panel, Step, Tile, best_tile, lanes_for
+
+BLOCK_BYTES = 128 << 10  # of each of `a`, `b` and `c`, in the second cache; twice that where it is roomy
+PACKED_BYTES = 32 << 10  # of a packed `b` that few rows use, fetched while the block before it is multiplied
+MAX_STEPS, MIN_STEPS = 256, 32  # of a sum, before a tile goes back to memory; also twice where it is roomy
+CACHED_BYTES_PER_CYCLE = 32
+MIN_USES_OF_COPY = 7
+FEW_STRIPS = 48
+LONG_STRIDE = 256
+MAX_SPLIT_RESULT = 1 << 16
+MIN_SPLIT_STEPS = 512  # adding up the shares of a shorter sum would show
+MAX_PREFETCH = 128  # elements at each step
+
+
+class Axis(NamedTuple):
+    """How far one step moves in the factors and in the result. It is summed over if `c` is 0."""
+
+    extent: int
+    a: int
+    b: int
+    c: int
+
+
+def _merged(axes: Iterable[Axis]) -> list[Axis]:
+    result = [axis for axis in axes if axis.extent != 1]
+    for outer, inner in itertools.permutations(result, 2):
+        if outer[1:] == tuple(stride * inner.extent for stride in inner[1:]):
+            result.remove(outer)
+            result[result.index(inner)] = inner._replace(extent=inner.extent * outer.extent)
+            return _merged(result)
+    return result
+
+
+def _moved(pointers: Sequence[Pointer], axes: Sequence[Axis], indices: Sequence[Int]) -> list[Pointer]:
+    return [pointer + dot(indices, (axis[1 + i] for axis in axes)) for i, pointer in enumerate(pointers)]
+
+
+class Blocking:
+    """Vectors run along the result's contiguous axis, the columns. `b` is the factor that varies along them.
+
+    For each chunk of the sum, an item copies its panels of `b` to its stack, unless they come `packed`. Then each strip
+    of rows meets all those panels, so `a` and `c` are walked in the order of their memory.
+    """
+
+    def __init__(
+        self, axes: Sequence[Axis], dtype: DType, machine: Machine, splits: int = 1, *, packed: bool = False
+    ) -> None:
+        self._kind, self._lanes, self._machine = stored_kind(dtype), machine.lanes(dtype), machine
+        self._packed, self._itemsize, roomy = packed, dtype.itemsize, 1 + machine.processor.is_roomy
+        self._sort_axes(axes)
+        *outer_strips, rows = (axis.extent for axis in self._strip_axes)
+        *outer_panels, columns = (axis.extent for axis in self._panel_axes)
+        self._height, self.width, step_cycles = best_tile(rows, columns, self._lanes, machine.processor.registers)
+        strips, panels = [*outer_strips, ceil_div(rows, self._height)], [*outer_panels, ceil_div(columns, self.width)]
+        depth = [axis.extent for axis in self._depth]
+        self._steps, every = math.prod(depth), [*self._strip_axes, *self._panel_axes, *self._depth]
+        self._spans = [1 + sum((axis.extent - 1) * abs(axis[i]) for axis in every) for i in (1, 2)]
+
+        block = room = roomy * BLOCK_BYTES // dtype.itemsize
+        # A weight gradient's sum strides through both factors.
+        self._across = self._depth[-1].a > 1 and self._steps > 2 * MIN_STEPS
+        steps = MAX_STEPS if self._across else roomy * MAX_STEPS
+        if self._across and self._size <= MAX_SPLIT_RESULT:
+            steps = max(MIN_STEPS, min(steps, block // 2 * self._steps // sum(self._spans)))
+        if packed and math.prod(strips) <= FEW_STRIPS:
+            room = PACKED_BYTES // dtype.itemsize
+            steps = room // self.width
+        self._depths = Chunks(depth, steps)
+        self._splits = Chunks([self._depths.count], ceil_div(self._depths.count, splits))
+
+        multiplying = math.prod(outer_strips + outer_panels) * (self._steps + 4 * self._depths.count) * step_cycles
+        reading = math.prod(axis.extent for axis in axes if axis.a) * dtype.itemsize / CACHED_BYTES_PER_CYCLE
+        self.cycles = max(multiplying, reading) + self._size * dtype.itemsize / BYTES_PER_CYCLE
+        turned = self._panel_axes[-1].b != 1
+        packing = 0 if packed else math.prod(panels + depth) * self.width * (0.6 if turned else 0.2)
+        most_panels = 1 if packed and self._depths.count > 1 else room // (self._depths.size * self.width)
+        self._strips, self._panels = self._cut(strips, panels, most_panels, block, packing)
+        self.grid = [splits, self._strips.count, self._panels.count]
+
+        self._packs_b = not (self._empty or packed) and (turned or self._strips.size >= MIN_USES_OF_COPY)
+        self.cycles += self._packs_b * self._strips.count * packing
+        # Rows that lie far apart would use few of the cache's sets.
+        plain = not outer_strips and not any(axis.a for axis in self._panel_axes) and self._strip_axes[-1].a == 1
+        self._packs_a = plain and self._across and not self._depth[-1].a % LONG_STRIDE and self._panels.size > 1
+
+    def useful_splits(self) -> int:
+        """Threads share a long sum with few results."""
+        if self._size > MAX_SPLIT_RESULT or not self._machine.is_worth_sharing(self.cycles):
+            return 1
+        wanted = max(1, min(self._machine.shares, self._steps // MIN_SPLIT_STEPS))
+        return Chunks([self._depths.count], ceil_div(self._depths.count, wanted)).count
+
+    def _sort_axes(self, given: Sequence[Axis]) -> None:
+        self._empty = any(axis.extent == 0 for axis in given)
+        axes = _merged(axis for axis in given if axis.c or not self._empty)
+        columns = next((axis for axis in axes if axis.c == 1), Axis(1, 0, 1, 1))
+        self._swapped, self._lanes = not columns.b, lanes_for(columns.extent, self._lanes)
+        if self._swapped:
+            columns, *axes = (Axis(n, b, a, c) for n, a, b, c in [columns, *axes])
+        self._size = math.prod(axis.extent for axis in axes if axis.c)
+        self._depth = [axis for axis in axes if not axis.c] or [Axis(1, 0, 0, 0)]
+        others = sorted((axis for axis in axes if axis.c and axis != columns), key=lambda axis: -axis.c)
+        self._panel_axes = [*(axis for axis in others if axis.b), columns]
+        strip_axes = [axis for axis in others if not axis.b] or [Axis(1, 0, 0, 0)]
+
+        def cost_as_rows(axis: Axis) -> float:
+            """The innermost axis is preferred, unless it is too short to fill a tile."""
+            cycles = best_tile(axis.extent, columns.extent, self._lanes, self._machine.processor.registers)[2]
+            return cycles / axis.extent * (1 if axis is strip_axes[-1] else 1.15)
+
+        rows = min(reversed(strip_axes), key=cost_as_rows)
+        self._strip_axes = [*(axis for axis in strip_axes if axis is not rows), rows]
+
+    def _cut(
+        self, strips: list[int], panels: list[int], most_panels: int, block: int, packing: float
+    ) -> tuple[Chunks, Chunks]:
+        """The items that end soonest. Each chunk of strips copies `b` anew, and each chunk of panels reads `a` anew."""
+        threads = self._machine.threads if self._machine.is_worth_sharing(self.cycles) else 1
+        all_strips, all_panels, splits = math.prod(strips), math.prod(panels), self._splits.count
+        rereading = self._spans[0] * self._itemsize / BYTES_PER_CYCLE
+        fetching = self._spans[1] * self._itemsize / CACHED_BYTES_PER_CYCLE
+
+        def options() -> Iterator[tuple[Chunks, Chunks]]:
+            for parts in (1 << shift for shift in range((4 * threads).bit_length())):
+                across = Chunks(panels, min(most_panels, ceil_div(all_panels, parts)))
+                kept = max(across.size * self.width, self._depths.size * self._across) * self._height
+                most = block // kept if self._across or self._depths.count > 1 else all_strips
+                for turns in (1, 2, 4):
+                    wanted = ceil_div(turns * threads, across.count * splits)
+                    yield Chunks(strips, min(most, ceil_div(all_strips, wanted))), across
+
+        def cycles(option: tuple[Chunks, Chunks]) -> float:
+            down, across = option
+            rows, columns = down.size / all_strips, across.size / all_panels
+            each = rows * columns * self.cycles + columns * (packing + fetching) + rows * rereading
+            # With smaller items, less is lost to a thread that is held up.
+            return each * (ceil_div(splits * down.count * across.count, threads) + 0.25 * (threads > 1))
+
+        return min(options(), key=cycles)
+
+    def source(self) -> str:
+        code = Code()
+        a, b, c = (code.operand(slot, self._kind) for slot in ((1, 0, 2) if self._swapped else (0, 1, 2)))
+        split, strips, panels = unflatten(code.item, self.grid)
+        (chunks,) = self._splits.spans(code, split)
+        spans = self._strips.spans(code, strips), self._panels.spans(code, panels)
+        for chunk in code.loop(*chunks):
+            starts, counts = zip(*self._depths.spans(code, chunk))
+            origin = _moved([a, b, c + split * self._size], self._depth, starts)
+            if self._packed:
+                origin[1] = b + dot(starts, self._packed_panel().steps)
+            self._write_chunk(code, origin, counts, *spans, code.same(chunk, chunks[0]))
+        return code.source()
+
+    def _packed_panel(self) -> Panel:
+        return Panel([axis.extent for axis in self._depth], self.width, self._lanes)
+
+    def _each_panel(self, code: Code, spans: list[Span]) -> Iterator[tuple[list[Int], Int, int]]:
+        """Its first cell along the panels' axes, its number in this item, and its width."""
+        for outer in code.loops(spans[:-1]):
+            for panel, width in code.blocks(self._panel_axes[-1].extent, self.width, spans[-1]):
+                yield [*outer, panel * self.width], self._panels.position([*outer, panel], spans), width
+
+    def _write_chunk(
+        self,
+        code: Code,
+        origin: list[Pointer],
+        counts: Sequence[Int],
+        strips: list[Span],
+        panels: list[Span],
+        first: Register | bool,
+    ) -> None:
+        rows, columns, given = self._strip_axes[-1], self._panel_axes[-1], origin
+        a_steps, b_steps = ([axis[factor] for axis in self._depth] for factor in (1, 2))
+        if self._packs_a:
+            copy, a_steps = self._copy_rows(code, origin[0], counts, strips[-1])
+            origin = [copy, *origin[1:]]
+        layout, panel_copies = self._packed_panel(), None
+        if self._packed:
+            panel_copies = origin[1] + self._panels.first(panels) * layout.size
+        elif self._packs_b:
+            layout = Panel(self._depths.shape, self.width, self._lanes)
+            panel_copies = code.stack(self._kind, self._panels.size * layout.size)
+            for at, number, width in self._each_panel(code, panels):
+                b = _moved(origin, self._panel_axes, at)[1]
+                layout.fill(code, panel_copies + number * layout.size, b, counts, b_steps, width, columns.b)
+        steps = [Step(*step) for step in zip(counts, a_steps, layout.steps if panel_copies else b_steps)]
+
+        for outer in code.loops(strips[:-1]):
+            for strip, height in code.blocks(rows.extent, self._height, strips[-1]):
+                corner = _moved(origin, self._strip_axes, [*outer, strip * self._height])
+                tiles_before = self._strips.position([*outer, strip], strips) * self._panels.size
+                for at, number, width in self._each_panel(code, panels):
+                    a, b, c = _moved(corner, self._panel_axes, at)
+                    tile = Tile(code, c, rows.c, height, width, self._lanes)
+                    if not self._empty:
+                        b = panel_copies + number * layout.size if panel_copies else b
+                        ahead = self._ahead(given, panel_copies, corner[0], number, tiles_before + number)
+                        tile.add_products(a, b, steps, rows.a, columns.a, padded=bool(panel_copies), ahead=ahead)
+                    tile.store(first)
+
+    def _copy_rows(self, code: Code, a: Pointer, counts: Sequence[Int], strips: Span) -> tuple[Pointer, list[int]]:
+        """The item's part of `a`, with an odd number of vectors to a step: where row 0 would be, and the steps."""
+        lanes, extent, start = self._lanes, self._strip_axes[-1].extent, strips[0] * self._height
+        layout = Panel(self._depths.shape, (ceil_div(self._strips.size * self._height, lanes) + 1 | 1) * lanes, lanes)
+        first = start // lanes
+        count = (code.least(start + strips[1] * self._height, extent) + (lanes - 1)) // lanes - first
+        copy = code.stack(self._kind, layout.size) + first * -lanes
+        for indices in code.loops([(0, n) for n in counts]):
+            source, target = a + dot(indices, (axis.a for axis in self._depth)), copy + dot(indices, layout.steps)
+            for vector, n in code.blocks(extent, lanes, (first, count)):
+                (target + vector * lanes).store((source + vector * lanes).load(n))
+        return copy, layout.steps
+
+    def _ahead(
+        self, origin: list[Pointer], panels: Pointer | None, strip: Pointer, panel: Int, tile: Int
+    ) -> list[tuple[Pointer, int]]:
+        """What a tile asks for while it multiplies: its share of the memory that is read next."""
+        tiles, steps = self._strips.size * self._panels.size, self._depths.size
+        large = [self._machine.is_streamed(span * self._itemsize) for span in self._spans]
+        wanted: list[tuple[Pointer, int, Int, int]] = []  # where, how much, and which of how many shares
+        if self._packed and panels and self._strips.count * self._strips.size <= FEW_STRIPS:
+            size = self._panels.size * steps * self.width
+            wanted.append((panels + size, size, tile, tiles))
+        elif self._across and self._strips.count * self._panels.count == 1:
+            for factor in (0, 1):
+                size = self._spans[factor] // self._depths.count
+                wanted += [(origin[factor] + size, size, tile, tiles)] * large[factor]
+        elif large[0] and self._depths.count == 1 and not self._across:
+            size = self._height * self._strip_axes[-1].a
+            reach = sum(max(0, (axis.extent - 1) * axis.a) for axis in self._depth)
+            wanted.append((strip + (reach + 2 * size), size, panel, self._panels.size))
+        rates = [min(MAX_PREFETCH, ceil_div(size, shares * steps)) for _, size, _, shares in wanted]
+        return [(start + share * (rate * steps), rate) for (start, _, share, _), rate in zip(wanted, rates) if rate]
