@@ -11,6 +11,7 @@ from ..nn import config as configs
 from ..ops import Value
 from .augmentation import Augmentation, Context, choice, each_sample, spatial_axes
 from .geometry import Rising
+from .resampling import within
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -75,12 +76,13 @@ class ColorJitter(Augmentation):
         if x.shape[1] not in (1, 3) and (self.contrast or self.saturation or self.hue):
             raise ShapeError(f"needs 1 or 3 channels for more than brightness, but got samples of shape {x.shape[1:]}.")
 
-        def scaled(x: Value, middle: Any, option: Any) -> Value:
+        def scaled(x: Value, middle: Value | None, option: Any) -> Value:
             bounds = option if isinstance(option, tuple) else (max(0, 1 - option), 1 + option)
-            return ops.clip(middle + (x - middle) * ops.keep(each_sample(ctx, x, *bounds)), 0, 1)
+            factor = ops.keep(each_sample(ctx, x, *bounds))
+            return within(x * factor if middle is None else x * factor + middle * (1 - factor), 0, 1)
 
         if self.brightness:
-            x = scaled(x, 0, self.brightness)
+            x = scaled(x, None, self.brightness)
         if self.contrast:
             x = scaled(x, ops.keep(ops.reduce(_grey(x), "avg", axes)), self.contrast)
         if self.saturation and coloured:
@@ -105,4 +107,4 @@ def _turned(x: Value, turn: Value) -> Value:
     )
     sixths = lean / ops.where(chroma == 0, 1, chroma) + 6 * turn + np.reshape([5.0, 3, 1], (3,) + (1,) * (x.ndim - 2))
     sixths = sixths - 6 * ops.floor(sixths / 6)
-    return top - chroma * ops.clip(ops.minimum(sixths, 4 - sixths), 0, 1)
+    return top - chroma * within(ops.minimum(sixths, 4 - sixths), 0, 1)

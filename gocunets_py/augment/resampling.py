@@ -1,22 +1,30 @@
-"""Reading each sample at places of its own. Fusion makes a chain of these one pass over the stored pixels."""
+"""Reading each sample at places of its own."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from .. import ops
+from ..ir.indexing import take_rows
 from ..ops import Value
 
 
+def within(x: Value, low: float, high: float) -> Value:
+    """`ops.clip` names `x` three times, and fusion, which counts each, would then store it."""
+    return ops.minimum(ops.maximum(x, low), high)
+
+
 def picked(x: Value, cells: Sequence[Value], fill: int | None = None) -> Value:
-    """`x` at whole `cells`, one for each spatial axis. Outside, it is `fill`, or with None the nearest edge."""
-    row, inside = ops.positions(x.shape, 0), ops.full((), True, bool)
+    """`x` at whole `cells`, one value for each spatial axis. Outside, it is `fill`, or with None the nearest edge.
+
+    The cells broadcast to `(N, 1, *size)`, for a result of `(N, C, *size)`.
+    """
+    rank = cells[0].ndim
+    row, inside = ops.positions(x.shape[:1] + (1,) * (rank - 1), 0), ops.full((), True, bool)
     for cell, extent in zip(cells, x.shape[2:]):
-        row, inside = row * extent + ops.clip(cell, 0, extent - 1), inside & (cell >= 0) & (cell < extent)
-    # Each pixel, with all its channels, is a row of one table.
+        row, inside = row * extent + within(cell, 0, extent - 1), inside & (cell >= 0) & (cell < extent)
+    # Each pixel, with all its channels, is a row of one table. No row is out of range, which `ops.gather` would check.
     pixels = ops.reshape(ops.transpose(x, (0, *range(2, x.ndim), 1)), (x.size // x.shape[1], x.shape[1]))
-    found = ops.reshape(ops.gather(pixels, row), (x.shape[0], *row.shape[2:], x.shape[1]))
-    found = ops.transpose(found, (0, x.ndim - 1, *range(1, x.ndim - 1)))
+    found = ops.reshape(take_rows(pixels, ops.reshape(row, (row.size,))), (x.shape[0], *row.shape[2:], x.shape[1]))
+    found = ops.transpose(found, (0, rank - 1, *range(1, rank - 1)))
     return found if fill is None else ops.cast(ops.where(inside, found, fill), x.dtype)
 
 
@@ -32,16 +40,12 @@ def nearest(x: Value, places: Sequence[Value], fill: int | None = None) -> Value
 
 
 def interpolated(x: Value, places: Sequence[Value], fill: int | None = None) -> Value:
-    neighbours = []
-    for place, extent in zip(places, x.shape[2:]):
-        exact = place * extent - 0.5
-        before = ops.floor(exact)
-        cell, past = ops.cast(before, "int32"), exact - before
-        neighbours.append([(cell, 1 - past), (cell + 1, past)])
-    total: Any = None
-    for corner in itertools.product(*neighbours):
-        term = picked(x, [cell for cell, _ in corner], fill)
-        for _, share in corner:
-            term = term * share
-        total = term if total is None else total + term
-    return ops.keep(total)  # else each later read of it would be four
+    """Linearly, as a sum over new last axes that hold each place's two neighbours."""
+    axes, cells, weights = len(places), [], ops.full((), 1, x.dtype)
+    for axis, (place, extent) in enumerate(zip(places, x.shape[2:])):
+        exact = ops.reshape(place * extent - 0.5, place.shape + (1,) * axes)
+        side = ops.positions((1,) * x.ndim + (2,) * axes, x.ndim + axis, exact.dtype)
+        neighbour = ops.floor(exact) + side
+        cells.append(ops.cast(neighbour, "int32"))
+        weights = weights * (1 - abs(exact - neighbour))
+    return ops.reduce(picked(x, cells, fill) * weights, "add", range(x.ndim, x.ndim + axes), keepdims=False)
