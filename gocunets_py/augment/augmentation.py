@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import ops
-from ..errors import ShapeError
+from ..errors import ConfigError, ShapeError
 from ..nn.configurable import Configurable
 from ..ops import Value
 from ..tensor.dtypes import is_float
@@ -16,7 +16,7 @@ class Kind(NamedTuple):
     """Of one target."""
 
     per_pixel: bool
-    classes: int | None  # if it is labels, or probabilities of classes
+    classes: int | None  # if it is labels, or probabilities of classes; 0 if their number is unknown
     rank: int  # that of its output
     ignored: int | None
 
@@ -96,6 +96,8 @@ def _has_shares(target: Value, kind: Kind) -> bool:
 def _mixed(target: Value, kind: Kind, mix: Callable[[Value], Value]) -> Value:
     """An ignored label has no share of any class. A number that is mixed with an ignored one is ignored."""
     if kind.classes is not None and not _has_shares(target, kind):
+        if not kind.classes:
+            raise ConfigError("cannot mix labels, since no network gives their classes. Pass them one-hot, as floats.")
         labels = target[:, None]
         chosen = labels == ops.positions((1, kind.classes, *target.shape[1:]), 1)
         return mix(ops.cast(chosen if kind.ignored is None else chosen & (labels != kind.ignored), "float32"))

@@ -22,6 +22,7 @@ class Role(NamedTuple):
 
     loss: Loss | None = None
     output: Shape | None = None
+    classes: int = 0  # without a loss, how many there are if the target is labels; 0 if nothing says
 
     def kind(self, x: Value, target: Value, size: Shape) -> Kind:
         """A target is per-pixel if its output has the input's spatial axes; with no output, if it has their size."""
@@ -30,7 +31,8 @@ class Role(NamedTuple):
         matches = target.shape[1:][-axes:] == space or (self.output is not None and x.shape[2:] != size)
         per_pixel = 0 < len(space) == axes and math.prod(space) > 1 and target.ndim > axes and matches
         if self.loss is None or self.output is None:
-            return Kind(per_pixel, None, target.ndim, None)
+            is_labels = not is_float(target.dtype) and target.ndim == (x.ndim - 1 if per_pixel else 1)
+            return Kind(per_pixel, self.classes if is_labels else None, target.ndim + is_labels, None)
         y = placeholder(target.shape if target.ndim == len(output) else output, x.dtype)
         is_labels = target.ndim == len(output) - 1 and not is_float(target.dtype)
         has_classes = (self.loss._classifies or is_labels) and not self.loss._is_binary(y, target)

@@ -67,10 +67,18 @@ class OwnStep(Recipe):
         xs = [to_unit(net, 0, x) if net else _as_pixels(x) for net, x in zip(readers, xs)]
         if self.augment:
             sizes = [(net._graph.inputs[0].shape if net else x.shape[1:])[1:] for net, x in zip(readers, xs)]
-            xs, ys = self.augment(tracer, xs, ys, [Role()] * len(ys), sizes, epoch, indices)
+            xs, ys = self.augment(
+                tracer, xs, ys, [Role(classes=self._classes(xs[0], y)) for y in ys], sizes, epoch, indices
+            )
         xs = [from_unit(net, 0, x) if net else x for net, x in zip(readers, xs)]
         tracer.sources = [new if new is old else None for new, old in zip(xs, batch)] + ys
         return xs if inputs > 1 else xs[0], ys if len(ys) > 1 else next(iter(ys), None)
+
+    def _classes(self, x: Value, y: Value) -> int:
+        """How many classes the networks that read `x` give for labels like `y`, if they agree."""
+        shapes = [node.shape for net in self._readers(x) for node in net._graph.outputs]
+        counts = {shape[0] for shape in shapes if len(shape) == y.ndim and shape[0] > 1}
+        return counts.pop() if len(counts) == 1 else 0
 
     def _readers(self, x: Any) -> list[Network]:
         """The networks that such samples are for."""

@@ -326,3 +326,20 @@ def test_each_input_may_have_a_list_of_its_own(handler):
         seen_by_each(handler, [[Flip()], [Flip()], []])
     with pytest.raises(gn.ConfigError, match="on input 0, mixes samples"):
         seen_by_each(handler, [[gn.augment.Mixup(1)], [], []])
+
+
+@pytest.mark.only("reference")
+def test_a_step_of_your_own_gets_mixed_labels_as_probabilities_or_not_at_all(handler):
+    def fit(width):
+        net, optimizer = gn.Network.chain((2,), [L.Dense(width)], handler=handler), gn.optimizers.SGD(0)
+
+        def step(s, x, y):
+            s.update(optimizer, s.grad(gn.ops.reduce(s(net, x), "add"), net))
+            return {"third": gn.ops.reduce(y[:, 2], "avg")}
+
+        trainer = gn.Trainer.from_step(step, {"net": net}, augment=[gn.augment.Mixup(1)])
+        return trainer.fit((np.ones((4, 2)), np.full(4, 2)), epochs=1, progress=False)
+
+    assert fit(3)["train_third"] == pytest.approx([1])
+    with pytest.raises(gn.ConfigError, match="cannot mix labels"):
+        fit(1)
