@@ -79,7 +79,8 @@ def test_a_memory_map_is_never_copied_or_converted_whole(handler, streamed, tmp_
     monkeypatch.setattr(storage, "PIECE_BYTES", 1 << 18)
     if streamed:
         stream(monkeypatch, 1 << 19)
-    trainer.step(x[:64], y[:64])  # for its imports
+    first = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), run_dir=tmp_path / "first")
+    first.fit((x[:8], y[:8]), epochs=1, progress=False)  # for its imports
     tracemalloc.start()
     try:
         trainer.fit((x, y), epochs=1, progress=False)

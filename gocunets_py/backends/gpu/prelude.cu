@@ -16,6 +16,13 @@ DEVICE unsigned block_after_earlier_kernels() {
   return block;
 }
 
+// Once every block has said so or ended, the next kernel's blocks may take their places.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- 16-bit floats are only stored. In registers they are floats that have been rounded.
 
 struct bf16 { unsigned short bits; };
@@ -196,6 +203,7 @@ DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsign
   struct alignas(sizeof(State) * N % 16 ? alignof(State) : 16) Totals { State at[N]; };
   Totals* totals = reinterpret_cast<Totals*>(scratch) + group * SPLITS * COLUMNS + threadIdx.x % COLUMNS;
   bool& is_last = *reinterpret_cast<bool*>(memory);  // not memory of its own, since a tiling may take all there is
+  let_next_kernel_start();
   across_block<COLUMNS, ROWS>(state, memory);
   if (threadIdx.x < COLUMNS) {
     Totals mine;

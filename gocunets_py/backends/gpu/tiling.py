@@ -59,6 +59,12 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
     width = math.gcd(lane.extent, min(8, 16 // min(moving, default=4)))
     while not lane.reduced and width * PITCH * state_bytes > SHARED_BYTES:
         width //= 2
+    # Few threads with eight lanes each would leave the device idle, and run eight times the code.
+    serial = extent([dimension for dimension in nest.dimensions if dimension.reduced])
+    if not lane.reduced and serial <= SERIAL_ROW:
+        wanted = THREADS * (processors if serial > 1 else 1)
+        while width > 1 and nest.loop.size // (serial * width) < wanted:
+            width //= 2
     vectors = lane._replace(extent=lane.extent // width)
     outer = [dimension for dimension in nest.dimensions[:-1] if not dimension.reduced]
     inner = [dimension for dimension in nest.dimensions[:-1] if dimension.reduced] + [vectors] * lane.reduced

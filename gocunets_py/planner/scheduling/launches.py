@@ -32,6 +32,10 @@ class Launch:
     writes: set[Value]
     parts: set[Value]  # concatenations among `writes`, of which each loop makes a part of its own
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.reads | self.writes)
+
     def conflicts(self, other: "Launch") -> bool:
         return not (
             self.writes.isdisjoint(other.reads)

@@ -16,7 +16,8 @@ from .launches import Launch
 STREAMS = 4
 MIN_OVERLAP = 2  # launches on the main stream that another must leave room for before it is worth a fork and a join
 # Under way at once. Each chain of launches holds its operands, so more would cost memory.
-MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 4, 48 << 20
+MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 3, 16 << 20
+AMPLE = 2  # once the main stream has moved this many times a launch's bytes, waiting for it costs nothing
 
 
 @dataclass
@@ -64,7 +65,7 @@ def overlapped(launches: Sequence[Launch]) -> list[Turn]:
     needs, turns = dependencies(launches), in_order(launches)
     follows: dict[int, set[int]] = {}  # for each launch under way on a side stream, those that end no later
     chains: dict[int, int] = {}  # and the launch with which its chain began
-    latest = dict.fromkeys(range(1, STREAMS), -1)
+    latest, due, moved = dict.fromkeys(range(1, STREAMS), -1), dict[int, int](), 0
 
     def join(position: int, wanted: set[int]) -> None:
         for other in sorted(wanted, reverse=True):
@@ -81,9 +82,12 @@ def overlapped(launches: Sequence[Launch]) -> list[Turn]:
 
     for position, aside in enumerate(_can_wait(launches, needs)):
         if not aside:
-            join(position, set(follows) if position == len(launches) - 1 else needs[position])
+            done = {other for other in follows if due[other] <= moved or position == len(launches) - 1}
+            join(position, needs[position] | done)
+            moved += launches[position].nbytes
             continue
         turn, before = turns[position], sorted(needs[position] & follows.keys())
+        due[position] = moved + AMPLE * launches[position].nbytes
         turn.stream = turns[before[-1]].stream if before else min(latest, key=latest.__getitem__)
         turn.waits = [other for other in before if turns[other].stream != turn.stream]
         follows[position] = {position}.union(*(follows.get(other, ()) for other in (*before, latest[turn.stream])))
