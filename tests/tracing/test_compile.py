@@ -180,6 +180,18 @@ def test_states_last_and_are_read_in_order(handler):
     assert np.asarray([step(1.0), step(2.0)])[..., 0].tolist() == [[10, 22], [22, 48]]
 
 
+def test_states_can_trade_places(handler):
+    @gn.compile(handler=handler)
+    def step(s):
+        a, b = s.state("a", (2, 2), init=np.array([[1, 2], [3, 4]])), s.state("b", (2, 2))
+        s.assign(a, b)
+        s.assign(b, turned := ops.transpose(a, (1, 0)))
+        return turned, turned, b
+
+    found = np.asarray([step() for _ in range(5)])[:, :, 0, 1]
+    assert found.tolist() == [[3, 3, 0], [0, 0, 3], [2, 2, 0], [0, 0, 2], [3, 3, 0]]
+
+
 def test_weights_can_be_penalised_and_assigned(handler):
     net = line(handler, 3.0)
     (parameter,) = net.parameters().values()

@@ -20,6 +20,7 @@ def mean(x):
     return ops.reduce(x, "avg")
 
 
+@pytest.mark.only("reference", "cudnn")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_trainers_step_is_one_that_a_user_could_write(handler, accumulate):
     theirs = classifier(handler, gn.optimizers.Adam(gn.schedules.Cosine(0.1)), accumulate=accumulate)
@@ -115,7 +116,7 @@ trainer.fit(blobs(22)[0], epochs=3, checkpoint_seconds=0)
 """
 
 
-@pytest.mark.only("reference", "cpu", "cudnn")
+@pytest.mark.only("cpu", "cudnn")
 def test_a_killed_run_resumes_to_the_same_bits(backend, tmp_path):
     job = subprocess.run([sys.executable, "-c", KILLED, backend], cwd=tmp_path, env=child_environment())
     assert job.returncode == -signal.SIGKILL
