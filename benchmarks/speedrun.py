@@ -41,7 +41,7 @@ def race(name, run, count):
 
 def ours(args, parts):
     small = {"widths": (24, 24, 32), "batch": 50} if args.samples else {}
-    contender = speedrun.Race(*parts, backend=args.backend, **small)
+    contender = speedrun.Race(*parts, backend=args.backend, precision=args.precision, **small)
     seconds = race("ours", contender.run, args.runs)
     print(contender.trainer.explain() if args.explain else contender.net.handler)
     return seconds
@@ -87,6 +87,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer", metavar="SCRIPT")
     parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--precision", default="auto", help="ours; the peer's is float16")
     parser.add_argument("--samples", type=int, help="only this many, and a narrow network, to try the benchmark itself")
     parser.add_argument("--explain", action="store_true", help="also list the launches of our step")
     arguments = parser.parse_args()

@@ -107,7 +107,7 @@ class FreezeWhitening(gn.Callback):
 class Race:
     """Its runs share their plans, so only the first waits for the compiler."""
 
-    def __init__(self, train, test, *, widths=(64, 256, 256), batch=2000, backend="auto"):
+    def __init__(self, train, test, *, widths=(64, 256, 256), batch=2000, backend="auto", precision="auto"):
         self.train, self.test, self.batch, h = train, test, batch, gn.Handler(backend, tf32=True)
         self.net, self.covariance = network(widths, h), gn.compile(patch_covariance, handler=h)
         self.trainer = gn.Trainer(
@@ -115,18 +115,23 @@ class Race:
             gn.losses.CrossEntropy(label_smoothing=0.2),
             optimizer(batch),
             batch_size=batch,
+            precision=precision,
             augment=[gn.augment.Flip(alternate=True), gn.augment.Crop(2, mode="reflect")],
         )
 
     def run(self, seed):
         """The accuracy, and the seconds of what the record times: whitening, the epochs and the last evaluation."""
-        initialise(self.net, np.random.default_rng(seed))
+        initialise(self.net, random := np.random.default_rng(seed))
+        order = random.permutation(len(self.train))  # the trainer's own seed is part of its plans
+        train = gn.data.Dataset(self.train.x[order], self.train.y[order], self.train.classes)
         start = time.perf_counter()
-        self.net["whiten"].weight.value.copy_from(whitening(self.covariance(self.train.x[:WHITENING_SAMPLES])))
+        self.net["whiten"].weight.value.copy_from(whitening(self.covariance(train.x[:WHITENING_SAMPLES])))
         seconds = [time.perf_counter() - start]
-        history = self.trainer.fit(self.train, epochs=EPOCHS, callbacks=[FreezeWhitening()], progress=False)
+        history = self.trainer.fit(train, epochs=EPOCHS, callbacks=[FreezeWhitening()], progress=False)
         start = time.perf_counter()
-        guesses = self.net.predict(self.test.x, batch_size=self.batch, views=6, precision="auto").argmax(1)
+        guesses = self.net.predict(
+            self.test.x, batch_size=self.batch, views=6, precision=self.trainer.precision
+        ).argmax(1)
         return np.mean(guesses == self.test.y), [*seconds, sum(history["seconds"]), time.perf_counter() - start]
 
 
