@@ -303,6 +303,6 @@ def test_tiling_for_a_large_gpu(monkeypatch, seed):
 @pytest.mark.skipif(not compiler.ARCHITECTURES, reason="needs NVRTC, and GOCUNETS_TEST_NVRTC=1")
 @pytest.mark.parametrize("seed", range(len(FLOATS)))
 def test_kernels_compile_for_a_gpu_without_bfloat16(monkeypatch, seed):
-    monkeypatch.setattr(compiler, "ARCHITECTURES", ["75"])
+    monkeypatch.setattr(compiler, "ARCHITECTURES", ["sm_75"])
     for test in (test_functions_of_floats, test_extremes_with_ties_and_nan, test_softmax_and_normalize):
         test(Handler("emulated"), seed)
