@@ -144,7 +144,7 @@ class Muon(Optimizer):
         square = (x.shape[0], x.shape[0])
         diagonal = ops.where(ops.positions(square, 0) == ops.positions(square, 1), a, 0)
         for _ in range(self.steps):
-            gram = x @ _transposed(x)
+            gram = ops.matmul(x, x, transpose_b=True)
             x = ops.cast(diagonal + b * ops.widen(gram) + c * ops.widen(gram @ gram), x.dtype) @ x
         return x
 

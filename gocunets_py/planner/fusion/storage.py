@@ -15,6 +15,7 @@ from ..lower import is_product
 MAX_READ_RATIO = 2.25
 MAX_RECOMPUTED_OPERATIONS = 150
 NEGLIGIBLE = 16  # an operand this many times smaller than a loop does not count as its traffic
+MAX_REPEATED = {NEGLIGIBLE: 2, 3: 30}  # operations, by how often a large loop would repeat them
 LARGE = 1 << 20  # cells, from which a loop's arithmetic matters more than another launch
 
 
@@ -73,9 +74,10 @@ class Storage:
         return Recipe(reads, operations)
 
     def _store_if_repeated(self, x: Value, cells: int) -> None:
-        """A thread computes a channel's scale once, but a gate for each sample and channel again at every cell."""
+        """A thread computes a channel's scale once, but a sample's gate, or what a pool spreads, again at each cell."""
         recipe = self.use(narrow := unwidened(x))
-        if x.size * NEGLIGIBLE <= cells and sum(n > 1 for n in x.shape) > 1 and recipe.operations > 2 and recipe.reads:
+        costly = any(x.size * times <= cells and recipe.operations > most for times, most in MAX_REPEATED.items())
+        if costly and sum(n > 1 for n in x.shape) > 1 and recipe.reads:
             self.stored.add(narrow)
             self.recipes[x] = self._recipe(x)
 
