@@ -32,7 +32,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 def check(args: argparse.Namespace) -> None:
     if args.weights and args.model and args.model.replace("-", "_") not in (*ARCHITECTURES, "unet"):
         raise ConfigError(
-            f"--weights is for a backbone or unet, not for {args.model}. Leave --model out. A saved model brings its own."
+            f"--weights is for a backbone or unet, not for {args.model}. A saved model brings its own weights."
         )
     if args.freeze and not args.weights and model_options.is_ready(args.model):
         raise ConfigError("--freeze would keep random weights. Add --weights, or give a saved model as --model.")

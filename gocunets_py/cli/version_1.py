@@ -12,7 +12,7 @@ from ..data.dataset import Dataset
 from ..data.held_out import Seen
 from ..errors import DataError, Error
 from ..tensor.dtypes import INT32
-from ..trainers.feed.samples import Column, fingerprint
+from ..trainers.feed.samples import Column, fingerprint_of_version_1
 from ..trainers.run.checkpoint import Checkpoint
 from ..trainers.run.folder import RunFolder
 from .data_options import Reading
@@ -56,7 +56,8 @@ def _as_it_was(data: Dataset, saved: Checkpoint) -> Iterator[Dataset]:
 
 
 def _fingerprint(data: Dataset) -> str:
-    return fingerprint([Column.of(data.x), Column(data.y, INT32) if data.classes else Column.of(data.y)])
+    y = Column(data.y, INT32) if data.classes else Column.of(data.y)
+    return fingerprint_of_version_1([Column.of(data.x), y])
 
 
 def seen(folder: RunFolder, args: argparse.Namespace) -> Seen | None:

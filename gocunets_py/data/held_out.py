@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import DataError
 from .decoder import mark
-from .storage import PIECE_BYTES, over_pieces
+from .storage import over_pieces
 
 _NONE = np.zeros(0, np.uint64)
 
@@ -17,7 +17,7 @@ def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.nda
 
     These are the decoder's `marks`, or else its file's.
     """
-    numbers = over_pieces(lambda piece: b"".join(map(mark, _plain(piece))), x, PIECE_BYTES)
+    numbers = over_pieces(lambda piece: b"".join(map(mark, _plain(piece))), x)
     columns = [numbers, b"".join(map(_file_mark, paths))] if paths and marks is None else [numbers]
     return np.column_stack([*(np.frombuffer(column, "<u8") for column in columns), *([] if marks is None else [marks])])
 

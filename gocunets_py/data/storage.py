@@ -15,7 +15,8 @@ from ..support.quota import available_memory, usable_cores
 
 MAX_IN_MEMORY = 128 << 20
 PIECE_BYTES = 4 << 20
-MAX_THREADS = 16
+MAX_THREADS, SHARED_BYTES, RUN = 16, 1 << 20, 8  # a thread takes a run of such pieces
+READ_AROUND = 2 << 20  # the system maps a page's neighbours with it
 
 
 def most_in_memory() -> int:
@@ -65,25 +66,35 @@ def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         release(array)
 
 
-def over_pieces(function: Callable[[np.ndarray], bytes], array: np.ndarray, piece_bytes: int) -> bytes:
-    """The results for views of about that size, joined. For work that lets go of Python's lock, as a hash does."""
-    step, count = max(1, piece_bytes // max(1, array[:1].nbytes)), min(usable_cores(), MAX_THREADS)
-    views, results = [array[start : start + step] for start in range(0, len(array), step)], list[bytes]()
+def over_pieces(function: Callable[[np.ndarray], bytes], array: np.ndarray) -> bytes:
+    """The results for each of its pieces, joined. For work that lets go of Python's lock, as a hash does."""
+    step = max(1, SHARED_BYTES // max(1, array[:1].nbytes))
+    starts, count = range(0, len(array), step), min(usable_cores(), MAX_THREADS)
+
+    def work(first: int) -> bytes:
+        results = []
+        for start in starts[first : first + RUN]:
+            results.append(function(piece := array[start : start + step]))
+            release(piece)
+        return b"".join(results)
+
+    if len(starts) <= RUN:
+        return work(0)
     with ThreadPoolExecutor(count) as threads:
-        for first in range(0, len(views), 2 * count):
-            results += (threads.map if len(views) > 1 else map)(function, views[first : first + 2 * count])
-            release(array)
-    return b"".join(results)
+        return b"".join(threads.map(work, range(0, len(starts), RUN)))
 
 
 def release(array: np.ndarray) -> None:
-    """Takes a memory map's pages out of this process's resident memory. Its contents stay."""
+    """Takes its pages, if it lies in a memory map, out of this process's resident memory. Its contents stay."""
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     # A copy-on-write map's changes exist only in those pages.
-    if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) and owner.mode != "c":
-        owner.base.madvise(mmap.MADV_DONTNEED)
+    if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap) and owner.mode != "c" and array.size:
+        origin = np.frombuffer(owner.base, np.uint8).ctypes.data
+        low, high = (bound - origin for bound in np.lib.array_utils.byte_bounds(array))
+        low = max(0, low - low % mmap.PAGESIZE - READ_AROUND)
+        owner.base.madvise(mmap.MADV_DONTNEED, low, high - low)
 
 
 def select(array: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+from collections.abc import Callable
 from numbers import Number
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from ..nn.config import DTypeName, from_config
 from ..nn.layer import Layer
 from ..nn.node import Call, DeclaredInput, Input, Node
 from ..support import tensor_file
+from ..support.files import write_atomically
 from ..tensor.dtypes import FLOAT32, DType, as_dtype, is_float
 from ..tracing.context import Sketch
 from ..tracing.fitting import fitting
@@ -199,18 +201,23 @@ def describe(graph: Graph) -> Description:
     return description
 
 
-def save(path: str | os.PathLike[str], graph: Graph) -> None:
+def contents(graph: Graph, download: Callable[[Any], np.ndarray]) -> tensor_file.Contents:
     description = describe(graph).model_dump()
-    tensors = {key: volume.to_numpy() for key, volume in state.named_volumes(graph).items()}
-    tensor_file.write(_as_path(path), kind=KIND, version=VERSION, description=description, tensors=tensors)
+    tensors = {key: download(volume) for key, volume in state.named_volumes(graph).items()}
+    return tensor_file.Contents(VERSION, description, tensors)
+
+
+def save(path: str | os.PathLike[str], graph: Graph) -> None:
+    saved = contents(graph, lambda volume: volume.to_numpy())
+    write_atomically(_as_path(path), *tensor_file.encoded(path, KIND, saved))
 
 
 def load(path: str | os.PathLike[str], h: Handler) -> tuple[Any, Any, Meaning]:
     """The network's inputs, outputs and meaning, with its layers built."""
-    contents = tensor_file.read(_as_path(path), kind=KIND, newest_version=VERSION)
+    saved = tensor_file.read(_as_path(path), kind=KIND, newest_version=VERSION)
     try:
-        description = Description.model_validate(migrated(contents.description, contents.version))
-        return rebuild(description, contents.tensors, h)
+        description = Description.model_validate(migrated(saved.description, saved.version))
+        return rebuild(description, saved.tensors, h)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))

@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -19,8 +19,8 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("gocunets_py")
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace `path` with `data`, so that a crash or a failure leaves either the old file or the new one, whole.
+def write_atomically(path: str | os.PathLike[str], *data: bytes | memoryview) -> None:
+    """Replace `path` with all `data`, so that a crash or a failure leaves either the old file or the new one, whole.
 
     Makes missing folders, follows a symbolic link and keeps an old file's mode. An `OSError` names `path`.
     """
@@ -30,7 +30,7 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from error
 
 
-def _replace(target: Path, data: bytes) -> None:
+def _replace(target: Path, data: Sequence[bytes | memoryview]) -> None:
     old_mode = target.stat().st_mode if target.exists() else None
     if old_mode is not None and not stat.S_ISREG(old_mode):
         # A rename would put a file in the place of a device or a pipe.
@@ -43,7 +43,7 @@ def _replace(target: Path, data: bytes) -> None:
             if old_mode is not None:
                 with _where_supported(errno.EPERM):  # as a drive with no modes answers
                     os.fchmod(file.fileno(), stat.S_IMODE(old_mode))
-            file.write(data)
+            file.writelines(data)
             file.flush()
             with _where_supported():
                 os.fsync(file.fileno())

@@ -1,7 +1,6 @@
 """One safetensors file that holds named arrays, a JSON description and a checksum of both.
 
-All but the arrays is one JSON object under one metadata key. The library writes several keys in a random order,
-and equal contents should give equal files.
+All but the arrays is one JSON object under one metadata key. Equal contents give equal files.
 """
 
 import hashlib
@@ -15,7 +14,6 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from ..errors import DataError
 from .files import write_atomically
@@ -51,18 +49,35 @@ def write(
     tensors: dict[str, np.ndarray],
 ) -> None:
     """Write the file atomically. What `read` would refuse is a `DataError`; a failure of the disk is an `OSError`."""
+    write_atomically(path, *encoded(path, kind, Contents(version, description, tensors)))
+
+
+def encoded(path: str | os.PathLike[str], kind: str, contents: Contents) -> list[bytes | memoryview]:
+    """The file's parts, which are mostly the arrays' own memory.
+
+    The library would copy them twice while holding Python's lock, and so stall a thread that trains meanwhile.
+    """
     try:
-        arrays = {name: _storable(name, tensor) for name, tensor in tensors.items()}
-        contents = Contents(version, _as_json(description), arrays)
+        arrays = {name: _storable(name, tensor) for name, tensor in contents.tensors.items()}
+        contents = Contents(contents.version, _as_json(contents.description), arrays)
         _check_depth(contents.description)
-        record = {"kind": kind, "version": version, "sha256": _checksum(kind, contents)}
-        text = json.dumps({**record, "description": contents.description}, separators=(",", ":"))
-        _check_size(len(text))  # The library has a larger limit, and an error, of its own.
-        data = safetensors.numpy.save(arrays, {_KEY: text})
-        _check_size(int.from_bytes(data[:8], "little"))
+        record = {"kind": kind, "version": contents.version, "sha256": _checksum(kind, contents)}
+        header: dict[str, Any] = {"__metadata__": {_KEY: _compact({**record, "description": contents.description})}}
+        names, end = {dtype: name for name, dtype in _DTYPES.items()}, 0
+        ordered = sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so that each is aligned
+        for name, array in ordered:
+            offsets = [end, end := end + array.nbytes]
+            header[name] = {"dtype": names[array.dtype], "shape": array.shape, "data_offsets": offsets}
+        text = _compact(header).encode()
+        text += b" " * (-len(text) % 8)
+        _check_size(len(text))
     except DataError as error:
         raise DataError(f"Cannot write '{path}': {error}") from None
-    write_atomically(path, data)
+    return [len(text).to_bytes(8, "little"), text, *(array.reshape(-1).view(np.uint8).data for _, array in ordered)]
+
+
+def _compact(record: dict[str, Any]) -> str:
+    return json.dumps(record, separators=(",", ":"))
 
 
 def read(path: str | os.PathLike[str], *, kind: str, newest_version: int) -> Contents:

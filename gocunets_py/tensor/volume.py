@@ -181,7 +181,11 @@ class Volume:
 
     def to_numpy(self) -> np.ndarray:
         """A copy on the host, in C order. Waits for the device."""
-        return np.asarray(self._form.over(self._device._download(self._pointer, self._form.nbytes)), order="C")
+        return np.asarray(self._downloaded(), order="C")
+
+    def _downloaded(self) -> np.ndarray:
+        """A copy on the host, in the order that it has on the device."""
+        return self._form.over(self._device._download(self._pointer, self._form.nbytes))
 
     def copy_from(self, array: Any) -> None:
         """Overwrites the contents with an array of the same shape."""

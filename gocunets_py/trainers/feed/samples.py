@@ -1,5 +1,6 @@
 """Data as a trainer takes it: its parts, and the shapes that they must have."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from ...data.columns import Column
 from ...data.dataset import Dataset, as_dataset
-from ...data.storage import pieces
+from ...data.storage import over_pieces, pieces
 from ...errors import ConfigError, DataError, ShapeError
 from ...ir.graph import Value, placeholder
 from ...network.inputs import check_batches, each_input
@@ -17,6 +18,8 @@ from ...nn.node import NOMINAL_BATCH
 from ...tensor.dtypes import FLOAT32, as_numbers, convert
 from ...tensor.layout import Shape
 from ...tracing.context import Sketch
+
+SMALL_SAMPLE = 64  # bytes, which are hardly more than their hash
 
 
 def output_shapes(net: Network, inputs: Sequence[Any] = ()) -> list[Shape]:
@@ -77,7 +80,24 @@ def checked_weights(weights: Any, samples: int) -> Column:
 
 
 def fingerprint(columns: Sequence[Column]) -> str:
-    """Of the values that a step would see, however the arrays lie in memory."""
+    """Of the values that a step would see, however the arrays lie in memory. All cores share the work."""
+    digest = hashlib.sha256()
+    for column in columns:
+        digest.update(f"{column.shape} {column.dtype.name}".encode())
+        digest.update(over_pieces(functools.partial(_hashes, column=column), column.array))
+    return digest.hexdigest()
+
+
+def _hashes(piece: np.ndarray, column: Column) -> bytes:
+    """Pictures are hashed one by one with their channels last, where a decoder has left them."""
+    piece = convert(piece, column.dtype)
+    rows = np.ascontiguousarray(np.moveaxis(piece, 1, -1) if piece.ndim > 2 else piece).reshape(len(piece), -1)
+    if rows[0].nbytes < SMALL_SAMPLE:
+        return rows.tobytes()
+    return b"".join(hashlib.sha256(row.data).digest() for row in rows.view(np.uint8))
+
+
+def fingerprint_of_version_1(columns: Sequence[Column]) -> str:
     digest = hashlib.sha256()
     for column in columns:
         digest.update(f"{column.shape} {column.dtype.name}".encode())

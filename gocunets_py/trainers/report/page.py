@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from html import escape
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..recipe import Recipe
-from ..steps import Steps
 from .drawing import chart, label_map, picture
 from .error_analysis import Mistake
 
@@ -19,10 +18,20 @@ PARTS = {"train": "training", "val": "validation"}
 Naming = Callable[[int], str]
 
 
+class Findings(NamedTuple):
+    """Of the latest validation."""
+
+    confusion: Counter[tuple[int, int]]
+    worst: list[Mistake]
+    classes: list[str]
+    paths: list[str] | None
+
+
 def render(
-    title: str, status: str, history: Sequence[dict[str, Any]], recipe: Recipe, steps: Steps, *, refresh: bool
+    title: str, status: str, history: Sequence[dict[str, Any]], found: Findings, rest: str, *, refresh: bool
 ) -> str:
-    names, found = recipe.net.classes or [], steps.inspector
+    """`rest` is the HTML that ends the page."""
+    names = found.classes
 
     def name(label: int) -> str:
         return escape(names[label]) if 0 <= label < len(names) else "NaN" if label < 0 else str(label)
@@ -33,10 +42,10 @@ def render(
     if found.confusion:
         body += _confusion(found.confusion, name)
     if found.worst:
-        cards = "".join(_card(mistake, name) for mistake in found.worst)
+        cards = "".join(_card(mistake, name, found.paths) for mistake in found.worst)
         body += "<h2>Worst mistakes</h2><p>Validation samples, counted from 0, with the highest loss first.</p>"
         body += f'<div class="cards">{cards}</div>'
-    body += _setup(recipe, steps.settings())
+    body += rest
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -90,18 +99,19 @@ def _confusion(counts: Counter[tuple[int, int]], name: Naming) -> str:
     )
 
 
-def _card(mistake: Mistake, name: Naming) -> str:
+def _card(mistake: Mistake, name: Naming, paths: list[str] | None) -> str:
     pictures, text, label, guess = picture(mistake.x), "", mistake.label, mistake.guess
     if label is not None and guess is not None:
         if label.size == 1:
             text = f"<b>{name(label.item())}</b><br>taken for {name(guess.item())}<br>"
         elif label.ndim > 2:
             pictures, text = pictures + label_map(label[0]) + label_map(guess[0]), "input, labels, answers<br>"
-    note = f"<small>sample {mistake.sample}, loss {mistake.loss:.3g}</small>"
+    file = f"<br>{escape(paths[mistake.sample])}" if paths else ""
+    note = f"<small>sample {mistake.sample}, loss {mistake.loss:.3g}{file}</small>"
     return f"<figure><div>{pictures}</div><figcaption>{text}{note}</figcaption></figure>"
 
 
-def _setup(recipe: Recipe, settings: dict[str, Any]) -> str:
+def setup(recipe: Recipe, settings: dict[str, Any]) -> str:
     facts = {"device": recipe.net.handler._backend.description, "precision": recipe.dtype.name} | settings
     rows = "".join(f"<tr><th>{name}</th><td>{escape(_text(fact))}</td></tr>" for name, fact in facts.items())
     tables = f'<table class="facts">{rows}</table>'

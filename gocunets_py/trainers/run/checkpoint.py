@@ -5,7 +5,7 @@ Its tensors are the step's state dict, and the epoch's `totals/<name>` so far.
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ...network.network import Network
 from ...nn.layer import Layer
 from ...support import tensor_file
 from ...tensor.dtypes import FLOAT64
+from ...tensor.volume import Volume
 from ...tracing.counters import Counters
 from ..steps import Steps
 
@@ -137,12 +138,14 @@ def capture(
     identity: Identity,
     position: Position,
     command: dict[str, Any] | None,
-) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    download: Callable[[Volume], np.ndarray],
+) -> tensor_file.Contents:
     steps.look()
     model, *others = (model_file.describe(net._graph) for net in networks)
-    tensors = steps.state.arrays() | {f"totals/{name}": np.asarray(x) for name, x in totals.read().items()}
+    tensors = {key: download(volume) for key, volume in steps.state.volumes().items()}
+    tensors |= {f"totals/{name}": np.array(x) for name, x in totals.read().items()}
     description = Description(model=model, other_models=others, identity=identity, position=position, command=command)
-    return description.model_dump(), tensors
+    return tensor_file.Contents(VERSION, description.model_dump(), tensors)
 
 
 def restore(

@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -18,18 +18,19 @@ from ...support.checks import whole_number
 from ...tracing.traced import Traced
 from ..distributed.agreement import agree
 from ..feed.loader import Loader
-from ..feed.samples import fingerprint
+from ..feed.samples import fingerprint, fingerprint_of_version_1
 from ..feed.sampling import Sampling
 from ..feed.streaming import table_for
 from ..feed.tables import Feed, Table
 from ..recipe import Recipe
-from ..report.page import render
 from ..steps import Steps, shared_totals
 from . import checkpoint
 from .checkpoint import Identity, Position
 from .folder import RunFolder
 from .orders import Orders, SharedOrders
 from .progress import Progress
+from .saving import Saver
+from .writer import Writer
 
 
 def best_epoch(figures: Sequence[float], lower_is_better: bool) -> int:
@@ -104,7 +105,8 @@ class Run:
         self._ranks, seconds = recipe.ranks, goal.checkpoint_seconds
         self.orders = SharedOrders(steps, seconds, self._ranks) if self._ranks.distributed else Orders(steps, seconds)
         self._at, self._interrupts = Position(), self.orders.interrupts
-        self._folder: RunFolder | None = None
+        self._writer = Writer()
+        self._saver: Saver | None = None
         self._sampling, self._unmeasured = sampling, 0  # the steps of earlier epochs, for a loader with no length
 
     def _survey(self, inspect: bool) -> None:
@@ -142,55 +144,65 @@ class Run:
             self._epochs()
             return self._at.history
         with folder.locked():
-            self._open(folder, resume)
+            identity = self._open(folder, resume)
             for traced in dict.fromkeys(self._traces()):
                 _ = traced.plan  # a run that cannot take a step leaves nothing in the way of the next try
-            with self._interrupts:
-                folder.start(self._steps.models(), *self._captured())
+            with self._interrupts, self._writer:
+                parts = (self._recipe, self._steps, self._totals, identity, self._at)
+                self._saver = saver = Saver(folder, self._writer, *parts)
+                saver.start(self._step, self._train.columns, self._status("Running"))
                 self.orders.checkpoint_written()
-                folder.write_history(self._at.history)
-                self._report("Running")
                 try:
                     self._epochs()
                 except BaseException as error:
                     if not isinstance(error, OSError):  # else the disk may be full
-                        self._report(f"Ended by {type(error).__name__}")
+                        saver.last_report(self._status(f"Ended by {type(error).__name__}"))
                     raise
-                self._report("Interrupted" if self._interrupts.received else "Finished")
-                if self._interrupts.received:
-                    folder.save_models(self._steps.models())
+                saver.last_report(self._status("Interrupted" if self._interrupts.received else "Finished"))
+                if interrupted := self._interrupts.received:
+                    saver.models()
+                self._writer.wait()
+                if interrupted:
                     self._display.say(f"Saved a checkpoint in '{folder.path}', from which the run can resume.")
                 self.orders.confer()  # no rank leaves before the files are written
         return self._at.history
 
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str | None]:
+        return self._marks(fingerprint)
+
+    def _marks(self, of: Callable[[Sequence[Column]], str]) -> dict[str, str | None]:
         parts = {"training": self._train, "validation": self._validation}
         return {
-            name: data.fingerprint() if isinstance(data, Loader) else fingerprint(data.columns) if data else None
+            name: data.fingerprint() if isinstance(data, Loader) else of(data.columns) if data else None
             for name, data in parts.items()
         }
 
-    def _open(self, folder: RunFolder, resume: bool) -> None:
+    def _open(self, folder: RunFolder, resume: bool) -> Identity:
         settings = self._steps.settings() | {"monitor": self._goal.monitor, "sampling": self._sampling.kind}
         settings["drop_last"] = self._sampling.drop_last
-        self._identity = Identity(settings=settings, data=self._fingerprints)
-        self._folder = folder
         self._steps.inspector.forget()
         if not folder.has_lock:
             self._display.say(f"The drive of '{folder.path}' has no locks, so nothing keeps a second run out of it.")
-        if saved := self._ranks.from_first("fit", lambda: folder.begin(resume=resume)):
+        saved = self._ranks.from_first("fit", lambda: folder.begin(resume=resume))
+        is_old = saved and saved.description.identity.first_version == 1
+        identity = Identity(
+            settings=settings, data=self._marks(fingerprint_of_version_1) if is_old else self._fingerprints
+        )
+        if saved:
             self._at = checkpoint.restore(
-                saved, list(self._recipe.networks.values()), self._steps, self._totals, self._identity
+                saved, list(self._recipe.networks.values()), self._steps, self._totals, identity
             )
             self._display.say(f"Resuming after {len(self._at.history)} epoch(s) and {self._at.batch} step(s).")
             if self._validation and self._at.history:
                 self._steps.evaluate(self._validation, inspect=True)  # for the report
+        return identity
 
     def _epochs(self) -> None:
         goal, history = self._goal, self._at.history
         while len(history) < goal.epochs and not ((self.orders.confer() and history) or self._interrupts.received):
             if goal.lost_patience(history):
+                self._writer.wait()  # for the epoch's own line
                 self._display.say(f"Stopping early: {goal.monitor} was best in epoch {goal.best_epoch(history)}.")
                 return
             self._began = time.perf_counter() - self._at.seconds
@@ -248,19 +260,22 @@ class Run:
                 display.advance()
                 if orders.count_step() and display.wants_figures():
                     display.show(self._recipe.figures(self._totals.read()), at.batch)
-                if self._folder and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
+                if not self._ranks.distributed:  # ranks must all hear of a failure at one point
+                    self._writer.check()
+                if self._saver and (self._interrupts.received or time.perf_counter() >= orders.next_checkpoint):
                     at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
                     if not isinstance(self._train, Loader):  # which cannot start in the middle of an epoch
-                        self._checkpoint()
+                        self._saver.checkpoint(self._step, models=False)
+                        self.orders.checkpoint_written()
                     if interrupted:
                         return False
         return True
 
     def _end_epoch(self) -> None:
-        at, folder, counters = self._at, self._folder, self._steps.look()
+        at, saver, counters = self._at, self._saver, self._steps.look()
         figures = {"train": self._recipe.figures(self._totals.read())}
         if self._validation:
-            figures["val"] = self._steps.evaluate(self._validation, inspect=folder is not None)
+            figures["val"] = self._steps.evaluate(self._validation, inspect=saver is not None)
         line: dict[str, Any] = {"epoch": len(at.history) + 1}
         line |= {f"{part}_{name}": number for part, own in figures.items() for name, number in own.items()}
         line |= self._steps.rates()
@@ -269,43 +284,31 @@ class Run:
         at.history.append(line := lines[0])
         self._unmeasured += at.batch * (self._length is None)
         at.batch, at.seconds = 0, 0.0
-        if folder:
-            # In this order, resuming mends whatever a kill between two of them leaves.
-            if self._goal.best_epoch(at.history) == line["epoch"]:
-                folder.save_models(self._steps.models(), best=True)
-            self._checkpoint()
-            folder.save_models(self._steps.models())
-            folder.add_to_history(line)
-            self._report("Running")
-        self._display.report(line)
+        if saver:
+            is_best, shown = (
+                self._goal.best_epoch(at.history) == line["epoch"],
+                functools.partial(self._display.report, line),
+            )
+            saver.epoch(self._step, self._status("Running"), is_best=is_best, then=shown)
+            if any(listening):  # a callback may read the files
+                self._writer.wait()
+            self.orders.checkpoint_written()
+        else:
+            self._display.report(line)
         self._listeners.tell("on_epoch_end", line)
         if any(listening) and self._ranks.distributed:
             agree(self._recipe, self._steps, "the end of the callbacks", {}, {})
-        if any(listening) and folder:  # they may have frozen layers or set weights
-            self._checkpoint()
-            folder.save_models(self._steps.models())
+        if any(listening) and saver:  # they may have frozen layers or set weights
+            saver.checkpoint(self._step, models=True)
+            self.orders.checkpoint_written()
 
-    def _captured(self) -> tuple[int, dict[str, Any], dict[str, np.ndarray]]:
-        assert self._folder
-        networks, step = (
-            list(self._recipe.networks.values()),
-            len(self._at.history) * (self._length or 1) + self._at.batch,
-        )
-        with self._recipe.net.handler._turn():
-            return step, *checkpoint.capture(
-                networks, self._steps, self._totals, self._identity, self._at, self._folder.command
-            )
+    @property
+    def _step(self) -> int:
+        return len(self._at.history) * (self._length or 1) + self._at.batch
 
-    def _checkpoint(self) -> None:
-        assert self._folder
-        self._folder.save_checkpoint(*self._captured())
-        self.orders.checkpoint_written()
-
-    def _report(self, state: str) -> None:
-        assert self._folder
-        history, goal, name = self._at.history, self._goal, self._folder.path.resolve().name
+    def _status(self, state: str) -> str:
+        history, goal = self._at.history, self._goal
         status = f"{state}: {len(history)} of {goal.epochs} epochs done at {time.strftime('%H:%M on %Y-%m-%d')}."
         if goal.monitor and (best := goal.best_epoch(history)):
             status += f" The best {goal.monitor}, {history[best - 1][goal.monitor]:.4g}, came in epoch {best}."
-        page = render(name, status, history, self._recipe, self._steps, refresh=state == "Running")
-        self._folder.write_report(page)
+        return status

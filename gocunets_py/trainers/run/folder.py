@@ -12,14 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ...data.dataset import Dataset
 from ...data.held_out import Seen
 from ...errors import ConfigError, DataError
-from ...network.network import Network
 from ...support.files import UNSUPPORTED, sync_folder, write_atomically
 from . import checkpoint, seen
 from .checkpoint import Checkpoint
+from .writer import Encoded
 
 LATEST, BEST, HISTORY, REPORT = "model.safetensors", "best.safetensors", "history.jsonl", "report.html"
 SAMPLES = "samples.safetensors"
@@ -126,27 +125,29 @@ class RunFolder:
     def read_seen(self) -> Seen | None:
         return seen.read(self.path / SAMPLES) if (self.path / SAMPLES).exists() else None
 
-    def start(
-        self, networks: Mapping[str, Network], step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]
-    ) -> None:
+    def start(self, models: Mapping[str, Encoded], step: int, saved: Encoded) -> None:
         """Writes the first files. A run that was here stands until all of them are on the disk."""
         if self._good:  # it resumes
             if not (self.path / SAMPLES).exists():
                 seen.write(self.path / SAMPLES, self._seen())
-            self.save_checkpoint(step, description, tensors)
-            self.save_models(networks)
+            self.save_checkpoint(step, saved)
+            self.save_models(models)
             return
         new = self.path / _UNFINISHED
         try:
             seen.write(new / SAMPLES, self._seen())
-            checkpoint.write(new / _checkpoint_name(0), description, tensors)
-            for name, net in networks.items():
-                net.save(new / _model_file(name))
+            write_atomically(new / _checkpoint_name(0), *saved.result())
+            for name, model in models.items():
+                write_atomically(new / _model_file(name), *model.result())
             os.replace(new, self.path / _SUCCESSOR)
         finally:
             shutil.rmtree(new, ignore_errors=True)
         self._finish_replacing()
         self._good = [self.path / _checkpoint_name(0)]
+
+    @property
+    def validation_paths(self) -> list[str] | None:
+        return self._data[1].paths if isinstance(self._data[1], Dataset) else None
 
     def _seen(self) -> Seen:
         return self.seen or Seen().adding(*map(seen.keys_of, self._data))
@@ -167,17 +168,17 @@ class RunFolder:
         sync_folder(self.path)
         shutil.rmtree(new)
 
-    def save_checkpoint(self, step: int, description: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+    def save_checkpoint(self, step: int, saved: Encoded) -> None:
         """Older ones go only once the new one is on the disk."""
         path = self.path / _checkpoint_name(step)
-        checkpoint.write(path, description, tensors)
+        write_atomically(path, *saved.result())
         self._good = [*(old for old in self._good if old != path), path][-2:]
         for old in set(self.checkpoints()) - set(self._good):
             old.unlink()
 
-    def save_models(self, networks: Mapping[str, Network], *, best: bool = False) -> None:
-        for name, net in networks.items():
-            net.save(self.path / _model_file(name, best=best))
+    def save_models(self, models: Mapping[str, Encoded], *, best: bool = False) -> None:
+        for name, model in models.items():
+            write_atomically(self.path / _model_file(name, best=best), *model.result())
 
     def write_history(self, lines: Sequence[dict[str, Any]]) -> None:
         write_atomically(self.path / HISTORY, "".join(map(_as_json, lines)).encode())

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ...errors import ConfigError
@@ -25,9 +26,11 @@ class Progress:
         self._bar: Any = None
 
     def say(self, text: str) -> None:
+        """From any thread, also while a bar is shown."""
         if self._lines:
-            self._stream.write(text + "\n")
-            self._stream.flush()
+            with nullcontext() if self._bar is None else self._bar.external_write_mode(self._stream):
+                self._stream.write(text + "\n")
+                self._stream.flush()
 
     def start(self, epoch: int, steps: int | None, done: int) -> None:
         self._title, self._steps = f"epoch {epoch + 1}/{self._epochs}", steps
@@ -58,7 +61,7 @@ class Progress:
     def report(self, logs: Mapping[str, float]) -> None:
         figures = {name: number for name, number in logs.items() if name.startswith(("train_", "val_"))}
         skipped = f"  {logs['skipped_steps']} steps skipped as not finite" if logs["skipped_steps"] else ""
-        self.say(f"{self._title}  {_text(figures)}  {logs['seconds']:.1f} s{skipped}")
+        self.say(f"epoch {logs['epoch']}/{self._epochs}  {_text(figures)}  {logs['seconds']:.1f} s{skipped}")
 
 
 def _text(metrics: Mapping[str, float]) -> str:
