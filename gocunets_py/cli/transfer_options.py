@@ -53,12 +53,12 @@ def architecture(weights: Weights, source: str) -> str:
 def reading(args: argparse.Namespace, weights: Weights, source: Source) -> Preprocess | None:
     """Photographs get the weights' size. Arrays keep theirs, unless --size says otherwise.
 
-    Frozen weights keep their crop. Those that train can learn from the whole picture.
+    Frozen weights keep their framing. Those that train can learn from the whole picture, scaled in half the time.
     """
     if not isinstance(source, Pictures):
         return None
-    settings, size = weights.settings(), None if args.shape else weights.input_shape()[1:]
-    return Preprocess(size, crop=settings["crop"] if args.freeze else 1, interpolation=settings["interpolation"])
+    kept = {name: weights.settings()[name] for name in ("crop", "interpolation") if args.freeze}
+    return Preprocess(None if args.shape else weights.input_shape()[1:], **kept)
 
 
 def _decoder(net: Network) -> list[str]:

@@ -266,6 +266,7 @@ class Run:
                     at.seconds, interrupted = time.perf_counter() - self._began, self._interrupts.received
                     if not isinstance(self._train, Loader):  # which cannot start in the middle of an epoch
                         self._saver.checkpoint(self._step, models=False)
+                        self._writer.wait()  # these are rare, and bound what a kill costs
                         self.orders.checkpoint_written()
                     if interrupted:
                         return False
