@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 from ..errors import DivergedError, Error
 from ..support.remarks import discard
-from . import doctor, evaluate, export, importing, predict, profile, summary, train
+from . import doctor, evaluate, explain, export, importing, predict, profile, summary, train
 from .output import note
 
 __all__ = ["main"]
 
-COMMANDS = (train, evaluate, predict, summary, profile, export, doctor)
+COMMANDS = (train, evaluate, predict, explain, summary, profile, export, doctor)
 FAILED, MISTAKE = 1, 2
 
 

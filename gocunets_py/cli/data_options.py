@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..data import loading
 from ..data.dataset import Dataset
 from ..data.decoder import FRAMINGS
+from ..data.mask_folders import MaskFolders
 from ..data.preprocess import MAX_CHANNELS, Preprocess, is_channels_last
 from ..data.source import Source
 from ..data.targets import TASKS, Task, Wanted
@@ -18,16 +20,19 @@ from ..network.network import Network
 from ..tensor.layout import Shape
 from . import options
 
+UNET_STEP = 4  # it halves its input twice
+
 
 def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
     group = parser.add_argument_group("data")
     group.add_argument(
         "--data",
         metavar="PATH",
-        help="a folder of class folders, a table, an .npz file, a folder of IDX or npy files, fashion-mnist or "
-        "fashion-mnist-sample",
+        help="a folder of class folders or of pictures and masks, a table of numbers or of file names, an .npz file, a "
+        "folder of IDX or npy files, fashion-mnist or fashion-mnist-sample",
     )
     group.add_argument("--task", choices=TASKS, help="what the targets are for, where they could be for several")
+    group.add_argument("--masks", metavar="FOLDER", help="the masks, where their folder's name does not tell")
     add_reading(group)
     if training:
         group.add_argument("--validation", metavar="PATH", help="validation data that lies apart from --data")
@@ -37,6 +42,7 @@ def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
 def add_reading(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--label", metavar="COLUMN", help="a table's label column: a name, a number from 1, first or last")
+    add("--images", metavar="FOLDER", help="the pictures of a table or of masks, where they are not found")
     add("--columns", type=options.names, metavar="LIST", help="a table's input columns (default: those of numbers)")
     add("--shape", type=options.image_shape, metavar="C,H,W", help="one sample, where the file does not tell")
     add("--resize", choices=FRAMINGS, help="how a picture of other proportions fits (default: the model's, or pad)")
@@ -52,7 +58,8 @@ class Reading:
     classes: list[str] | None = None
     shape: Shape | None = None
     preprocess: Preprocess | None = None
-    _sources: dict[str, Source] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)  # the flags that tell what kind of data it is
+    _sources: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -61,16 +68,22 @@ class Reading:
         """`task` is the one that the flags ask for. `default` is for a network that does not exist yet."""
         task = task or (_task_of(net) if net else None)
         classes = net.classes if net and task != "regress" else None
-        return cls(args.label, args.ignore_index, task, classes, *samples(args, net, default))
+        layout = {"task": args.task, "images": args.images, "masks": args.masks}
+        return cls(args.label, args.ignore_index, task, classes, *samples(args, net, default), layout)
 
     def like(self, train: Dataset) -> "Reading":
         """For the other parts."""
         shape, task = self.shape or input_shape(train), train.task
         return dataclasses.replace(self, task=task, classes=train.classes, shape=shape, preprocess=train.preprocess)
 
-    def source(self, path: str) -> Source:
+    def source(self, path: str) -> Source | MaskFolders:
         if path not in self._sources:
-            self._sources[path] = loading.open_source(path, self.label, self.preprocess)
+            layout = self.layout
+            if self._sources and os.path.isdir(path):  # --validation has folders of its own, perhaps of those names
+                layout = {key: x for key, x in layout.items() if key == "task" or (x and _lies_in(path, x))}
+            self._sources[path] = source = loading.open_source(path, self.label, self.preprocess, **layout)
+            if isinstance(source, MaskFolders):
+                source.side_step, source.ignores_bars = UNET_STEP, True
         return self._sources[path]
 
     def first_part(self, path: str, *wanted: str) -> str | None:
@@ -81,6 +94,10 @@ class Reading:
             enlarged = loading.as_they_are
         options = (self.task, self.classes, self.shape, self.preprocess, self.ignored)
         return loading.read_part(self.source(path), path, part, *options, enlarged)
+
+
+def _lies_in(folder: str, name: str) -> bool:
+    return not os.path.isabs(name) and os.path.isdir(os.path.join(folder, name))
 
 
 def input_shape(data: Dataset) -> Shape:
@@ -122,4 +139,6 @@ def path(args: argparse.Namespace) -> str:
 def absolute_paths(args: argparse.Namespace) -> dict[str, str]:
     """For a run that may be resumed from another folder."""
     paths = {"data": args.data, "validation": args.validation}
+    beside = args.data if os.path.isdir(args.data) else os.path.dirname(args.data)
+    paths |= {flag: x for flag in ("images", "masks") if (x := getattr(args, flag)) and not _lies_in(beside, x)}
     return {flag: os.path.abspath(path) for flag, path in paths.items() if path and path not in loading.NAMED}

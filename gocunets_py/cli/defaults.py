@@ -20,9 +20,9 @@ PHOTO_AUGMENT = {
     "multilabel": "resized-crop:0.7,flip,color-jitter:0.2",
     "segment": "resized-crop:0.5,flip,color-jitter:0.2",
 }
-BATCHES, LEAST_UPDATES, MOST_EPOCHS = 12, 100, 50  # in an epoch, if the batch's bounds allow; and in a run
+BATCHES, LEAST_UPDATES, MOST_EPOCHS = 24, 100, 50  # in an epoch, if the batch's bounds allow; and in a run
 BATCH_BOUNDS, MASK_BATCH_BOUNDS = (16, 64), (2, 8)
-# Of the head's rate. Without batch norms, large steps soon undo what a backbone knows.
+# Of the head's rate, for the largest batch. Without batch norms, large steps soon undo what a backbone knows.
 BACKBONE_SHARE, UNNORMALISED_SHARE = 1 / 3, 1 / 10
 
 
@@ -51,7 +51,8 @@ def settle(args: argparse.Namespace, net: Network, train: Dataset, *, new_head: 
     if tunes:
         has_norms = any(isinstance(layer, L.BatchNorm) for layer in net.layers.values())
         rate = recipe_options.peak_rate(args) * (BACKBONE_SHARE if has_norms else UNNORMALISED_SHARE)
-        _fill(args, head_epochs=min(1, args.epochs / 10) * new_head, backbone_rate=float(f"{rate:.3g}"))
+        rate *= min(1, args.batch_size * args.accumulate / BATCH_BOUNDS[1]) ** 0.5  # small batches are noisier
+        _fill(args, head_epochs=min(1, args.epochs / 10) * new_head, backbone_rate=float(f"{rate:.2g}"))
     if tunes or has_masks:
         _say(args, net, train)
 

@@ -46,8 +46,24 @@ def note(message: str) -> None:
 def report(figures: Mapping[str, Any], *, as_json: bool) -> None:
     """One line of JSON, where null stands for a number that is not finite; or a line for each figure."""
     if as_json:
-        print(json.dumps({k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in figures.items()}))
+        print(json.dumps(_finite(figures)))
         return
     width = max(map(len, figures))
     for name, value in figures.items():
         print(f"{name:{width}}  {f'{value:.4g}' if isinstance(value, float) else printable(str(value))}")
+
+
+def _finite(x: Any) -> Any:
+    if isinstance(x, Mapping):
+        return {name: _finite(each) for name, each in x.items()}
+    return None if isinstance(x, float) and not math.isfinite(x) else x
+
+
+def table(title: str, rows: Mapping[str, Mapping[str, float]]) -> None:
+    """After an empty line. A dash stands for a figure that has no meaning."""
+    lines = [[title, *next(iter(rows.values()))]]
+    lines += [
+        [printable(name), *("-" if math.isnan(x) else f"{x:.4f}" for x in row.values())] for name, row in rows.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    print("", *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), sep="\n")

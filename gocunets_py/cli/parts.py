@@ -10,6 +10,7 @@ from ..data import held_out
 from ..data.dataset import Dataset
 from ..data.held_out import Seen
 from ..data.image_files import read_images
+from ..data.mask_folders import MaskFolders
 from ..errors import DataError
 from .data_options import Reading, input_shape
 from .output import note
@@ -55,17 +56,19 @@ def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, see
     seen = seen.adding(keys[~held], keys[held])
     if train.x.shape[1:] == input_shape(train):
         return Parts(train._subset(~held), train._subset(held), seen)
-    validation = _as_predicted(train, np.flatnonzero(held))
+    validation = _as_predicted(train, np.flatnonzero(held), reading, args.data)
     return Parts(train._shrunk(~held), validation, seen)
 
 
-def _as_predicted(enlarged: Dataset, rows: np.ndarray) -> Dataset:
+def _as_predicted(enlarged: Dataset, rows: np.ndarray, reading: Reading, path: str) -> Dataset:
     """Those samples, read again at the network's own size."""
     assert enlarged.paths and enlarged.preprocess
     shape, y = input_shape(enlarged), enlarged.y[rows]
     depth = 8 if enlarged.x.dtype == np.uint8 else enlarged.preprocess.depth
     rules = dataclasses.replace(enlarged.preprocess, depth=depth)
-    x = read_images([enlarged.paths[row] for row in rows], shape, rules, skip=False).x
+    x = read_images(paths := [enlarged.paths[row] for row in rows], shape, rules, skip=False).x
+    if isinstance(source := reading.source(path), MaskFolders):
+        y = source.labels("train", paths, shape, enlarged.classes, rules, reading.ignored).y
     return enlarged._of(rows, x, y)
 
 

@@ -1,4 +1,4 @@
-"""Run a saved model on files, and write CSV to standard output."""
+"""Run a saved model on files, and write CSV to standard output, or masks to a folder."""
 
 import argparse
 import csv
@@ -6,15 +6,20 @@ import itertools
 import math
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data.inputs import read_inputs
+from ..data.image_files import Unreadable
+from ..data.inputs import picture_files, read_inputs
+from ..data.mask_files import as_png
+from ..data.preprocess import Preprocess
 from ..errors import ConfigError
-from ..network import outputs
+from ..network import outputs, tiles
 from ..network.network import Network
-from . import data_options, model_options, options
+from ..support.files import write_atomically
+from . import data_options, model_options, options, picture_outputs
 from .output import cell, note
 
 
@@ -30,6 +35,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "labels those that apply; "
         "the others give a column for each output",
     )
+    add = parser.add_argument
+    add("--masks", type=Path, metavar="FOLDER", help="write each picture's mask there, as <stem>.png at its own size")
+    add("--whole", action="store_true", help="for --masks: scale each picture to the model's input, and use no tiles")
+    add("--overwrite", action="store_true", help="for --masks: replace files that are already there")
     parser.add_argument("--batch-size", type=options.count, metavar="N", help="default: by the model's size")
     data_options.add_reading(parser)
     options.add_device(parser)
@@ -38,12 +47,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with options.open_handler(args) as h:
         net = model_options.load(args, h)
+        if args.masks:
+            return _write_masks(args, net)
+        if args.whole or args.overwrite:
+            raise ConfigError("--whole and --overwrite need --masks FOLDER.")
         output = _choose_output(net, args.output)
         paths: list[str] = []
         results = []
         shape, preprocess = data_options.samples(args, net)
         assert shape
-        for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, skip=True):
+        for x, names in read_inputs(args.inputs, shape, preprocess, label=args.label, images=args.images, skip=True):
             paths += names
             results.append(y := net.predict(x, batch_size=args.batch_size))
             by_sample = net._graph.inputs[0]._batched or net._graph.takes_one_sample
@@ -58,6 +71,34 @@ def run(args: argparse.Namespace) -> None:
     writer.writerows([cell(path), *row] for path, row in zip(paths, rows))
 
 
+def _write_masks(args: argparse.Namespace, net: Network) -> None:
+    graph = net._graph
+    if len(graph.inputs) > 1 or graph.several_outputs or len(graph.outputs[0].shape) != 3 or net.task == "regress":
+        raise ConfigError(f"--masks needs a model that gives a class for each pixel, which {net!r} does not.")
+    if net.task == "multilabel" and graph.outputs[0].shape[net._outputs()[0].axis - 1] > 1:
+        raise ConfigError("--masks holds one class a pixel, but the model gives several. Use --output raw.")
+    if args.output:
+        raise ConfigError("--masks writes pictures, so it takes no --output.")
+    files = picture_outputs.targets(picture_files(args.inputs, args.images), args.masks, overwrite=args.overwrite)
+    rules, tile = data_options.samples(args, net)[1] or Preprocess(), tiles.tile_size(net)
+    writer, tiled = csv.writer(sys.stdout, lineterminator="\n"), 0
+    writer.writerow(["path", "mask"])
+    for path, size in (pictures := picture_outputs.Readable(list(files))):
+        scaled = tiles.scaled_size(size, tile, rules, whole=args.whole)
+        try:
+            labels, count = tiles.segment(net, path, size, scaled, rules, args.batch_size)
+        except Unreadable as error:
+            pictures.skip(str(error))
+            continue
+        write_atomically(files[path], as_png(labels, count, net.classes, rules))
+        writer.writerow([cell(path), cell(str(files[path]))])
+        tiled += any(own > side for own, side in zip(scaled, tile))
+    if tiled and not args.whole:
+        note(
+            f"{tiled:,} picture(s) went in tiles, at the training pictures' scale. --whole scales each to fit instead."
+        )
+
+
 def _choose_output(net: Network, asked: str | None) -> str:
     if net._graph.several_inputs or net._graph.several_outputs:
         raise ConfigError(f"{net!r} has a list of inputs or outputs, which one table cannot hold. Use net.predict.")
@@ -67,6 +108,8 @@ def _choose_output(net: Network, asked: str | None) -> str:
     output = asked or ("labels" if per_sample and classifies else "raw")
     if output != "raw" and not per_sample:
         raise ConfigError(f"--output {output} needs one class a sample, but the model gives {shape}. Use --output raw.")
+    if task == "segment" and not asked:
+        note("These are the raw outputs for each pixel. --masks FOLDER writes masks as pictures.")
     if output == "labels" and not asked and not net.classes and not task:
         note("The model names no classes, so labels are indices. If it is not a classifier, pass --output raw.")
     return output

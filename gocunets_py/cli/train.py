@@ -19,7 +19,10 @@ from typing import Any
 from ..backends.handler import Handler
 from ..callbacks import TensorBoard
 from ..data.dataset import Dataset
+from ..data.file_table import FileTable, FileTables
 from ..data.held_out import Seen
+from ..data.mask_folders import MaskFolders
+from ..data.pictures import Pictures
 from ..data.targets import Task, UnknownClass
 from ..errors import ConfigError, DataError, Error
 from ..models.weights import Weights
@@ -94,13 +97,13 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     if not saved and ranks.rank == 0:
         _check_out(args.out, overwrite=args.overwrite)
     with options.open_handler(args, args.seed) as h:
-        net, data = _resumed(args, saved, h) if saved else _begun(args, h)
+        net, data, reading = _resumed(args, saved, h) if saved else _begun(args, h)
         if args.freeze:
             transfer_options.freeze(net)
         with _run_folder(args, ranks):
             result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
-            result |= _test(args, h, data) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
+            result |= _test(args, h, data, reading) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
             _report(result, as_json=args.json)
 
 
@@ -146,9 +149,9 @@ def _fit(args: argparse.Namespace, settings: Settings, net: Network, data: Parts
     return result | {"seconds": time.perf_counter() - started}
 
 
-def _test(args: argparse.Namespace, h: Handler, data: Parts) -> dict[str, float]:
+def _test(args: argparse.Namespace, h: Handler, data: Parts, reading: Reading) -> dict[str, float]:
     """The best model on the test part, which nothing has looked at until now."""
-    if not (args.out / BEST).exists() or not Reading(args.label).first_part(args.data, "test"):
+    if not (args.out / BEST).exists() or not reading.first_part(args.data, "test"):
         return {}
     best = Network.load(args.out / BEST, handler=h)
     try:
@@ -210,16 +213,16 @@ def _checkpoint(path: Path, *, can_start: bool) -> Checkpoint | None:
     return saved
 
 
-def _resumed(args: argparse.Namespace, saved: Checkpoint, h: Handler) -> tuple[Network, Parts]:
+def _resumed(args: argparse.Namespace, saved: Checkpoint, h: Handler) -> tuple[Network, Parts, Reading]:
     defaults.for_older_run(args)
     net, path = model_options.with_scale(saved.network(h), args), data_options.path(args)
     reading, identity = Reading.of(args, net, recipe_options.task(args)), saved.description.identity
     if identity.first_version == 1:
         if not (data := version_1.parts(saved, path, args.validation, reading, identity.settings.get("seed", 0))):
             raise DataError(f"Cannot resume from '{saved.path}': the training data has changed since the run began.")
-        return net, data
+        return net, data, reading
     seen, train = _record(args), reading.load(path, "train", lambda _: recipe_options.enlargement(args, args.augment))
-    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=bool(seen))
+    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=bool(seen)), reading
 
 
 def _record(args: argparse.Namespace) -> Seen | None:
@@ -227,7 +230,7 @@ def _record(args: argparse.Namespace) -> Seen | None:
     return (world() if args.distributed else Ranks()).from_first("--resume", RunFolder(args.out).read_seen)
 
 
-def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts]:
+def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Reading]:
     net, seen, path = None, None, data_options.path(args)
     if not model_options.is_ready(args.model) and os.path.exists(args.model):
         if args.model.endswith(".py"):
@@ -244,17 +247,26 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts]:
     def enlarged(task: Task) -> float:
         return recipe_options.enlargement(args, defaults.augment(args, net, task))
 
+    if isinstance(source := reading.source(path), Pictures):
+        source.check()
     try:
         train = reading.load(path, "train", enlarged)
-    except UnknownClass:  # the model gets a new head
-        train = dataclasses.replace(reading, classes=None).load(path, "train", enlarged)
+    except DataError as error:  # the model may need a new head
+        if not net or not (isinstance(error, UnknownClass) or isinstance(source, FileTable | FileTables)):
+            raise
+        task = recipe_options.task(args) if isinstance(source, Pictures) else reading.task
+        train = dataclasses.replace(reading, classes=None, task=task).load(path, "train", enlarged)
     if train.classes and len(train.classes) < 2 and train.task != "multilabel":
         raise DataError(f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
     args.model = args.model or ("unet" if train.task == "segment" else named if weights else "fashion-cnn")
     begun = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
+    if isinstance(source, MaskFolders) and len(begun._graph.outputs[0].shape) < 3:
+        raise ConfigError(
+            f"'{path}' holds masks, but {args.model} gives no class for each pixel. Leave --model out, for a U-Net."
+        )
     data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
     defaults.settle(args, begun, data.train, new_head=bool(weights or (net and begun is not net)))
-    return begun, data
+    return begun, data, reading
 
 
 def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Network:

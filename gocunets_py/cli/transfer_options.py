@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import ops
 from ..data.dataset import Dataset
+from ..data.mask_folders import MaskFolders
 from ..data.pictures import Pictures
 from ..data.preprocess import Preprocess
 from ..data.source import Source
@@ -50,12 +51,12 @@ def architecture(weights: Weights, source: str) -> str:
     return next(name for name, known in ARCHITECTURES.items() if known is weights.architecture())
 
 
-def reading(args: argparse.Namespace, weights: Weights, source: Source) -> Preprocess | None:
-    """Photographs get the weights' size. Arrays keep theirs, unless --size says otherwise.
+def reading(args: argparse.Namespace, weights: Weights, source: Source | MaskFolders) -> Preprocess | None:
+    """Photographs get the weights' size. Arrays and pictures with masks keep theirs, unless --size says otherwise.
 
     Frozen weights keep their framing. Those that train can learn from the whole picture, scaled in half the time.
     """
-    if not isinstance(source, Pictures):
+    if not isinstance(source, Pictures) or isinstance(source, MaskFolders):
         return None
     kept = {name: weights.settings()[name] for name in ("crop", "interpolation") if args.freeze}
     return Preprocess(None if args.shape else weights.input_shape()[1:], **kept)

@@ -6,7 +6,7 @@ import warnings
 
 from ..errors import DataError
 from .folders import entries, has_own_pictures, is_picture, mention, walk
-from .pictures import MASK_WORDS, PICTURE_WORDS, Pictures, words
+from .pictures import MASK_WORDS, PICTURE_WORDS, Pictures, part_named, words
 from .source import PART_NAMES
 from .targets import Targets, listed
 
@@ -33,6 +33,9 @@ class ClassFolders(Pictures):
 
     def files(self, part: str) -> list[str]:
         return self._listing(part)[0]
+
+    def check(self) -> None:
+        """A folder cannot lack anything."""
 
     def _listing(self, part: str) -> tuple[list[str], list[str]]:
         """The images, and each one's class."""
@@ -72,6 +75,13 @@ def _doubt(folder: str, names: list[str]) -> str | None:
             "Parts are called train, val and test, and each has a folder for each class."
         )
     return None
+
+
+def has_classes(root: str) -> bool:
+    """Whether several folders hold pictures, and are not just parts of the data with no classes inside."""
+    folders = [folder for folder in entries(root)[0] if any(walk(folder))]
+    unnamed = [folder for folder in folders if not part_named(os.path.basename(folder))]
+    return len(unnamed) > 1 or any(_holds_classes(_inside_namesake(x)) for x in folders if x not in unnamed)
 
 
 def _holds_classes(folder: str) -> bool:

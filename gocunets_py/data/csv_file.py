@@ -38,6 +38,29 @@ def _telltale(x: np.ndarray, labels: list[str]) -> int | None:
     return int(ordered.argmax()) if 0 < ordered.sum() < min(4, x.shape[1]) else None
 
 
+def label_targets(targets: Targets, mark: str) -> Targets:
+    """From a column's cells to names or numbers. `mark` is the decimal one."""
+    labels = list(targets.values)
+    numbers = {label: parse(label, mark) for label in dict.fromkeys(labels)}
+    words = dict.fromkeys(label for label, number in numbers.items() if number is None)
+    # Digits and letters may be classes together, but a rare word among numbers is a slip.
+    slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
+    for word in words:
+        if word in MISSING and (word != "NA" or len(words) == 1):
+            raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
+        if slips or encoding_advice(word):
+            problem = ", but the others are numbers" * slips + "." + encoding_advice(word)
+            raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
+    if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
+        return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
+    spellings: dict[str, str] = {}
+    for word in words:
+        if (first := spellings.setdefault(_bare(word), word)) != word and labels_of([word], [first])[0] < 0:
+            problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
+            return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
+    return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
+
+
 class CsvFile:
     parts = ("train",)
 
@@ -55,25 +78,9 @@ class CsvFile:
 
     def targets(self, part: str) -> Targets:
         _, labels, lines = self._read(self._inputs, self._label)
-        targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}")
-        numbers = {label: parse(label, self._table.mark) for label in dict.fromkeys(labels)}
-        words = dict.fromkeys(label for label, number in numbers.items() if number is None)
-        # Digits and letters may be classes together, but a rare word among numbers is a slip.
-        slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
-        for word in words:
-            if word in MISSING and (word != "NA" or len(words) == 1):
-                raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
-            if slips or encoding_advice(word):
-                problem = ", but the others are numbers" * slips + "." + encoding_advice(word)
-                raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
-        if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
-            return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
-        spellings: dict[str, str] = {}
-        for word in words:
-            if (first := spellings.setdefault(_bare(word), word)) != word and labels_of([word], [first])[0] < 0:
-                problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
-                return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
-        return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
+        return label_targets(
+            Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}"), self._table.mark
+        )
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
         every = self._numeric(self._label)

@@ -53,18 +53,18 @@ class Table:
         self.path, self.origin = path, f"'{path}'"
         self._label_names = {*LABEL_NAMES, "y", "label" if not label or label.isdecimal() else label}
         self.separator = self._find_separator()
-        head = [(line, _trimmed(cells)) for line, cells in _head(self._all_rows())]
+        head = [(line, _trimmed(cells)) for line, cells in head_of(self._all_rows())]
         self.names, self._first_line = self._find_start(head)
         if not (body := [cells for line, cells in head if line >= self._first_line and cells != self.names]):
             raise DataError(f"{self.origin} has a header, but no rows after it.")
         self._width = len(self.names) or Counter(map(len, body)).most_common(1)[0][0]
-        filled = sorted({i for cells in (*body, self.names) for i, x in enumerate(cells[: self._width]) if x.strip()})
-        self._blank, self._first = sorted({*range(self._width)} - {*filled}), filled[0]
-        self._head = [cells for cells in body if len(cells) == self._width and not _summary(cells, filled[:1])]
-        names = {i: self.names[i].strip(" #") for i in filled if self.names and plain_name(self.names[i]) != label}
-        index = filled[:-1][:1] if names.get(filled[0], "?").casefold() in _INDEX_NAMES else []
+        used = sorted({i for cells in (*body, self.names) for i, x in enumerate(cells[: self._width]) if x.strip()})
+        self._blank, self._first = sorted({*range(self._width)} - {*used}), used[0]
+        self._head = [cells for cells in body if len(cells) == self._width and not _summary(cells, used[:1])]
+        names = {i: self.names[i].strip(" #") for i in used if self.names and plain_name(self.names[i]) != label}
+        index = used[:-1][:1] if names.get(used[0], "?").casefold() in _INDEX_NAMES else []
         self.identifiers = [i for i, name in names.items() if _IDENTIFIER.fullmatch(name) and i not in index]
-        self.columns = [i for i in filled if i not in index + self.identifiers or i == filled[-1]]
+        self.columns = [i for i in used if i not in index + self.identifiers or i == used[-1]]
         self.text_columns = {i for i in self.columns if self.names and len(body) > 1 and _is_text(body, i)}
         sign, number = ('"', r'"[^",]+,\d') if self.separator == "," else (",", r"\d,\d")
         has_commas = any(sign in text and re.search(number, text) for text in self._lines())
@@ -155,7 +155,7 @@ class Table:
         line = 1
         try:
             for cells in reader:
-                comment = cells and cells[0].startswith(("#", "\x1a")) and _filled(cells) == 1
+                comment = cells and cells[0].startswith(("#", "\x1a")) and filled(cells) == 1
                 if any(map(str.strip, cells)) and not comment:
                     yield line, cells
                 line = reader.line_num + 1
@@ -164,41 +164,43 @@ class Table:
 
     def _find_separator(self) -> str:
         """Excel's `sep=` line, else the one that yields the most numbers."""
-        lines = [text for _, (text,) in _head((0, [text]) for text in self._lines() if text.strip())]
-        if lines and (stated := re.fullmatch(rf'"?sep=([{_SEPARATORS}])"?\s*', lines[0])):
-            return stated[1]
+        lines = [text for _, (text,) in head_of((0, [text]) for text in self._lines() if text.strip())]
+        if stated := self._stated_separator(lines):
+            return stated
 
         def numbers(separator: str) -> int:
             return sum(is_number(cell.strip('"')) for text in lines for cell in text.rstrip("\r\n").split(separator))
 
         return max(_SEPARATORS, key=numbers)
 
+    def _stated_separator(self, lines: list[str]) -> str | None:
+        stated = re.fullmatch(rf'"?sep=([{_SEPARATORS}])"?\s*', "".join(lines[:1]))
+        return stated[1] if stated else None
+
     def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
         """The header, if there is one, and the first line of data."""
         counts = Counter(filter(None, (sum(map(is_number, cells)) for _, cells in head)))
         numbers = max(counts, key=counts.__getitem__, default=1)
-        numeric = {
-            line: cells for line, cells in head if sum(map(is_number, cells)) >= min(numbers, _filled(cells) / 2)
-        }
+        numeric = {line: cells for line, cells in head if sum(map(is_number, cells)) >= min(numbers, filled(cells) / 2)}
         if not numeric:
             raise DataError(f"{self.origin} has no rows of numbers{' near its start' * (len(head) > 10)}.")
-        usual = Counter(map(_filled, reversed(numeric.values()))).most_common(1)[0][0]  # cells in a row
+        usual = Counter(map(filled, reversed(numeric.values()))).most_common(1)[0][0]  # cells in a row
         header: Row | None = None
         for line, cells in head:
-            names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * _filled(cells) > usual
+            names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * filled(cells) > usual
             if line in numeric and not _numbers_columns(cells, names_label):
                 # A title such as "Year,2024" is short, and lacks the numbers that a ragged row would have.
                 found = sum(map(is_number, cells))
-                if header or _filled(cells) >= usual or found > 1 or (found == len(cells) and usual < 3):
+                if header or filled(cells) >= usual or found > 1 or (found == len(cells) and usual < 3):
                     return (header[1], header[0] + 1) if header else ([], line)
             elif names_label:
                 return cells, line + 1
-            elif _filled(cells) + (not cells[0].strip()) >= usual:
+            elif filled(cells) + (not cells[0].strip()) >= usual:
                 header = header or (line, cells)
         return (header[1], header[0] + 1) if header else ([], head[0][0])
 
 
-def _head(rows: Iterable[Row]) -> Iterator[Row]:
+def head_of(rows: Iterable[Row]) -> Iterator[Row]:
     characters = 0
     for number, row in enumerate(itertools.islice(rows, _HEAD_ROWS)):
         yield row
@@ -217,7 +219,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max(i for i, cell in enumerate(cells) if cell.strip()) + 1]
 
 
-def _filled(cells: list[str]) -> int:
+def filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
@@ -232,4 +234,4 @@ def _numbers_columns(cells: list[str], names_label: bool) -> bool:
     from_0, from_1 = (numbers == [str(n) for n in range(first, first + len(numbers))] for first in (0, 1))
     if names_label:
         return from_0 or from_1
-    return from_0 and (len(numbers) >= _MIN_NUMBERED_COLUMNS or not cells[0].strip()) and len(numbers) == _filled(cells)
+    return from_0 and (len(numbers) >= _MIN_NUMBERED_COLUMNS or not cells[0].strip()) and len(numbers) == filled(cells)

@@ -23,6 +23,11 @@ def is_picture(path: str) -> bool:
     return name.endswith(_PICTURES) or (not name.endswith(_RAW) and decoder.is_picture(path))
 
 
+def without_ending(name: str) -> str:
+    """Only a picture's ending goes, since a name such as 1.3.6 has none."""
+    return name.rpartition(".")[0] if name.lower().endswith(_PICTURES) else name
+
+
 def entries(folder: str) -> tuple[list[str], list[str]]:
     """The paths of the subfolders and of the files, sorted, without hidden ones."""
     try:

@@ -34,6 +34,10 @@ MAX_JOB_IMAGES, MAX_JOB_BYTES = 64, 8 << 20
 _ODD = Header(grey=False, height=0, width=0, depth=8)
 
 
+class Unreadable(DataError):
+    pass
+
+
 def read_images(
     paths: Sequence[str],
     shape: Shape | None,
@@ -145,7 +149,7 @@ def _read(
                 unreadable.append(f"'{paths[number]}': {fault}") if fault else kept.append(number)
             if len(unreadable) > most:
                 rule = "More than 1% of the images are unreadable" if skip else "Cannot read every image"
-                raise DataError(f"{rule}. Of {len(paths):,}, these are:{lines(unreadable)}")
+                raise Unreadable(f"{rule}. Of {len(paths):,}, these are:{lines(unreadable)}")
             headers.update(found)
             marks.extend(bytes.fromhex(marked))
             bar.update(len(faults))

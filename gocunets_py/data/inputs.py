@@ -14,6 +14,7 @@ from ..tensor.layout import Shape
 from . import array_sets
 from .array_files import is_table, kind_of, read_array
 from .csv_file import CsvFile
+from .file_table import open_table
 from .folders import is_picture, mention, walk
 from .image_files import read_images
 from .preprocess import Preprocess
@@ -31,13 +32,14 @@ def read_inputs(
     preprocess: Preprocess | None = None,
     *,
     label: str | None = None,
+    images: str | None = None,
     skip: bool = False,
 ) -> Iterator[Inputs]:
     """Samples in order: one lot for each file of arrays, and one for each run of images and their folders.
 
-    With `skip`, up to 1% of the images may be unreadable.
+    With `skip`, up to 1% of the images may be unreadable. `images` is where a table's file names count from.
     """
-    sources = [source for path in paths for source in _sources(os.fspath(path))]
+    sources = [source for path in paths for source in _sources(os.fspath(path), preprocess, images)]
     for are_images, run in groupby(sources, lambda source: source[1]):
         files = [path for path, _ in run]
         if are_images:
@@ -49,8 +51,18 @@ def read_inputs(
             yield Inputs(x, map("{}[{}]".format, [file] * len(x), range(len(x))))
 
 
-def _sources(path: str) -> list[tuple[str, bool]]:
+def picture_files(paths: Iterable[str], images: str | None = None) -> list[str]:
+    sources = [source for path in paths for source in _sources(path, None, images)]
+    if others := [path for path, is_one in sources if not is_one]:
+        raise DataError(f"'{others[0]}' is no picture, and no folder or table of pictures.")
+    return [path for path, _ in sources]
+
+
+def _sources(path: str, preprocess: Preprocess | None, folder: str | None) -> list[tuple[str, bool]]:
     """Each with whether it is a picture."""
+    could_name = os.path.isfile(path) and not (preprocess and preprocess.columns) and not is_picture(path)
+    if could_name and is_table(Path(path)) and (table := open_table(Path(path), None, folder)):
+        return [(file, True) for file in table.every_file()]
     if not os.path.isdir(path):
         return [(path, not (os.path.isfile(path) and kind_of(Path(path)) == "array") and is_picture(path))]
     if array_sets.open_folder(Path(path)):

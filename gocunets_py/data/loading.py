@@ -8,16 +8,18 @@ from pathlib import Path
 
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape, as_shape
-from . import array_sets
+from . import array_sets, mask_pairs
 from .array_files import is_table, kind_of
-from .class_folders import ClassFolders
+from .class_folders import ClassFolders, has_classes
 from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
+from .file_table import FileTable, FileTables, open_table, open_tables
+from .mask_folders import MaskFolders
 from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
 from .source import Source
-from .targets import Task, Wanted, as_task, encode
+from .targets import Targets, Task, Wanted, as_task, encode
 
 PARTS = ("train", "val", "test")
 NAMED = {"fashion-mnist": FashionMnist(sample=False), "fashion-mnist-sample": FashionMnist(sample=True)}
@@ -33,20 +35,25 @@ def load(
     shape: Sequence[int] | None = None,
     label: str | int | None = None,
     ignore_index: int | None = None,
+    images: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
 ) -> Dataset:
     """Read one part of a data set, in its stored order. Every part takes its classes and size from the training part.
 
     Args:
-        path: A folder with a folder of images for each class; a CSV or npz file; a folder of IDX or npy files; or the
-            string "fashion-mnist" or "fashion-mnist-sample".
+        path: A folder with a folder of images for each class, or with pictures beside masks; a table of numbers or of
+            file names; an npz file; a folder of IDX or npy files; or "fashion-mnist" or "fashion-mnist-sample".
         part: "train", "val" or "test". Data with no parts is all "train". With no "test", that reads "val" and warns.
         task: "classify", "multilabel", "segment" or "regress", where the targets could be for several.
         preprocess: How to read it: the images' size above all. For a trained network, give `net.preprocess`.
         classes: A network's class names, for the labels to index in place of the data's own. An empty list
             stands for `task="regress"`.
         shape: One sample's, channels first, where the file does not tell.
-        label: A CSV's label column: its name, its number counting from 1, "first" or "last".
+        label: A CSV's label column: its name, its number counting from 1, "first" or "last". A table of file names
+            takes several, with commas.
         ignore_index: A label that stands for no class, such as 255 in a mask. Give the loss the same.
+        images, masks: The folders of the pictures and of the masks, where their names and places do not tell. They
+            count from `path` or from the working folder.
 
     >>> gn.data.load("fashion-mnist-sample", part="test", preprocess=gn.Preprocess(14)).x.shape
     (1000, 1, 14, 14)
@@ -58,7 +65,8 @@ def load(
     classes, preprocess, wanted = as_classes(classes), as_preprocess(preprocess), _sample_shape(shape)
     if classes and task == "regress":
         raise ConfigError("task='regress' has no classes. Leave one of the two out.")
-    source, job = open_source(path, label, preprocess), as_task(task) or ("regress" if classes == [] else None)
+    job = as_task(task) or ("regress" if classes == [] else None)
+    source = open_source(path, label, preprocess, task=job, images=images, masks=masks)
     if part == "test" and "test" not in source.parts and "val" in source.parts:
         warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
         part = "val"
@@ -70,7 +78,7 @@ def as_they_are(task: Task) -> float:
 
 
 def read_part(
-    source: Source,
+    source: Source | MaskFolders,
     path: object,
     part: str,
     task: Wanted,
@@ -84,9 +92,19 @@ def read_part(
     if part not in source.parts:
         present = " and ".join(name for name in PARTS if name in source.parts)
         raise DataError(f"'{path}' has no {part} part, only {present}. Dataset.split holds samples out.")
+    if isinstance(source, MaskFolders):
+        if task == "regress":
+            raise DataError(f"'{path}' holds masks, which give each pixel a class. They are not for a regression.")
+        return source.read(part, classes, shape, preprocess, ignored, enlarged("segment"))
+
+    def targets_of(part: str) -> Targets:
+        return (
+            source.targets(part, task, classes) if isinstance(source, FileTable | FileTables) else source.targets(part)
+        )
+
     if not classes and task != "regress" and part != "train" and "train" in source.parts:
-        _, classes, task = encode(source.targets("train"), None, task, ignored)
-    targets = source.targets(part)
+        _, classes, task = encode(targets_of("train"), None, task, ignored)
+    targets = targets_of(part)
     y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
     x, preprocess, kept, paths, marks = (
         source.samples(part, shape, preprocess, enlarged(task))
@@ -117,20 +135,29 @@ def fashion_mnist(*, sample: bool = False) -> tuple[Dataset, Dataset]:
 
 
 def open_source(
-    path: str | os.PathLike[str], label: str | int | None = None, preprocess: Preprocess | None = None
-) -> Source:
+    path: str | os.PathLike[str],
+    label: str | int | None = None,
+    preprocess: Preprocess | None = None,
+    *,
+    task: Wanted = None,
+    images: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
+) -> Source | MaskFolders:
     if not isinstance(path, str | os.PathLike):
         problem = f"A {type(path).__name__} is not a path"
     elif not os.path.exists(path) and not (isinstance(path, str) and path in NAMED):
         problem = f"'{path}' does not exist"
-    elif os.path.isfile(path) and is_table(Path(path)):
-        return CsvFile(Path(path), label, preprocess)
+    elif os.path.isfile(path) and is_table(Path(path)) and not masks:
+        named = None if preprocess and preprocess.columns else open_table(Path(path), label, _folder(path, images))
+        return named or CsvFile(Path(path), label, preprocess)
+    elif os.path.isdir(path) and not (isinstance(path, str) and path in NAMED):
+        return _open_folder(os.fspath(path), label, task, _folder(path, images), _folder(path, masks))
+    elif images or masks:
+        raise ConfigError(f"Folders of pictures or masks were named, but '{path}' is not a folder that holds them.")
     elif label is not None:
         raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
     elif isinstance(path, str) and path in NAMED:
         return NAMED[path]
-    elif os.path.isdir(path):
-        return array_sets.open_folder(Path(path)) or ClassFolders(os.fspath(path))
     elif Path(path).suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise DataError(f"'{path}' is a workbook. Save its sheet as CSV.")
     elif Path(path).suffix.lower() == ".npz" or (not Path(path).suffix and kind_of(Path(path)) == "zip"):
@@ -138,9 +165,43 @@ def open_source(
     else:
         problem = f"'{path}' is not a data set"
     raise DataError(
-        f"{problem}. Data is a folder with a folder of images for each class, a table such as a .csv file, an .npz "
-        f"file, a folder of IDX files or of x.npy and y.npy, or a name: {' or '.join(NAMED)}. Pickles are never loaded."
+        f"{problem}. Data is a folder with a folder of images for each class or with pictures beside masks, a "
+        "table such as a .csv file, an .npz file, a folder of IDX files or of x.npy and y.npy, or a name: "
+        f"{' or '.join(NAMED)}. Pickles are never loaded."
     )
+
+
+def _folder(data: str | os.PathLike[str], name: str | os.PathLike[str] | None) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str | os.PathLike):
+        raise ConfigError(f"images and masks must be folders' paths, not {name!r}.")
+    base = data if os.path.isdir(data) else os.path.dirname(data)
+    places = list(dict.fromkeys(map(os.path.normpath, (os.path.join(base, name), name))))
+    if not (found := next(filter(os.path.isdir, places), None)):
+        raise DataError(f"There is no folder {' or '.join(map(repr, places))}.")
+    return found
+
+
+def _open_folder(
+    path: str, label: str | int | None, task: Wanted, images: str | None, masks: str | None
+) -> Source | MaskFolders:
+    source: Source | MaskFolders | None = None if images or masks else array_sets.open_folder(Path(path))
+    if not source and (masks or task != "classify") and (parts := mask_pairs.find_parts(path, images, masks)):
+        source = MaskFolders(parts)
+    if not source and (masks or task == "segment"):
+        raise DataError(
+            f"'{path}' holds no pictures with masks of the same names. Those go in folders such as images and masks, "
+            "or are named with --images and --masks (images= and masks= in Python)."
+        )
+    if not source and (label is not None or images or not has_classes(path)):
+        if tables := open_tables(Path(path), label, images):
+            return tables
+        if images:
+            raise DataError(f"'{path}' holds no masks and no table for the pictures in '{images}'.")
+    if label is not None:
+        raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
+    return source or ClassFolders(path)
 
 
 def _sample_shape(shape: Sequence[int] | None) -> Shape | None:

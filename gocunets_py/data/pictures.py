@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ..tensor.layout import Shape
 from .image_files import read_images
 from .preprocess import Preprocess
-from .source import Samples
+from .source import PART_NAMES, Samples
 
 PICTURE_WORDS = re.compile(
     r"(jpeg)?images?|imgs?|inputs?|photos?|pictures?|frames?|originals?|raw|rgb|scans?|slices?|jpe?gs?|pngs?"
@@ -21,12 +21,24 @@ def words(name: str) -> list[str]:
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def part_named(name: str) -> str | None:
+    """Of a folder or a table, such as train_images, trainannot, imagesTr or labels_val.csv."""
+    known = PART_NAMES | {"tr": "train", "ts": "test"}
+    found = (re.sub("^(train|val|test)(annot|set|im|mask|label).*", r"\1", word) for word in words(name))
+    return next((known[word] for word in found if word in known), None)
+
+
 class Pictures(ABC):
     parts: Collection[str]
 
     @abstractmethod
     def files(self, part: str) -> list[str]:
         """One for each target."""
+
+    def check(self) -> None:
+        """Lists what any part lacks, before the first is decoded."""
+        for part in self.parts:
+            self.files(part)
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None, enlarged: float = 1) -> Samples:
         # The training part decides what is left open, so that all parts agree.

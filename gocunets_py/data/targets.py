@@ -98,7 +98,7 @@ def encode(targets: Targets, classes: list[str] | None, task: Wanted = None, ign
         if targets.doubt and task != "classify" and not classes:
             raise DataError(f"{targets.doubt} If all are classes, pass {flag('classify')}.")
         y, classes = _from_names(targets, y, classes)
-    elif targets.names and classes and classes != numbered(len(classes)):
+    elif targets.names and y.ndim == 1 and classes and classes != numbered(len(classes)):
         y, classes = _from_names(targets, [targets.names[label] for label in y], classes)
     elif (y.ndim == 2 and y.shape[1] > 1 and task != "segment") or (y.ndim > 2 and task == "multilabel"):
         return _from_rows(targets, y, classes, task)
@@ -153,9 +153,14 @@ def _from_rows(targets: Targets, y: np.ndarray, classes: list[str] | None, task:
     found = task_of_rows(y)
     if found == "regress" and not (task or classes):
         return Encoded(_measurements(targets), None, found)
+    if classes and targets.names and (classes != numbered(len(classes)) or are_outputs(targets.names, len(classes))):
+        if sorted(places := labels_of(targets.names, classes)) != list(range(len(classes))):
+            raise UnknownClass(f"{targets.origin} has the labels {listed(targets.names)}, not {listed(classes)}.")
+        y = y[:, np.argsort(places)]
+        targets = targets._replace(values=y)
     if classes and len(classes) != y.shape[1]:
         raise DataError(f"{targets.origin} has {y.shape[1]} targets a sample, but there are {len(classes)} classes.")
-    classes = classes or numbered(y.shape[1])
+    classes = classes or targets.names or numbered(y.shape[1])
     if found == "classify" and task != "multilabel":
         return Encoded(collect((piece.argmax(1) for _, piece in pieces(y)), np.int64), classes, found)
     shares = all(((piece >= 0) & (piece <= 1)).all() for _, piece in pieces(y))

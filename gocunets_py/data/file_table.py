@@ -1,0 +1,250 @@
+"""A table with a column of pictures' file names, whose other columns are a label, several labels or numbers."""
+
+import csv
+import functools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import ConfigError, DataError
+from .csv_file import label_targets
+from .csv_numbers import is_number
+from .csv_table import LABEL_NAMES, MISSING, Row, Table, encoding_advice, filled, head_of, plain_name
+from .folders import entries, without_ending
+from .image_files import lines
+from .label_lists import as_lists
+from .picture_index import PictureIndex, best_place, places
+from .pictures import PICTURE_WORDS, Pictures, part_named, words
+from .source import PART_NAMES
+from .targets import Targets, Wanted, listed
+
+MAX_WIDTH_UNNAMED = 16  # of a table with a label, beyond which its numbers are the inputs, wherever they came from
+_FILE_WORDS = re.compile(f"{PICTURE_WORDS.pattern}|(file|image|img)(s|names?|paths?|ids?)?|fname|paths?")
+_SPLIT_NAMES, _HELD_NAMES = ("split", "set", "subset", "part", "usage", "dataset", "data set"), ("is_valid", "is_val")
+_TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+
+
+def _has_ending(cell: str) -> bool:
+    return without_ending(cell.strip()) != cell.strip()
+
+
+class _NameTable(Table):
+    """It may have no number at all, so the file names show where it starts and what parts its cells."""
+
+    def __init__(self, path: Path, label: str | None, indices: list[PictureIndex]) -> None:
+        self._indices = indices
+        super().__init__(path, label)
+
+    def _find_separator(self) -> str:
+        texts = [text for _, (text,) in head_of((0, [text]) for text in self._lines() if text.strip())]
+        if stated := self._stated_separator(texts):
+            return stated
+
+        def evidence(separator: str) -> tuple[bool, int, int]:
+            """Labels in one cell may have a separator of their own, which the header then lacks."""
+            rows = list(csv.reader(texts, delimiter=separator, skipinitialspace=True))
+            width, agreeing = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+            endings = sum(any(map(_has_ending, cells)) for cells in rows)
+            return width > 1 and 2 * agreeing > len(rows), 2 * endings >= len(rows), agreeing
+
+        try:
+            best = max(",;\t|", key=evidence)
+            return " " if not evidence(best)[0] and self.path.suffix.lower() == ".txt" and evidence(" ")[0] else best
+        except csv.Error:  # reading the rows names the line
+            return ","
+
+    def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
+        wide = [(line, cells) for line, cells in head if not cells[0].lower().startswith("sep=")]
+        width = Counter(map(len, (cells for _, cells in wide))).most_common(1)[0][0] if wide else 0
+        for number, (line, cells) in enumerate(wide[:20]):
+            if any(map(_has_ending, cells)) or any(x.find(cell.strip()) for cell in cells[:3] for x in self._indices):
+                above = [row for row in wide[:number] if len(row[1]) >= width and 2 * filled(row[1]) >= width]
+                named = [row for row in above if any(map(self._is_heading, row[1]))]
+                header = max(named or above, key=lambda row: (filled(row[1]), row[0] * bool(named)), default=None)
+                return (header[1], header[0] + 1) if header else ([], line)
+        if not wide:
+            raise DataError(f"{self.origin} is empty.")
+        return wide[0][1], wide[0][0] + 1
+
+    def _is_heading(self, cell: str) -> bool:
+        return plain_name(cell) in (*self._label_names, "id") or any(map(_FILE_WORDS.fullmatch, words(cell)))
+
+    def cells(self, column: int) -> list[str]:
+        """In the first rows."""
+        return [cells[column].strip() for cells in self._head]
+
+
+def open_table(path: Path, label: str | int | None, images: str | None) -> "FileTable | None":
+    """None if it is a table of numbers."""
+    indices, asked = places(path, images), None if label is None else str(label)
+    try:
+        table = _NameTable(path, asked and plain_name(asked), indices)
+    except DataError:
+        if images:
+            raise
+        return None  # the reader of numbers says what is wrong
+    columns = [i for i in range(table._width) if i not in table._blank and table._head]
+    names = {i: plain_name(table.names[i]) if table.names else "" for i in columns}
+    numeric = [i for i in table.columns if all(map(is_number, table.cells(i)))]
+    labelled = [i for i in columns if names[i] in (*LABEL_NAMES, asked and plain_name(asked))]
+    features = len({*numeric} - {*labelled}) if labelled or not table.names else 0
+    by_ending = [i for i in columns if 2 * sum(map(_has_ending, table.cells(i))) > len(table._head)]
+    by_name = [i for i in columns if i not in labelled and any(map(_FILE_WORDS.fullmatch, words(names[i])))]
+    if not images and features >= MAX_WIDTH_UNNAMED:
+        return None
+    by_place = [i for i in columns[:3] if i not in labelled and (images or not features) and _all_differ(table, i)]
+    # A column with no name counts the rows, and so may a first one that another rivals.
+    by_place.sort(key=lambda i: (bool(table.names) and not names[i], table.rises(i, rows=2) == {1}))
+    for column in dict.fromkeys([*by_ending, *by_name, *by_place]):
+        cells = table.cells(column)
+        index = best_place(path, indices, cells)
+        if index and (column in by_ending or 2 * sum(bool(index.find(cell)) for cell in cells) > len(cells)):
+            return FileTable(table, column, index, asked)
+    meant = [*by_ending, *(i for i in by_name if images or i in table.text_columns), *columns * bool(images)]
+    if meant and (images or not features):
+        raise DataError(
+            f"No file that {table.describe(meant[0])} of {table.origin} names was found, such as "
+            f"{listed(table.cells(meant[0])[:3])}. They were looked for in {listed([x.folder for x in indices])}. "
+            "Name their folder with --images (images= in Python)."
+        )
+    return None
+
+
+def _all_differ(table: _NameTable, column: int) -> bool:
+    cells = table.cells(column)
+    return 2 * len(set(cells)) > len(cells)
+
+
+class FileTable(Pictures):
+    """A column such as `split` or `is_valid` gives it parts."""
+
+    def __init__(self, table: _NameTable, column: int, index: PictureIndex, label: str | None) -> None:
+        self._table, self._column, self._index, self._asked = table, column, index, label
+        self._names = [plain_name(name) for name in table.names]
+        self._rows: dict[str, list[Row]] = {}
+        rows = [(line, [cell.strip() for cell in cells]) for line, cells in table.rows()]
+        self._split = next((i for i in table.columns if i != column and self._parts_in(i, rows)), None)
+        for row, part in zip(rows, ["train"] * len(rows) if self._split is None else self._parts_in(self._split, rows)):
+            self._rows.setdefault(part, []).append(row)
+        self.parts, self._all, self._files = tuple(self._rows), rows, dict[str, list[str]]()
+
+    def _parts_in(self, column: int, rows: list[Row]) -> list[str]:
+        name, cells = self._names[column] if self._names else "", [cells[column].lower() for _, cells in rows]
+        if name in _HELD_NAMES and {_TRUTHS.get(cell, cell) for cell in cells} <= {"0", "1"}:
+            return ["val" if _TRUTHS.get(cell, cell) == "1" else "train" for cell in cells]
+        is_split = name in _SPLIT_NAMES or (name not in LABEL_NAMES and len(set(cells)) > 1)
+        return [PART_NAMES[cell] for cell in cells] if is_split and set(cells) <= PART_NAMES.keys() else []
+
+    def files(self, part: str) -> list[str]:
+        if part not in self._files:
+            names = [(line, cells[self._column]) for line, cells in self._rows[part]]
+            found, faults = [self._index.find(name) for _, name in names], []
+            for (line, name), paths in zip(names, found):
+                if len(paths) != 1:
+                    ending = "" if _has_ending(name) else ", with any picture's ending,"
+                    missing = f"no {name[:200]!r}{ending} is in '{self._index.folder}'.{encoding_advice(name)}"
+                    faults.append(
+                        f"line {line}: " + (f"{name!r} could be any of {listed(paths)}" if paths else missing)
+                    )
+            if faults:
+                raise DataError(f"{len(faults):,} name(s) in {self._table.origin} give no one file:{lines(faults)}")
+            self._files[part] = [paths[0] for paths in found]
+        return self._files[part]
+
+    @property
+    def has_targets(self) -> bool:
+        return any(
+            cell for _, cells in self._all for i, cell in enumerate(cells) if i not in (self._column, self._split)
+        )
+
+    def every_file(self) -> list[str]:
+        """In the table's order."""
+        files = {line: path for part in self.parts for (line, _), path in zip(self._rows[part], self.files(part))}
+        return [files[line] for line in sorted(files)]
+
+    def targets(self, part: str, task: Wanted = None, classes: Sequence[str] | None = None) -> Targets:
+        rows, table, columns = self._rows[part], self._table, self._labels
+        self._require_one_row_each(part)
+        targets = Targets([], table.origin, lambda sample: f"Line {rows[sample][0]}")
+        if len(columns) > 1:
+            values = [[table._number(line, i, _TRUTHS.get(x[i].lower(), x[i])) for i in columns] for line, x in rows]
+            names = [table.names[i].strip() for i in columns] if table.names else None
+            return targets._replace(values=np.array(values, np.float32), names=names)
+        cells, every = ([cells[columns[0]] for _, cells in each] for each in (rows, self._all))
+        heading = self._names[columns[0]] if self._names else ""
+        listing = as_lists(targets._replace(values=cells), every, heading, table.mark, task, classes)
+        return listing if listing.names else label_targets(listing, table.mark)
+
+    def _require_one_row_each(self, part: str) -> None:
+        first: dict[str, Row] = {}
+        for path, (line, cells) in zip(self.files(part), self._rows[part]):
+            earlier, others = first.setdefault(path, (line, cells))
+            if any(cells[i] != others[i] for i in self._labels):
+                raise DataError(
+                    f"Lines {earlier} and {line} of {self._table.origin} give '{path}' different targets. "
+                    "A picture has one row, with several labels in one cell, such as cat;dog."
+                )
+
+    @functools.cached_property
+    def _labels(self) -> list[int]:
+        table = self._table
+        free = [i for i in range(table._width) if i not in (self._column, self._split, *table._blank)]
+        if self._asked:
+            whole = plain_name(self._asked) in self._names
+            return [self._find(name, free) for name in ([self._asked] if whole else self._asked.split(","))]
+        free = [i for i in free if any(cells[i] for _, cells in self._all)]
+        free = [i for i in free if i in table.columns and i not in table.identifiers] or free[-1:]
+        if not free:
+            raise DataError(f"{table.origin} names files, but has no column of labels or numbers for them.")
+
+        def is_numeric(i: int) -> bool:
+            cells = [cells[i] for _, cells in self._all if cells[i] not in MISSING]
+            return 2 * sum(is_number(_TRUTHS.get(cell.lower(), cell)) for cell in cells) > len(cells)
+
+        chosen = [i for i in free if self._names and self._names[i] in (*LABEL_NAMES, "tags")]
+        if len(chosen) > 1 or not (chosen or len(free) == 1 or all(map(is_numeric, free))):
+            raise DataError(
+                f"In {table.origin}, the targets could be {' or '.join(map(table.describe, (chosen or free)[:12]))}. "
+                "Name their column, or several with commas, with --label (label= in Python)."
+            )
+        if left := [i for i in free if chosen and i not in chosen]:
+            warnings.warn(f"Left out of {table.origin}: {', '.join(map(table.describe, left[:12]))}.", stacklevel=2)
+        return chosen or free
+
+    def _find(self, name: str, free: list[int]) -> int:
+        known = {str(i + 1): i for i in free} | ({"first": free[0], "last": free[-1]} if free else {})
+        known |= {self._names[i]: i for i in reversed(free) if self._names}
+        if plain_name(name) not in known:
+            columns = f"Its columns are {listed(self._table.names)}" if self._names else "It has no header"
+            raise ConfigError(f"{self._table.origin} has no column of targets {name.strip()!r}. {columns}.")
+        return known[plain_name(name)]
+
+
+class FileTables(Pictures):
+    """A folder with a table for each part."""
+
+    parts: dict[str, FileTable]
+
+    def __init__(self, parts: dict[str, FileTable]) -> None:
+        self.parts = parts
+
+    def files(self, part: str) -> list[str]:
+        return self.parts[part].files(self.parts[part].parts[0])
+
+    def targets(self, part: str, task: Wanted = None, classes: Sequence[str] | None = None) -> Targets:
+        return self.parts[part].targets(self.parts[part].parts[0], task, classes)
+
+
+def open_tables(folder: Path, label: str | int | None, images: str | None) -> FileTable | FileTables | None:
+    """Those that lie in `folder`. One that only names files, as a competition's test.csv does, is passed over."""
+    paths = [Path(path) for path in entries(str(folder))[1] if path.lower().endswith((".csv", ".tsv"))]
+    paths = [path for path in paths if "submission" not in path.name.lower()]
+    tables = {path: table for path in paths if (table := open_table(path, label, images)) and table.has_targets}
+    parts = {part_named(path.stem) or "train": table for path, table in tables.items()}
+    if len(parts) < len(tables) or (len(parts) > 1 and any(len(table.parts) > 1 for table in tables.values())):
+        raise DataError(f"'{folder}' holds several tables of pictures: {listed(list(map(str, tables)))}. Name one.")
+    return FileTables(parts) if len(parts) > 1 else next(iter(parts.values()), None)

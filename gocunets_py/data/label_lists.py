@@ -1,0 +1,52 @@
+"""Several labels in one cell: `cat;dog`, `haze primary` or `['cat', 'dog']`."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from .csv_numbers import parse
+from .csv_table import MISSING
+from .targets import Targets, Wanted, flag, labels_of
+
+_PLURALS = ("labels", "tags", "classes", "categories", "genres", "attributes")
+_BRACKETS = re.compile(r"\[.*\]")
+
+
+def as_lists(
+    targets: Targets, every: Sequence[str], heading: str, mark: str, task: Wanted, classes: Sequence[str] | None
+) -> Targets:
+    """With rows of 0 and 1 and their names, or as it is if each cell is one label. `every` is the whole column."""
+    distinct = [cell for cell in dict.fromkeys(every) if cell not in MISSING]
+    if task not in (None, "multilabel") or (not task and all(parse(cell, mark) is not None for cell in distinct)):
+        return targets
+    bracketed = all(map(_BRACKETS.fullmatch, distinct))
+    sign = next((sign for sign in ";|," if any(sign in cell for cell in distinct)), "," if bracketed else " ")
+    if sign == " " and classes and set(distinct) <= set(classes):
+        sign = ";"
+
+    def split(cell: str) -> list[str]:
+        items = (cell[1:-1] if bracketed else cell).split(None if sign == " " else sign) if cell not in MISSING else []
+        bare = (item.strip().strip("'\"") if bracketed else item.strip() for item in items)
+        return [unicodedata.normalize("NFC", item) for item in bare if item]
+
+    lists = [split(cell) for cell in distinct]
+    if task is None and not bracketed:
+        if not (several := [own for own in lists if len(own) > 1]):
+            return targets
+        uses, alone = Counter(item for own in lists for item in set(own)), {own[0] for own in lists if len(own) == 1}
+        recombined = [own for own in several if all(uses[item] > 1 for item in own)]
+        is_plain = sign in ";|" or len(lists) > len(uses) or any(set(own) <= alone for own in several)
+        if not is_plain and not (recombined and heading in _PLURALS):
+            if not recombined:  # as "golden retriever" is beside "labrador retriever"
+                return targets
+            doubt = f"In {targets.origin}, {sign.join(recombined[0])!r} could be one class or several labels."
+            return targets._replace(doubt=f"{doubt} For several, pass {flag('multilabel')}.")
+    names = sorted({item for own in lists for item in own})
+    names += [name for name, place in zip(classes or (), labels_of(classes or (), names)) if place < 0]
+    places, rows = {name: i for i, name in enumerate(names)}, np.zeros((len(targets.values), len(names)), np.float32)
+    for row, cell in zip(rows, targets.values):
+        row[[places[item] for item in split(cell)]] = 1
+    return targets._replace(values=rows, names=names)

@@ -1,0 +1,82 @@
+"""From the names in a table to picture files, with or without their folders and endings."""
+
+import functools
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import DataError
+from .folders import entries, is_picture, walk, without_ending
+from .pictures import PICTURE_WORDS, part_named, words
+from .targets import listed
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold().removeprefix("./")
+
+
+class PictureIndex:
+    """Of one folder. Without `deep`, subfolders are searched only where a name gives the way."""
+
+    def __init__(self, folder: str, *, deep: bool) -> None:
+        self.folder, self._deep = folder, deep
+
+    def find(self, name: str) -> list[str]:
+        """All that the name could mean."""
+        path = os.path.normpath(os.path.join(self.folder, name.replace("\\", "/")))
+        if name and os.path.isfile(path) and is_picture(path):
+            return [path]
+        keys = [key := _key(name), key.rpartition("/")[2]]  # a path may come from another machine
+        keys += [f"#{int(key)}"] if key.isascii() and key.isdecimal() and len(key) < 20 else []
+        found = next((self._paths[key] for key in keys if key in self._paths), [])
+        return [x for x in found if f"/{keys[0]}".endswith(f"/{self._relative(x)}")][:1] or found
+
+    def _relative(self, path: str) -> str:
+        return _key(path.removeprefix(self.folder).lstrip(os.sep))
+
+    @functools.cached_property
+    def _paths(self) -> dict[str, list[str]]:
+        """A spreadsheet drops a number's leading zeros, so numbers are known by value too."""
+        paths = defaultdict(list)
+        own = (path for path in entries(self.folder)[1] if without_ending(path) != path)
+        for path in walk(self.folder) if self._deep else own:
+            names = [relative := self._relative(path), relative.rpartition("/")[2]]
+            names += map(without_ending, list(names))
+            names += [f"#{int(names[-1])}"] if names[-1].isascii() and names[-1].isdecimal() else []
+            for name in set(names):
+                paths[name].append(path)
+        return paths
+
+
+def places(table: Path, images: str | None) -> list[PictureIndex]:
+    """Where a table's pictures may be: beside it, and in folders there that are named after it, a part or pictures."""
+    if images:
+        return [PictureIndex(images, deep=True)]
+    beside = str(table.parent)
+
+    def is_likely(name: str) -> bool:
+        return name == table.stem or bool(part_named(name)) or any(map(PICTURE_WORDS.fullmatch, words(name)))
+
+    inner = [os.path.normpath(path) for path in entries(beside)[0]]
+    likely = [path for path in inner if len(inner) == 1 or is_likely(os.path.basename(path))]
+    likely += [path for outer in likely for path in entries(outer)[0] if part_named(os.path.basename(path))]
+    indices = [PictureIndex(beside, deep=False), *(PictureIndex(path, deep=True) for path in likely)]
+    return indices + [PictureIndex(path, deep=False) for path in inner if path not in likely]
+
+
+def best_place(table: Path, indices: Sequence[PictureIndex], names: Sequence[str]) -> PictureIndex | None:
+    """The one with most of the names. Among equals, that of the table's own part."""
+    found = {index: tuple(paths[0] for paths in map(index.find, names) if len(paths) == 1) for index in indices}
+    if not (most := max(map(len, found.values()))):
+        return next((index for index in indices if any(map(index.find, names))), None)
+    best = list({paths: index for index, paths in reversed(found.items()) if len(paths) == most}.values())
+    part = part_named(table.stem) or "train"
+    own = [index for index in best if part_named(os.path.basename(index.folder)) == part]
+    if len(best) > 1 and len(own) != 1:
+        raise DataError(
+            f"The pictures of '{table}' could be in any of {listed(sorted(index.folder for index in best))}. "
+            "Name their folder with --images (images= in Python)."
+        )
+    return (own or best)[0]

@@ -1,0 +1,104 @@
+"""Tables of pictures' file names."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gocunets_py as gn
+from gocunets_py.data import load
+from tests.support.commands import save
+
+NAMES = ["007", "b.1", "c c", "Dé"]
+PATHS = [f"set/images/{name}.png" for name in NAMES]
+
+
+@pytest.fixture(autouse=True)
+def pictures(gocunets):
+    for number, path in enumerate(PATHS):
+        save(path, np.full((2, 2), number, np.uint8))
+
+
+def table(header, cells, name="{}.png", separator=",", file="set/labels.csv"):
+    rows = [f"{name.format(stem)}{separator}{cell}" for stem, cell in zip(NAMES, cells)]
+    Path(file).write_text("\n".join([header, *rows][not header :]) + "\n")
+    return file
+
+
+@pytest.mark.parametrize(
+    ("header", "name", "separator"),
+    [
+        ("filename,label", "{}.png", ","),
+        ("id;breed", "{}", ";"),
+        ("path\tkind", "images/{}.png", "\t"),
+        ("My pets\n\nfile,label", "C:\\Users\\me\\images\\{}.PNG", ","),
+        ("", "{}.png", ","),
+        ("", "{}", ","),
+    ],
+)
+def test_one_label(header, name, separator):
+    data = load(table(header, ["golden retriever", "cat", "cat", "labrador retriever"], name, separator))
+    assert (data.task, data.classes) == ("classify", ["cat", "golden retriever", "labrador retriever"])
+    assert (data.paths, data.y.tolist(), data.x[:, 0, 0, 0].tolist()) == (PATHS, [1, 0, 0, 2], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("file,cat,dog", ["1,0", "1,1", "0,0", "0,1"]),
+        ("file,cat,dog", ["TRUE,FALSE", "TRUE,TRUE", "FALSE,FALSE", "FALSE,TRUE"]),
+        ("file,tags", ["cat", "dog cat", "", "dog"]),
+        ("file,label", ["cat", "cat; dog", "", "dog"]),
+        ("file,label", ["cat", '"cat, dog"', "", "dog"]),
+        ("file,label", ["['cat']", "\"['cat', 'dog']\"", "[]", "['dog']"]),
+    ],
+)
+def test_several_labels(header, cells):
+    data = load(file := table(header, cells))
+    assert (data.task, data.classes) == ("multilabel", ["cat", "dog"])
+    assert data.y.tolist() == [[1, 0], [1, 1], [0, 0], [0, 1]]
+    assert load(file, classes=["dog", "cat"]).y.tolist() == [[0, 1], [1, 1], [0, 0], [1, 0]]
+
+
+def test_numbers():
+    data = load(table("file;x;y", ["0,5;1", "1,5;2", "2,5;3", "3,5;4"], separator=";"))
+    assert (data.task, data.classes, data.y.tolist()) == ("regress", None, [[0.5, 1], [1.5, 2], [2.5, 3], [3.5, 4]])
+    assert load("set/labels.csv", label="x").y.tolist() == [[0.5], [1.5], [2.5], [3.5]]
+
+
+def test_what_could_be_read_two_ways_is_asked_about():
+    with pytest.raises(gn.DataError, match=r"one class or several.*--task multilabel"):
+        load(file := table("file,label", ["red car", "red bus", "blue car", "blue bus"]))
+    assert load(file, task="multilabel").classes == ["blue", "bus", "car", "red"]
+    assert len(load(file, task="classify").classes) == 4
+    with pytest.raises(gn.DataError, match=r"'kind'.*'age'.*--label"):
+        load(table("file,kind,age", ["a,1", "b,2", "a,3", "b,4"]))
+    Path(file).write_text("file,label\n007.png,a\n007.png,b\n")
+    with pytest.raises(gn.DataError, match="Lines 2 and 3"):
+        load(file)
+
+
+def test_parts_come_from_a_column_or_from_tables_of_their_own():
+    file = table("file,label,is_valid", ["a,0", "b,0", "b,1", "a,0"])
+    assert load(file, part="val").paths == PATHS[2:3] and load("set").y.tolist() == [0, 1, 0]
+    Path(file).unlink()
+    table("file,label", "abc", file="set/train.csv")
+    Path("set/val.csv").write_text("id,label\n7,c\n")  # a spreadsheet has dropped its zeros
+    assert (load("set", part="val").paths, load("set", part="val").y.tolist()) == (PATHS[:1], [2])
+
+
+def test_names_with_no_file_are_listed():
+    file = table("id,label", "abab", "{}")
+    Path(PATHS[2]).unlink()
+    with pytest.raises(gn.DataError, match="line 4: no 'c c', with any picture's ending, is in 'set/images'"):
+        load(file)
+    Path("set/images").rename("elsewhere")
+    with pytest.raises(gn.DataError, match=r"No file.*'007\.png'.*--images"):
+        load(file := table("file,label", "ab"))
+    assert load(file, images="elsewhere").paths == ["elsewhere/007.png", "elsewhere/b.1.png"]
+
+
+def test_a_table_of_features_stays_one():
+    with pytest.warns(UserWarning, match="Left out"):
+        data = load(table("file," + ",".join(f"f{n}" for n in range(20)) + ",label", ["0.5," * 20 + x for x in "abab"]))
+    assert data.x.shape == (4, 20) and data.paths is None
