@@ -162,7 +162,7 @@ def test_the_heat_lies_on_the_evidence_at_the_pictures_own_size(gocunets):
     picture = np.zeros((16, 32, 3), np.uint8)
     picture[:8, :8, 0], picture[8:, 24:, 1] = 250, 200
     save("a.bmp", picture)
-    for flags, label, hot, cold in ((), "red", (2, 2), (13, 29)), (("--class", "green"), "green", (13, 29), (2, 2)):
+    for flags, label, hot, cold in ((), "red", (0, 0), (15, 31)), (("--class", "green"), "green", (15, 31), (0, 0)):
         rows = gocunets("explain", "model", "a.bmp", "--out", label, *flags, *HOST).rows
         assert rows[1] == ["a.bmp", label, f"{label}/a.png"]
         heat = 2 * np.asarray(Image.open(rows[1][2])).astype(int) - picture
