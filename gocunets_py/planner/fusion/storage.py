@@ -15,7 +15,7 @@ from ..lower import is_product
 MAX_READ_RATIO = 2.25
 MAX_RECOMPUTED_OPERATIONS = 150
 NEGLIGIBLE = 16  # an operand this many times smaller than a loop does not count as its traffic
-MAX_REPEATED = {NEGLIGIBLE: 2, 3: 30}  # operations, by how often a large loop would repeat them
+MAX_REPEATED = {NEGLIGIBLE: 2, 4: 30}  # operations, by how often a large loop would repeat them
 LARGE = 1 << 20  # cells, from which a loop's arithmetic matters more than another launch
 
 
