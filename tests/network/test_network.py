@@ -158,8 +158,8 @@ def test_wrong_graphs_are_refused(h):
         gn.Network.chain((3,), [L.Dense(2), L.ReLU], handler=h)
     with pytest.raises(gn.ConfigError, match="list of layers"):
         gn.Network.chain((3,), L.ReLU(), handler=h)
-    with pytest.raises(gn.ShapeError, match=r"Item 1 of the chain.*Flatten"):
-        gn.Network.chain((1, 4, 4), [L.ReLU(), L.Dense(2)], handler=h)
+    with pytest.raises(gn.ShapeError, match=r"Item 1 of the chain.*kernel=5"):
+        gn.Network.chain((1, 4, 4), [L.ReLU(), L.Conv(2, 5)], handler=h)
     dense = L.Dense(2, name="both")
     with pytest.raises(gn.ShapeError, match=r"'both'.*\(2, 3\).*\(2, 5\)"):
         gn.Network([x, other], [dense(x), dense(other)], handler=h)
