@@ -173,6 +173,7 @@ def test_a_run_folder_of_format_1_resumes(backend, tmp_path):
     """tests/saved/run-1 is `fit("reference", folder, stop_at(1))`. Never write it anew: users have such folders."""
     shutil.copytree(ROOT / "tests/saved/run-1", tmp_path / "old")
     expected = fit(backend, tmp_path / "new")
+    expected["rate"][0] = np.nan  # it was not logged then
     for name, found in fit(backend, tmp_path / "old").items():
         np.testing.assert_allclose(found, expected[name], rtol=1e-3, atol=1e-5)
     assert lines(tmp_path / "old")[0] == lines(ROOT / "tests/saved/run-1")[0]
