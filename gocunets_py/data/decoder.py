@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import math
+import os
 import signal
 import sys
 import warnings
@@ -383,13 +384,22 @@ def reason(error: Exception) -> str:
 
 
 def _serve() -> None:
-    """Answers each line of JSON, the arguments of `decode_all`, with a line of faults and headers, then the pixels."""
+    """Answers each line of JSON, the arguments of `decode_all`, with a line of its findings, then the pixels.
+
+    If the line also gives a file's descriptor and an offset, the pixels go there.
+    """
     for number in (signal.SIGINT, signal.SIGHUP):  # the parent ends it
         signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
-        paths, target = json.loads(line)
-        pixels, *findings = decode_all(paths, target and Target(*target))
-        sys.stdout.buffer.writelines([json.dumps(findings).encode(), b"\n", pixels])
+        paths, target, place = json.loads(line)
+        (pixels, *findings), failure = decode_all(paths, target and Target(*target)), None
+        try:
+            while place and pixels:
+                written = os.pwrite(place[0], pixels, place[1])
+                pixels, place[1] = pixels[written:], place[1] + written
+        except OSError as error:
+            pixels, failure = b"", error.errno
+        sys.stdout.buffer.writelines([json.dumps([*findings, failure]).encode(), b"\n", pixels])
         sys.stdout.buffer.flush()
 
 

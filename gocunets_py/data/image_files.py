@@ -24,7 +24,7 @@ from . import decoder
 from .decoder import Decoded, Header, Target
 from .preprocess import MAX_SCALED, Preprocess, is_channels_last
 from .source import Samples
-from .storage import collect_images, pieces
+from .storage import collect_images, most_in_memory, pieces, release, scratch_file
 
 MAX_UNREADABLE = 0.01
 MAX_LISTED = 20
@@ -155,43 +155,69 @@ def _read(
             bar.update(len(faults))
             yield data
 
+    dtype, (workers, step) = decoder.DTYPES[target.depth], _sharing(len(paths), target)
+    # Workers write a large set straight to its file. Through pipes, this process would hold them all back.
+    direct = workers > 1 and len(paths) * target.nbytes > most_in_memory()
     with (
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
-        contextlib.closing(_decoded(paths, target)) as results,
+        scratch_file() if direct else contextlib.nullcontext() as file,
+        contextlib.closing(_decoded(paths, target, file and file.fileno())) as results,
     ):
-        x = collect_images(pixels(results), *target[:3], decoder.DTYPES[target.depth])
+        x = collect_images(pixels(results), *target[:3], dtype)
+        if file:
+            x = np.memmap(file, dtype, "r+").reshape(-1, target.height, target.width, target.channels)
+            x = np.moveaxis(_without_gaps(x, kept, step), -1, 1)
     return x, kept, unreadable, headers, np.frombuffer(marks, "<u8").reshape(-1, 2)
+
+
+def _without_gaps(x: np.ndarray, kept: list[int], step: int) -> np.ndarray:
+    """Each job of `step` pictures has written those that it could read from its first one's place."""
+    count = 0
+    for job, own in itertools.groupby(kept, lambda number: number // step):
+        size = len(list(own))
+        if count != job * step:
+            x[count : count + size] = x[job * step : job * step + size]
+            release(x[count : job * step + size])
+        count += size
+    return x[:count]
 
 
 def lines(items: list[str], most: int = MAX_LISTED) -> str:
     return "".join(f"\n  {item}" for item in items[:most] + ["and more"] * (len(items) > most))
 
 
-def _decoded(paths: Sequence[str], target: Target | None) -> Generator[Decoded, None, None]:
+def _sharing(pictures: int, target: Target | None) -> tuple[int, int]:
+    """How many workers, and how many pictures make a job."""
+    count = min(usable_cores(), MAX_WORKERS, math.ceil(pictures / MAX_WITHOUT_WORKERS))
+    return count, max(
+        1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // (target.nbytes if target else 1), pictures // (4 * count))
+    )
+
+
+def _decoded(paths: Sequence[str], target: Target | None, file: int | None = None) -> Generator[Decoded, None, None]:
     """Results in order. Processes do the work, since on small images threads would mostly wait for Python's lock."""
-    count = min(usable_cores(), MAX_WORKERS, math.ceil(len(paths) / MAX_WITHOUT_WORKERS))
-    step = max(1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // (target.nbytes if target else 1), len(paths) // (4 * count)))
-    jobs = [paths[start : start + step] for start in range(0, len(paths), step)]
+    count, step = _sharing(len(paths), target)
+    starts = range(0, len(paths), step)
     if count == 1:
-        yield from (decoder.decode_all(job, target) for job in jobs)
+        yield from (decoder.decode_all(paths[start : start + step], target) for start in starts)
         return
     idle = queue.SimpleQueue[_Worker]()
 
-    def run(job: Sequence[str]) -> Decoded:
+    def run(start: int) -> Decoded:
         worker = idle.get()
         try:
-            return worker.decode(job)
+            return worker.decode(paths[start : start + step], start)
         finally:
             idle.put(worker)
 
     with contextlib.ExitStack() as stack:
         threads = ThreadPoolExecutor(count)
         for _ in range(count):
-            idle.put(worker := _Worker(target))
+            idle.put(worker := _Worker(target, file))
             stack.callback(worker.close)
         stack.callback(threads.shutdown, cancel_futures=True)
         # A few jobs ahead: enough that a slow one idles no worker, and few enough to keep memory flat.
-        futures = (threads.submit(run, job) for job in jobs)
+        futures = (threads.submit(run, start) for start in starts)
         ahead = collections.deque(itertools.islice(futures, 2 * count + 2))
         while ahead:
             yield ahead.popleft().result()
@@ -201,24 +227,30 @@ def _decoded(paths: Sequence[str], target: Target | None) -> Generator[Decoded, 
 class _Worker:
     """Not `multiprocessing`: a fork is unsafe beside a GPU's threads, and a spawn runs the user's script again."""
 
-    def __init__(self, target: Target | None) -> None:
-        self._target = target
+    def __init__(self, target: Target | None, file: int | None) -> None:
+        self._target, self._file = target, file
         self._process = subprocess.Popen(
             [sys.executable, "-P", decoder.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            pass_fds=[] if file is None else [file],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
         )
         assert self._process.stdin and self._process.stdout
         self._requests, self._answers = self._process.stdin, self._process.stdout
 
-    def decode(self, paths: Sequence[str]) -> Decoded:
+    def decode(self, paths: Sequence[str], first: int) -> Decoded:
+        """With a file, the pixels go to the place of the picture `first`, and the result has none."""
+        nbytes = self._target.nbytes if self._target else 0
+        place = None if self._file is None else [self._file, first * nbytes]
         with contextlib.suppress(BrokenPipeError):  # reported below
-            self._requests.write(json.dumps([paths, self._target]).encode() + b"\n")
+            self._requests.write(json.dumps([paths, self._target, place]).encode() + b"\n")
             self._requests.flush()
         if (line := self._answers.readline()).endswith(b"\n"):
-            faults, headers, marks = json.loads(line)
-            size = faults.count(None) * self._target.nbytes if self._target else 0
+            faults, headers, marks, failure = json.loads(line)
+            if failure:
+                raise OSError(failure, os.strerror(failure))
+            size = 0 if place else faults.count(None) * nbytes
             if len(data := self._answers.read(size)) == size:
                 return Decoded(data, faults, [Header(*header) for header in headers], marks)
         raise DataError(

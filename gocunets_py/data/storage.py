@@ -6,7 +6,7 @@ import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -49,6 +49,16 @@ def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple
 def collect_images(parts: Iterable[bytes], channels: int, height: int, width: int, dtype: Any) -> np.ndarray:
     """Channels first, as a view: in memory they stay last, as decoders give them and the backends like them."""
     return np.moveaxis(collect(parts, dtype, (height, width, channels)), -1, 1)
+
+
+@contextlib.contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    """As `collect` uses, for others to fill."""
+    try:
+        with tempfile.TemporaryFile(buffering=0) as file:
+            yield file
+    except OSError as error:
+        raise _no_room(error) from error
 
 
 def _no_room(error: OSError) -> DataError:

@@ -276,7 +276,7 @@ class TestManyImages:
     def test_a_worker_that_dies_is_reported(self, folder, monkeypatch):
         decode = image_files._Worker.decode
         monkeypatch.setattr(
-            image_files._Worker, "decode", lambda self, paths: self._process.kill() or decode(self, paths)
+            image_files._Worker, "decode", lambda self, *job: self._process.kill() or decode(self, *job)
         )
         with pytest.raises(gn.DataError, match=r"died with status -9, between '.*000"):
             load(folder)

@@ -1,6 +1,7 @@
 """Pictures reach a network whole: all their levels, their edges and their drawings, whatever they are called."""
 
 import base64
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,7 +158,7 @@ def test_readers_keep_within_the_cgroups_limits(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
     monkeypatch.setattr(quota, "ROOT", tmp_path)
-    monkeypatch.setattr(image_files, "_Worker", lambda _: pytest.fail("One core needs no worker."))
+    monkeypatch.setattr(image_files, "_Worker", lambda *_: pytest.fail("One core needs no worker."))
     write_noise("photos", range(40))
     assert len(load("photos")) == 40
     small, large = (storage.collect([bytes(1 << 20)] * count, np.uint8) for count in (5, 6))
@@ -165,3 +166,15 @@ def test_readers_keep_within_the_cgroups_limits(tmp_path, monkeypatch):
     np.savez_compressed("a.npz", x=np.zeros((21, 1024, 1024), np.uint8), y=np.arange(21) % 2)
     with pytest.raises(gn.DataError, match="memory left to this process, 20,971,520 bytes"):
         load("a.npz")
+
+
+def test_workers_fill_a_large_sets_file_and_unreadable_pictures_leave_no_gap(monkeypatch):
+    write_noise("photos", range(210), "a")
+    for number in 3, 130:
+        Path(f"photos/a/{number:04}.png").write_text("not a picture")
+    monkeypatch.setattr(image_files, "usable_cores", lambda: 2)
+    monkeypatch.setattr(image_files, "most_in_memory", lambda: 0)
+    with pytest.warns(UserWarning, match="Skipped 2"):
+        data = load("photos")
+    expected = [np.random.default_rng(n).integers(0, 256, (1, 8, 8), np.uint8) for n in range(210) if n not in (3, 130)]
+    assert np.array_equal(data.x, expected) and not data.x.flags.owndata
