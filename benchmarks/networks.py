@@ -145,3 +145,7 @@ CPU_WORKLOADS = WORKLOADS | {
     "dense": Workload(dense, (784,), 256, 10),
     "lstm": Workload(lstm, (128, 128), 64, 10),
 }
+CPU_BACKBONES = {
+    name: BACKBONES[name]._replace(shape=(3, 128, 128), batch=16)
+    for name in ("resnet18", "resnet50", "mobilenet_v3_small", "efficientnet_b0", "convnext_atto", "regnet_y_400mf")
+} | {"voxels": BACKBONES["voxels"]._replace(shape=(1, 32, 32, 32), batch=2)}

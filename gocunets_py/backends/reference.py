@@ -37,6 +37,9 @@ class ReferenceBackend(HostMemory):
                 pinned(value.op, [DEFINITION])
         return Interpreter(program)
 
+    def with_steady_weights(self, node: Value) -> Value | None:
+        return None
+
     def algorithms(self, node: Value) -> list[Algorithm]:
         require_room(sum(x.nbytes for x in (*node.inputs, node)))
         operands = [np.ones(x.shape, x.dtype) for x in node.inputs]

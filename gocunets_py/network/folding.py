@@ -10,7 +10,10 @@ from ..ir.convolution import Conv
 from ..ir.elementwise import Map, full
 from ..ir.graph import Input, Value, ancestors
 from ..ir.markers import Marker
+from ..ir.matrix import Matmul
 from ..ir.reshaping import Reshape, reshape
+from ..planner.backend import Backend
+from ..planner.lower import Opaque
 from ..planner.rewrite import rewrite
 from ..tensor.dtypes import FLOAT32
 from ..tensor.volume import Form, Volume
@@ -94,8 +97,22 @@ def fold_scales(outputs: Sequence[Value], weights: Collection[Value]) -> list[Va
     return [new[y] for y in outputs]
 
 
+def _for_steady_weights(outputs: Sequence[Value], weights: Collection[Value], backend: Backend) -> list[Value]:
+    steady = steady_values(outputs, weights)
+
+    def rule(node: Value) -> Value | None:
+        has_weights = isinstance(node.op, Conv | Matmul) and node.inputs[1] in steady
+        return backend.with_steady_weights(node) if has_weights else None
+
+    return rewrite(outputs, rule, {value: value for value in steady})
+
+
 def _worth_storing(outputs: Sequence[Value], steady: set[Value]) -> list[Value]:
-    """The last steady values that take work to make, and no more room than the weights that they are made of."""
+    """The last steady values that take work to make, and no more room than the weights that they are made of.
+
+    What a backend has laid out for a kernel of its own may take more.
+    """
+    laid_out = {value.inputs[-1] for value in ancestors(outputs) if isinstance(value.op, Opaque)}
     waiting = [x for value in ancestors(outputs) if value not in steady for x in value.inputs if x in steady]
     seen, chosen = set(), []
     while waiting:
@@ -106,7 +123,7 @@ def _worth_storing(outputs: Sequence[Value], steady: set[Value]) -> list[Value]:
         free = isinstance(value.op, Input | Marker) or (
             isinstance(value.op, Reshape) and max(value.shape, default=1) == value.size
         )
-        if free or not 0 < value.size <= room:
+        if isinstance(value.op, Input) or (value not in laid_out and (free or not 0 < value.size <= room)):
             waiting += value.inputs
         else:
             chosen.append(value)
@@ -142,6 +159,8 @@ class InferencePlan:
     def __init__(self, trace: Trace, prepared: Prepared, space: Workspace) -> None:
         weights = {x: volume for volume, x in trace.reads.items() if x not in trace.writes}
         outputs = fold_scales(list(trace.writes.values()), weights)
+        with trace.h._turn() as backend:
+            outputs = _for_steady_weights(outputs, weights, backend)
         stored = _worth_storing(outputs, steady_values(outputs, weights))
         volumes = prepared.volumes(stored, trace)
 

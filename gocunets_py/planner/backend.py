@@ -99,6 +99,9 @@ class Backend(Protocol):
 
     def compile(self, program: Program) -> Executable: ...
 
+    def with_steady_weights(self, node: Value) -> Value | None:
+        """A product again, where it gains from work on its second operand that need be done only once."""
+
     def algorithms(self, node: Value) -> list[Algorithm]:
         """Times every right way to run a convolution pass that the options allow, whatever its pin. Fastest first."""
 

@@ -25,7 +25,7 @@ from .machine import Machine
 from .pool import Pool
 from .scatter import scatter_kernel
 from .stages import Kernel, Runner, workspace_bytes
-from .winograd import winograd
+from .winograd import folded, winograd
 
 # By its multiplications, a pass is simply direct, or gets the best estimate, or is worth a trial.
 ESTIMATED_PRODUCTS = 1 << 20
@@ -41,6 +41,7 @@ RECIPES: dict[str, tuple[Family, Recipe]] = {
     "gemm": ("gemm", direct.gemm),
     "winograd_2": ("winograd", functools.partial(winograd, 2)),
     "winograd_4": ("winograd", functools.partial(winograd, 4)),
+    "winograd_strided": ("winograd", folded),
     "fft": ("fft", fft),
     "loops": ("other", lambda op, a, b, machine: as_loops(op(a, b))),
 }

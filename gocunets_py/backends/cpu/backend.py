@@ -24,6 +24,7 @@ from .pool import Pool
 from .recurrent import lower_recurrences
 from .sharing import SHORT_CYCLES, Sharing
 from .stages import PAUSE_CYCLES, Runner, Stage, own_spacing, stages_of, workspace_bytes
+from .steady import with_packed_weights
 
 QUICK_OPERATIONS = 1 << 17  # a program with fewer is compiled for a short wait, not for speed
 HOT_RUNS = 1000  # until it has run this often
@@ -69,6 +70,10 @@ class CpuBackend(HostMemory):
         if isinstance(node.op, Conv) and not machine.quick and self._options.workspace_limit is None:
             return padded_early(node)
         return None
+
+    def with_steady_weights(self, node: Value) -> Value | None:
+        large = node.op.multiply_adds(node) > SMALL_PRODUCT
+        return with_packed_weights(node, self._machine) if large and self._options.workspace_limit is None else None
 
     def algorithms(self, node: Value) -> list[Algorithm]:
         return Products(self, self._options, self._machine, self._pool).tuner.algorithms(node)

@@ -36,6 +36,9 @@ class Contract(Native):
     def infer(self, *inputs: Value) -> tuple[Shape, DType]:
         return self.shape, inputs[0].dtype
 
+    def multiply_adds(self, node: Value) -> int:
+        return sum(math.prod(axis.extent for axis in part.axes) for part in self.parts)
+
     def kernel(self, node: Value, machine: Machine) -> Kernel:
         stages = []
         for axes, starts in self.parts:

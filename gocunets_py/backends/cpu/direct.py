@@ -69,9 +69,17 @@ def direct(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
     g = op.geometry
     if op.direction == "backward_data":
         return _by_phases(g, a, b) if math.prod(g.stride) <= MAX_PHASES else None
+    return _from_windows(op, pad(a, g.padding), _window_strides(g), b, machine)
+
+
+def _window_strides(g: Geometry) -> Shape:
     n, c, *cells = strides(g.padded)
-    steps = [cell * step for cell, step in zip(cells * 2, g.stride + g.dilation)]
-    return _from_windows(op, pad(a, g.padding), (n, c, *steps), b, machine)
+    return n, c, *(cell * step for cell, step in zip(cells * 2, g.stride + g.dilation))
+
+
+def forward_axes(g: Geometry) -> tuple[Axis, ...]:
+    """From the padded input."""
+    return tuple(_axes(g, _window_strides(g), strides(g.w)))
 
 
 def padded_early(node: Value) -> Value | None:

@@ -146,6 +146,9 @@ class GpuBackend(ABC):
         convolutions = [x for x in ancestors([] if lowered is None else [lowered], stop=is_product) if is_product(x)]
         return max([unpinned, *convolutions], key=lambda x: x.serial)
 
+    def with_steady_weights(self, node: Value) -> Value | None:
+        return None
+
     def compile(self, program: Program) -> "GpuExecutable":
         program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)
         schedule = Schedule(program, self.layout)

@@ -1,11 +1,14 @@
 """The cpu backend's convolution algorithms and matrix products, against plain loops and between guard pages."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from gocunets_py.backends.cpu import algorithms
+import gocunets_py as gn
+from gocunets_py import layers as L
+from gocunets_py.backends.cpu import algorithms, backend
 from gocunets_py.backends.handler import Handler
 from gocunets_py.backends.trial import Trial
 from gocunets_py.errors import ConfigError
@@ -106,6 +109,10 @@ def square(n, ins, outs, side, taps, stride=1, groups=1):
     return Geometry((n, ins, side, side), (outs, ins // groups, taps, taps), (stride,) * 2, padding, (1, 1), groups)
 
 
+def volume(x, w, depth_padding):
+    return Geometry(x, w, (1, 1, 1), (depth_padding, (1, 1), (0, 1)), (1, 1, 1), 1)
+
+
 BLOCKINGS = {
     "sums in several chunks": ("direct", square(2, 331, 45, 5, 3)),
     "the gradient's sum in uneven shares": ("direct", square(23, 3, 21, 17, 3)),
@@ -117,6 +124,17 @@ BLOCKINGS = {
     "one block of tiles serves several items": ("winograd_4", square(1, 21, 53, 7, 3)),
     "an earlier stage transforms the weights": ("winograd_4", square(15, 147, 133, 9, 3)),
     "the gradient's tiles in uneven shares": ("winograd_4", square(23, 9, 21, 17, 5)),
+    "a grouped one with half a vector in a group": ("direct", square(5, 28, 28, 13, 3, 2, 7)),
+    "rows a power of two apart are copied": ("direct", square(3, 91, 256, 7, 1)),
+    "a stem": ("winograd_strided", square(2, 3, 21, 23, 7, 2)),
+    "strides that differ": ("winograd_strided", replace(square(3, 5, 7, 14, 4), stride=(2, 3))),
+    "a volume": ("winograd_4", volume((2, 5, 4, 9, 6), (19, 5, 3, 3, 3), (1, 1))),
+    "a wide volume": ("winograd_2", volume((1, 101, 3, 4, 5), (70, 101, 2, 3, 1), (0, 2))),
+    "a volume with images of padding alone": ("winograd_4", volume((3, 8, 1, 5, 5), (3, 8, 1, 2, 3), (2, 1))),
+    "a strided volume": (
+        "winograd_strided",
+        replace(volume((2, 2, 7, 9, 8), (5, 2, 3, 4, 3), (1, 1)), stride=(2, 2, 2)),
+    ),
 }
 
 
@@ -124,6 +142,34 @@ BLOCKINGS = {
 def test_blocking_with_odd_sizes(monkeypatch, case):
     name, g = BLOCKINGS[case]
     check(strict_handler(monkeypatch), g, name)
+
+
+STEADY = {
+    "one cell": ("contract", square(1, 531, 70, 1, 1)),
+    "a sum in several chunks": ("contract", square(1, 131, 101, 4, 3, 2)),
+    "many rows": ("contract", square(3, 19, 150, 23, 1)),
+    "depthwise": ("contract", square(2, 75, 75, 9, 5, 2, 75)),
+    "grouped": ("contract", square(1, 40, 35, 7, 3, 1, 5)),
+    "wide groups": ("contract", square(1, 6, 154, 5, 3, 1, 2)),
+    "one block of tiles": ("winograd", square(1, 53, 101, 12, 3)),
+    "several blocks": ("winograd", square(5, 37, 43, 27, 3)),
+    "a signal": ("winograd", Geometry((2, 67, 90), (70, 67, 5), (1,), ((2, 1),), (1,), 1)),
+    "a volume": ("winograd", volume((1, 24, 4, 13, 13), (35, 24, 3, 3, 3), (1, 1))),
+}
+
+
+@pytest.mark.parametrize(("seed", "case"), list(enumerate(STEADY)))
+def test_prediction_lays_out_its_weights_and_follows_their_changes(monkeypatch, seed, case):
+    (name, g), names = STEADY[case], []
+    h, run_plan = strict_handler(monkeypatch, list(SHAPES)[seed % 3], at_end=seed % 4 < 3), backend.CpuExecutable.run
+    monkeypatch.setattr(backend.CpuExecutable, "run", lambda *call: (names.extend(names_of(call[0])), run_plan(*call)))
+    conv = L.Conv(g.w[0], g.kernel, stride=g.stride, padding=g.padding, groups=g.groups, bias=False, name="conv")
+    net, (x, w) = gn.Network.chain(g.x[1:], [conv], handler=h), operands(g)["forward"]
+    want = by_loops(g, x.astype(float), w.astype(float), np.zeros(g.y))[0]
+    for factor in (1, -2):
+        net.load_state_dict({"conv.weight": w * factor})
+        assert_close(net.predict(x), want * factor)
+    assert name in names
 
 
 @pytest.mark.parametrize("seed", range(2 * len(SEEDS)))
@@ -211,7 +257,7 @@ def test_four_families_are_listed_fastest_first(direction):
 
 
 def test_a_pin_that_cannot_serve_lists_those_that_can():
-    g = square(2, 3, 4, 8, 3, stride=2)
+    g = square(2, 4, 4, 8, 3, groups=2)
     with pytest.raises(ConfigError, match=r"'winograd' cannot serve.*direct \(direct\), gemm \(gemm\), .*fft \(fft\)"):
         run(Handler("cpu"), Conv("forward", g, ("winograd", None, None)), *operands(g)["forward"])
 

@@ -17,13 +17,13 @@ MIN_SHARE = 128  # each share restores its own sums, which takes as long as seve
 
 
 class Gradient(Tiling):
-    """An item takes a share of the tiles, for a block of output channels by a block of input channels."""
+    """An item takes a share of the tiles, for a block of output channels by a block of one layer's input channels."""
 
     def __init__(self, op: Conv, outputs: int, dtype: DType, machine: Machine) -> None:
         super().__init__(op, outputs, dtype, machine)
         all_outs, all_ins = op.geometry.w[:2]
         self._outs, self._ins = (n if n <= 96 else 128 if n >= 256 else 64 for n in (all_outs, all_ins))
-        self._blocks = [ceil_div(all_outs, self._outs), ceil_div(all_ins, self._ins)]
+        self._blocks = [ceil_div(all_outs, self._outs), self.layers, ceil_div(all_ins, self._ins)]
         fitting = BLOCK_BYTES // (self.points * (self._ins + self._outs) * self.itemsize)
         self._runs = Chunks([self.tiles], max(MIN_RUN, fitting))
         wanted = min(ceil_div(machine.shares, math.prod(self._blocks)), ceil_div(self.tiles, MIN_SHARE))
@@ -45,20 +45,24 @@ class Gradient(Tiling):
     def _source(self) -> str:
         code, all_ins, all_outs = Code(), self.source.channels, self.result.channels
         x, dy, dw = (code.operand(slot, self.kind) for slot in range(3))
-        split, out_block, in_block = unflatten(code.item, [self.splits.count, *self._blocks])
+        split, out_block, layer, in_block = unflatten(code.item, [self.splits.count, *self._blocks])
         sums, filter_size = code.own(self.kind), math.prod(self.taps) * all_ins
         for o, outs in code.blocks(all_outs, self._outs, (out_block, 1)):
             for i, ins in code.blocks(all_ins, self._ins, (in_block, 1)):
-                self._add_tiles(code, x + i * self._ins, dy + o * self._outs, sums, split, ins, outs)
+                self._add_tiles(code, x + i * self._ins, dy + o * self._outs, sums, (split, layer), ins, outs)
                 for row in code.loop(0, outs):
-                    weights = dw + ((split * all_outs + o * self._outs + row) * filter_size + i * self._ins)
+                    filters = (split * all_outs + o * self._outs + row) * self.layers + layer
+                    weights = dw + (filters * filter_size + i * self._ins)
                     for run, n in code.blocks(ins, CHANNEL_RUN):
                         source = self.planes(sums + (row * self.pitch(self._ins) + run * CHANNEL_RUN), self._sum_plane)
                         target = grid_of(weights + run * CHANNEL_RUN, self.taps[1], all_ins)
                         transform(code, self._from_weights, source, target, n, self.lanes)
         return code.source()
 
-    def _add_tiles(self, code: Code, x: Pointer, dy: Pointer, sums: Pointer, split: Int, ins: int, outs: int) -> None:
+    def _add_tiles(
+        self, code: Code, x: Pointer, dy: Pointer, sums: Pointer, part: tuple[Int, Int], ins: int, outs: int
+    ) -> None:
+        split, layer = part
         data = sums + self.points * self._sum_plane
         errors = data + self.points * self._data_plane
         in_pitch, out_pitch = self.pitch(self._ins), self.pitch(self._outs)
@@ -68,7 +72,8 @@ class Gradient(Tiling):
         for run in code.loop(*runs):
             ((first, count),) = self._runs.spans(code, run)
             for t in code.loop(0, count):
-                self.spread(code, self.to_data, x, self.source, first + t, data + t * in_pitch, self._data_plane, ins)
+                to = data + t * in_pitch
+                self.spread(code, self.to_data, x, self.source, first + t, to, self._data_plane, ins, layer)
                 to = errors + t * out_pitch
                 self.spread(code, self._from_result, dy, self.result, first + t, to, self._error_plane, outs)
             for point in code.loop(0, self.points):
