@@ -1,10 +1,10 @@
 """Times the cpu backend beside PyTorch, in float32, and prints the ratios.
 
-python -m benchmarks.cpu step | predict | start | profile  [networks]
+python -m benchmarks.cpu step | predict | backbones | start | profile  [networks]
 
-Each contender has a process of its own, so that its memory can be read. They take turns, on a quiet machine.
+Contenders take turns, on a quiet machine. In `step` and `predict` each has a process, so that its memory can be read.
 On a busy one, `taskset -c 0` gives each contender one thread, and times it by the processor time that it uses.
-`predict` also times onnxruntime where that and `onnx` are installed.
+Predictions are also timed in onnxruntime where that and `onnx` are installed.
 """
 
 import argparse
@@ -17,25 +17,31 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from .cpu_contenders import ONE_CORE, ours
-from .networks import CPU_WORKLOADS
+from .cpu_contenders import ONE_CORE, onnxruntime, ours, pytorch
+from .networks import CPU_BACKBONES, CPU_WORKLOADS
 
 RUNS, PATIENCE = 5, 1000
 BATCHES = {"resnet9": 64}
 LAYOUTS = ["pytorch-first", "pytorch-last"]
+NETWORKS = CPU_WORKLOADS | CPU_BACKBONES
+HAS_ONNX = all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
 FIRST_STEP = """
-import time, numpy as np, gocunets_py as gn
-net = gn.models.fashion_cnn((1, 28, 28), 10, handler=gn.Handler("cpu"))
-trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(1e-3))
-print(float(trainer.step(np.ones((128, 1, 28, 28), "float32"), np.zeros(128, int))), time.process_time(), flush=True)
+import sys, time
+from benchmarks.cpu import data, ours
+work, _ = ours(sys.argv[1], *data(sys.argv[1]), training=True)
+clock = time.process_time if len(sys.argv) > 2 else time.perf_counter
+began = clock()
+work()
+print(clock() - began, time.process_time(), flush=True)
 """
 
 
 def data(name, batch=None):
-    pixels, labels = CPU_WORKLOADS[name].data(batch or BATCHES.get(name, CPU_WORKLOADS[name].batch))
+    pixels, labels = NETWORKS[name].data(batch or BATCHES.get(name, NETWORKS[name].batch))
     return pixels / np.float32(255), labels
 
 
@@ -98,7 +104,7 @@ def step(names):
 
 
 def predict(names):
-    others = ["onnxruntime"] * all(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
+    others = ["onnxruntime"] * HAS_ONNX
     print("network         batch   ours ms  PyTorch ms  ratio" + "  onnxruntime ms  ratio" * len(others))
     for name in names:
         for batch in (1, 256):
@@ -109,43 +115,88 @@ def predict(names):
             print(line + "".join(f"{times[who]:16.3f}{mine / times[who]:7.2f}" for who in others), flush=True)
 
 
-def start(_):
-    """From starting Python to the first loss of fashion-cnn, with an empty cache and then with a full one."""
-    seconds = {"cold": [], "warm": []}
-    for _ in range(RUNS):
+def in_turns(*works, seconds=0.15):
+    """Each one's median milliseconds a call."""
+    clock, times = time.process_time if ONE_CORE else time.perf_counter, [[] for _ in works]
+    for work in works * 2:
+        work()
+    for _ in range(3):
+        for work, taken in zip(works, times):
+            time.sleep(0.06)  # until the last one's threads have stopped spinning
+            end = time.perf_counter() + seconds
+            while time.perf_counter() < end:
+                began = clock()
+                work()
+                taken.append(clock() - began)
+    return [statistics.median(taken) * 1e3 for taken in times]
+
+
+def backbones(names, kernels=0):
+    """With `kernels`, it lists the step's slowest in place of timing a prediction."""
+    predicts = HAS_ONNX and not kernels
+    print("network             ours ms  PyTorch ms  ratio" + "  one sample  onnxruntime  ratio" * predicts)
+    for name in names:
+        x, labels = data(name)
+        work, figures = ours(name, x, labels, training=True)
+        mine, peer = in_turns(work, pytorch(name, x, labels, training=True, channels_last=True)[0])
+        print(f"{name:19}{mine:8.1f}{peer:12.1f}{mine / peer:7.2f}", end="", flush=True)
+        if predicts:
+            mine, peer = in_turns(ours(name, x[:1], labels, training=False)[0], onnxruntime(name, x[:1])[0])
+            print(f"{mine:12.2f}{peer:13.2f}{mine / peer:7.2f}", end="")
+        print(flush=True)
+        if kernels:
+            print_tasks(work, kernels)
+    print(figures["device"])
+
+
+def start(names):
+    """Seconds for the first step, and from starting Python to its end, with an empty cache and then with a full one."""
+    print("network             cold step  process  warm step  process")
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            for times in seconds.values():
-                environment = os.environ | {"XDG_CACHE_HOME": folder}
-                began = time.perf_counter()
-                with subprocess.Popen([sys.executable, "-c", FIRST_STEP], stdout=subprocess.PIPE, env=environment) as p:
-                    _, busy = map(float, p.stdout.readline().split())
-                    times.append(busy if ONE_CORE else time.perf_counter() - began)
-    print(", ".join(f"{cache} {statistics.median(times):.2f} s" for cache, times in seconds.items()))
+            print(f"{name:19}", end="")
+            for _ in ("cold", "warm"):
+                command, began = [sys.executable, "-c", FIRST_STEP, name, *["busy"] * ONE_CORE], time.perf_counter()
+                with subprocess.Popen(
+                    command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": folder}
+                ) as p:
+                    step, busy = map(float, p.stdout.readline().split())
+                    print(f"{step:10.1f}{busy if ONE_CORE else time.perf_counter() - began:9.1f}", end=" ")
+            print(flush=True)
+
+
+def print_tasks(work, most=None):
+    """The tasks of the last program that `work` runs: all in their order, or the `most` that take longest."""
+    from gocunets_py.backends.cpu.backend import CpuExecutable
+
+    with mock.patch.object(CpuExecutable, "run", autospec=True, side_effect=CpuExecutable.run) as run:
+        work()
+    executable, pointers, workspace = run.call_args.args
+    timed = list(zip(executable.profile(pointers, workspace, 3), executable.tasks))
+    print(f"  {sum(seconds for seconds, _ in timed) * 1e3:.2f} ms in {len(timed)} tasks")
+    for seconds, task in sorted(timed, key=lambda pair: -pair[0])[:most] if most else timed:
+        items = [stage.items for stage in task.kernel.stages[:4]]
+        print(f"{seconds * 1e3:9.3f} ms  {task.kernel.name}, {task.kernel.cycles / 1e6:.1f}M cycles, items {items}")
 
 
 def profile(names):
     """Each task of one training step."""
-    from gocunets_py.backends.cpu.backend import CpuExecutable
-
-    calls, run = [], CpuExecutable.run
-    CpuExecutable.run = lambda *call: (calls.append(call), run(*call))
     for name in names:
-        work, _ = ours(name, *data(name), training=True)
-        work()
-        executable, pointers, workspace = calls[-1]
-        seconds = executable.profile(pointers, workspace)
-        print(f"{name}: {sum(seconds) * 1e3:.2f} ms in {len(seconds)} tasks")
-        for task, time_taken in zip(executable.tasks, seconds):
-            print(f"{time_taken * 1e3:9.3f} ms  {task.kernel.name}")
+        print(name)
+        print_tasks(ours(name, *data(name), training=True)[0])
 
 
 def main():
-    modes = {mode.__name__: mode for mode in (step, predict, start, profile)}
+    modes = {mode.__name__: mode for mode in (step, predict, backbones, start, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
-    parser.add_argument("networks", nargs="*", default=list(CPU_WORKLOADS), help=", ".join(CPU_WORKLOADS))
+    parser.add_argument("networks", nargs="*", help=", ".join(NETWORKS))
+    parser.add_argument("--kernels", type=int, default=0, help="with backbones: list this many of the slowest")
     arguments = parser.parse_args()
-    modes[arguments.mode](arguments.networks)
+    if arguments.mode == "backbones":
+        backbones(arguments.networks or CPU_BACKBONES, arguments.kernels)
+    else:
+        modes[arguments.mode](arguments.networks or CPU_WORKLOADS)
 
 
 if __name__ == "__main__":

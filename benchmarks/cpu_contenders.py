@@ -18,7 +18,7 @@ def ours(name, x, labels, *, training, threads=None):
     import gocunets_py as gn
     from gocunets_py.ir.graph import ancestors
 
-    from .networks import CPU_WORKLOADS
+    from .networks import CPU_BACKBONES, CPU_WORKLOADS
 
     h = gn.Handler("cpu", threads=threads)
     figures, compile_program = {"device": h._backend.description}, h._backend.compile
@@ -29,7 +29,7 @@ def ours(name, x, labels, *, training, threads=None):
         return compile_program(program)
 
     h._backend.compile = counting
-    trainer = CPU_WORKLOADS[name].trainer(h, len(x))
+    trainer = (CPU_WORKLOADS | CPU_BACKBONES)[name].trainer(h, len(x))
     if training:
         return lambda: float(trainer.step(x, labels)), figures
     return lambda: trainer.net.predict(x, batch_size=len(x)), figures
@@ -40,7 +40,10 @@ def pytorch(name, x, labels, *, training, channels_last):
 
     from .torch_networks import build
 
-    layout = torch.channels_last if channels_last and x.ndim == 4 else torch.contiguous_format
+    if hasattr(os, "sched_getaffinity"):
+        torch.set_num_threads(len(os.sched_getaffinity(0)))  # as many as ours, where its default counts whole cores
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    layout = layouts.get(x.ndim, torch.contiguous_format)
     net = build(name).to(memory_format=layout).train(training)
     x, labels = torch.from_numpy(x).contiguous(memory_format=layout), torch.from_numpy(labels)
     if not training:

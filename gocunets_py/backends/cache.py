@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing, suppress
 
 from ..support.files import cache_folder
@@ -27,21 +28,23 @@ class DiskCache:
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        name = self._name(key)
+        self.put_all({key: data})
+
+    def put_all(self, entries: Mapping[str, bytes]) -> None:
+        named = [(self._name(key), data) for key, data in entries.items()]
         with suppress(sqlite3.Error, OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._insert(name, data)
+                self._insert(named)
             except sqlite3.DatabaseError as error:
                 if error.sqlite_errorcode not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                     raise
                 self._path.unlink()
-                self._insert(name, data)
+                self._insert(named)
 
-    def _insert(self, name: bytes, data: bytes) -> None:
+    def _insert(self, named: list[tuple[bytes, bytes]]) -> None:
         with closing(sqlite3.connect(self._path)) as database, database:
             database.execute("PRAGMA synchronous = OFF")
             database.execute("CREATE TABLE IF NOT EXISTS entries (name BLOB PRIMARY KEY, data BLOB, checksum BLOB)")
-            database.execute(
-                "REPLACE INTO entries VALUES (?, ?, ?)", (name, data, hashlib.sha256(name + data).digest())
-            )
+            rows = [(name, data, hashlib.sha256(name + data).digest()) for name, data in named]
+            database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)

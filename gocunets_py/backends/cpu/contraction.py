@@ -14,7 +14,7 @@ from ...tensor.dtypes import DType
 from ...tensor.layout import Shape, memory_order
 from .blocking import Axis, Blocking
 from .machine import Machine
-from .stages import Kernel, Native, Stage
+from .stages import Kernel, Native, Source, Stage
 
 
 class Part(NamedTuple):
@@ -64,4 +64,4 @@ def sum_of_splits(rows: Value, shape: Shape, order: Shape) -> Value:
 @functools.lru_cache(256)
 def _stage(axes: tuple[Axis, ...], dtype: DType, machine: Machine, splits: int, packed: bool) -> Stage:
     plan = Blocking(axes, dtype, machine, splits, packed=packed)
-    return Stage(plan.source(), (), plan.cycles, math.prod(plan.grid))
+    return Stage(Source(plan.source), (), plan.cycles, math.prod(plan.grid))

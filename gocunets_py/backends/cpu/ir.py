@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ..host import CACHE_LINE
@@ -310,3 +310,10 @@ class Code:
         if rest:
             for _ in self.when(start + count > whole, carried):
                 yield whole, rest
+
+
+def joined(sources: Mapping[str, str]) -> str:
+    """Several `Code`s' sources as one module, with each function under its name."""
+    parts = [source.partition("define void @run") for source in sources.values()]
+    declarations = dict.fromkeys(line for head, _, _ in parts for line in head.splitlines())
+    return "\n".join([*declarations, *(f"define void @{name}{body}" for name, (_, _, body) in zip(sources, parts))])

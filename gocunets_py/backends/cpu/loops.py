@@ -14,7 +14,7 @@ from .ir import Code, Int, Pointer, Register, Span
 from .machine import BYTES_PER_CYCLE, Machine
 from .running import FLOAT32_STEPS, State, held_types
 from .scalars import register_kind
-from .stages import SCRATCH, Kernel, Stage
+from .stages import SCRATCH, Kernel, Source, Stage
 from .terms import Scope
 
 ITEM_CELLS = 4096
@@ -73,8 +73,7 @@ class LoopCode:
         self._splits = Chunks([self._sweeps.count], run // self._sweeps.size if across > 1 else 1)
         self._split_steps = self._splits.size * self._sweeps.size
         room = max(ITEM_CELLS // (width * self._split_steps), min(across, 32) if splits else 1)
-        if not splits:
-            room = min(room, ceil_div(positions, machine.threads))
+        room = min(room, ceil_div(positions, ceil_div(machine.threads, self._splits.count)))
         # Even a short loop is cut, since its data lies in the caches of the cores that made it.
         self._chunks = Chunks(self._positions, room if shared or machine.is_worth_cutting(traffic) else positions)
         self._merges = Chunks(self._positions, max(1, ITEM_CELLS // self._splits.count))
@@ -102,9 +101,10 @@ class LoopCode:
 
     def stages(self, operands: Sequence[tuple[int, int]]) -> list[Stage]:
         if self._splits.count == 1:
-            return [Stage(self._whole(), operands, self._cycles, self._chunks.count)]
-        first = Stage(self._partial(), operands, self._cycles, self._chunks.count * self._splits.count)
-        return [first, Stage(self._merge(), operands, self.scratch_bytes / BYTES_PER_CYCLE, self._merges.count)]
+            return [Stage(Source(self._whole), operands, self._cycles, self._chunks.count)]
+        first = Stage(Source(self._partial), operands, self._cycles, self._chunks.count * self._splits.count)
+        merging = self.scratch_bytes / BYTES_PER_CYCLE
+        return [first, Stage(Source(self._merge), operands, merging, self._merges.count)]
 
     # ---- The three kinds of function
 

@@ -27,9 +27,9 @@ def source(processor: Processor) -> str:
 
 @functools.cache
 def _native(processor: Processor) -> dict[str, Any]:
-    library = jit.load(source(processor), processor, True, tuple(_ARGUMENTS))
-    functions = {name: ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n)(library[name]) for name, n in _ARGUMENTS.items()}
-    return functions | {"library": library}
+    loaded = jit.load_module(source(processor), processor, list(_ARGUMENTS))
+    types = {name: ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n) for name, n in _ARGUMENTS.items()}
+    return {name: types[name](loaded[name].address) for name in types} | {"loaded": loaded}
 
 
 class Pool:

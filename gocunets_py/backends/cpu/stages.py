@@ -22,10 +22,22 @@ PAUSE_CYCLES = 3e8  # between two turns for Python, where the work can be cut
 _FIRST_BUFFER = 3  # among the bases, after the threads' own memory, its spacing, and the scratch
 
 
+class Source:
+    """A function's text, written only if it is wanted: of most algorithms, the estimate is all that is needed."""
+
+    def __init__(self, write: Callable[[], str]) -> None:
+        self._text: str | Callable[[], str] = write
+
+    def __str__(self) -> str:
+        if callable(text := self._text):
+            self._text = text = text()
+        return text
+
+
 class Stage(NamedTuple):
     """`items` independent calls of the function in `work`; or one call of Python, with the operands' addresses."""
 
-    work: str | Callable[..., None]
+    work: str | Source | Callable[..., None]
     # One of the kernel's buffers, or SCRATCH, and an offset in bytes; or NUMBER and a number for the function.
     operands: Sequence[tuple[int, int]]
     cycles: float  # an estimate, for one core
@@ -80,24 +92,22 @@ class Runner:
 
     def __init__(self, stages: Sequence[Stage], machine: Machine, pool: Pool, pauses: Sequence[int] = ()) -> None:
         self._pool, self.stages = pool, stages
-        self._libraries = {
-            number: jit.load(stage.work, machine.processor, not machine.quick)
-            for number, stage in enumerate(stages)
-            if isinstance(stage.work, str)
-        }
+        native = {number: stage.work for number, stage in enumerate(stages) if not callable(stage.work)}
+        functions = jit.load(map(str, native.values()), machine.processor, not machine.quick, machine.threads)
+        self._functions = dict(zip(native, functions))
         self._spacing, self._scratch_start = own_spacing(stages), workspace_bytes(stages, 0, machine)
         self._operands = np.array([(_FIRST_BUFFER + n, at) for stage in stages for n, at in stage.operands], np.int64)
         self._table = np.zeros((len(stages), 3), np.int64)
         address = self._operands.ctypes.data
         for number, stage in enumerate(stages):
-            if number in self._libraries:
-                self._table[number] = self._libraries[number]["run"], address, stage.items
+            if number in native:
+                self._table[number] = self._functions[number].address, address, stage.items
             address += 16 * len(stage.operands)
         self.is_shared = any(stage.items > 1 and machine.is_worth_sharing(stage.cycles) for stage in stages)
         if self.is_shared:
             pool.start()
 
-        in_python = [number for number in range(len(stages)) if number not in self._libraries]
+        in_python = [number for number in range(len(stages)) if number not in native]
         cuts = sorted({0, len(stages), *pauses, *in_python, *(number + 1 for number in in_python)})
         self._runs = [(stages[a], self._table[a:].ctypes.data, b - a) for a, b in itertools.pairwise(cuts)]
         self._bases = (ctypes.c_int64 * 0)()
@@ -108,7 +118,7 @@ class Runner:
         bases = self._bases
         bases[:] = [workspace, self._spacing, workspace + self._scratch_start, *pointers]
         for first, table, count in self._runs:
-            if isinstance(first.work, str):
+            if not callable(first.work):
                 self._pool.run(table, count, bases, shared and self.is_shared)
             else:
                 first.work(*(bases[_FIRST_BUFFER + slot] + offset for slot, offset in first.operands))

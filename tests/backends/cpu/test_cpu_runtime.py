@@ -26,6 +26,7 @@ from gocunets_py.backends.handler import Handler
 from gocunets_py.errors import BackendError, ConfigError
 from gocunets_py.ops.normalization import normalize
 from gocunets_py.ops.pooling import Pooling, window_maxima
+from gocunets_py.support.lru import LruCache
 from gocunets_py.tensor.volume import Volume
 from gocunets_py.tracing.trace import Trace
 from tests.support.programs import Case
@@ -211,7 +212,7 @@ def compilations(monkeypatch, tmp_path):
 
     def run():
         sources.clear()
-        jit.load.cache_clear()
+        monkeypatch.setattr(jit, "_loaded", LruCache())
         assert count_to(h, 2) == [2]
         return len(sources)
 
@@ -220,6 +221,27 @@ def compilations(monkeypatch, tmp_path):
 
 def test_compiled_code_is_found_again(compilations):
     assert [compilations(), compilations()] == [1, 0]
+
+
+def test_batches_compiled_on_several_threads_are_found_again_function_by_function(monkeypatch, compilations):
+    def storing(number):
+        code = Code()
+        code.operand(0, "i64").store(code.item + number)
+        return Stage(code.source(), [(0, 8 * number)], 1)
+
+    def run(numbers):
+        monkeypatch.setattr(jit, "_loaded", LruCache())
+        out = np.zeros(40, np.int64)
+        Runner([storing(number) for number in numbers], h._backend._machine, h._backend._pool).run([out.ctypes.data], 0)
+        assert out.tolist() == [number * (number in numbers) for number in range(40)]
+
+    h, compiled, real = Handler("cpu", threads=3), [], jit.object_code
+    monkeypatch.setattr(jit, "BATCH_CHARACTERS", 1500)
+    monkeypatch.setattr(jit, "object_code", lambda *how: compiled.append(how[0].count("define")) or real(*how))
+    run([*range(30), 5])
+    assert sum(compiled) == 30 and 1 < max(compiled) < 10
+    run([29, 35, 3, 17])
+    assert sum(compiled) == 31
 
 
 def test_truncated_code_is_a_miss(compilations, tmp_path):
@@ -244,7 +266,7 @@ def test_a_cache_that_cannot_be_written_is_a_miss(compilations, tmp_path):
 
 def test_another_processors_code_is_a_miss(compilations, monkeypatch):
     compilations()
-    jit.load.cache_clear()
+    monkeypatch.setattr(jit, "_loaded", LruCache())
     host, real, names = machine.host(), jit.object_code, []
     monkeypatch.setattr(machine, "host", lambda: Processor.of(host.triple, "generic", host.features))
     monkeypatch.setattr(jit, "object_code", lambda *how: names.append(how[1].name) or real(*how))
@@ -281,7 +303,7 @@ def test_a_training_step_compiles_for(monkeypatch, processor, instruction):
     case.output_with_gradients(y, first, second, scale)
     tasks = case.trace.compile().executable.tasks
 
-    sources = {stage.work for task in tasks for stage in stages_of(task)}
+    sources = {str(stage.work) for task in tasks for stage in stages_of(task)}
     assert all(jit.object_code(source, processor, True) for source in [pool.source(processor), *sources])
     product = next(stage.work for task in tasks if task.kernel.name == "winograd_4" for stage in task.kernel.stages)
-    assert re.search(instruction, jit._target(processor, True).emit_assembly(llvm.parse_assembly(product)))
+    assert re.search(instruction, jit._target(processor, True).emit_assembly(llvm.parse_assembly(str(product))))

@@ -7,7 +7,7 @@ from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer, Span
 from ..machine import Machine
-from ..stages import SCRATCH, Kernel, Stage
+from ..stages import SCRATCH, Kernel, Source, Stage
 from ..tiles import Panel, Step, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import transform, transform_cycles
@@ -75,17 +75,20 @@ class Correlation(Tiling):
         weight_bytes = (1 if self._streamed else panels) * self.points * self._weight_plane * self.itemsize
         own_bytes = self.points * (self._data_plane + self._result_plane) * self.itemsize
         operands, items = [(0, 0), (1, 0), (2, 0), (SCRATCH, 0)], self._blocks * self._groups.count
+        tiles = Stage(Source(self._tiles_source), operands, cycles, items, own_bytes)
         if self._prepared:
-            return Kernel("winograd", [Stage(self._tiles_source(), operands, cycles, items, own_bytes)])
+            return Kernel("winograd", [tiles])
         if self._streamed or self._copied:
             cycles += weight_cycles * (min(items, threads) if self._copied else 1)
-            return Kernel("winograd", [Stage(self._tiles_source(), operands, cycles, items, own_bytes + weight_bytes)])
-        code, runs = Code(), Chunks([panels, ceil_div(ins, lanes)], 4)
+            return Kernel("winograd", [tiles._replace(cycles=cycles, own_bytes=own_bytes + weight_bytes)])
+        runs = Chunks([panels, ceil_div(ins, lanes)], 4)
+        first = Stage(Source(lambda: self._weights_source(runs)), operands, weight_cycles, runs.count)
+        return Kernel("winograd", [first, tiles], weight_bytes)
+
+    def _weights_source(self, runs: Chunks) -> str:
+        code = Code()
         self._keep_weights(code, code.operand(3, self.kind), *runs.spans(code, code.item))
-        first = Stage(code.source(), operands, weight_cycles, runs.count)
-        return Kernel(
-            "winograd", [first, Stage(self._tiles_source(), operands, cycles, items, own_bytes)], weight_bytes
-        )
+        return code.source()
 
     def _keep_weights(self, code: Code, kept: Pointer, panels: Span, runs: Span) -> None:
         """A run is a vector's worth of input channels."""

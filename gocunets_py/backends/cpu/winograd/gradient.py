@@ -7,7 +7,7 @@ from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer
 from ..machine import Machine
-from ..stages import Kernel, Stage
+from ..stages import Kernel, Source, Stage
 from ..tiles import Step, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import CHANNEL_RUN, transform, transform_cycles
@@ -40,7 +40,7 @@ class Gradient(Tiling):
         restoring = self.splits.count * self._outs * transform_cycles(self._from_weights, self._ins, lanes)
         cycles, items = blocks * (self.tiles * each + restoring), self.splits.count * blocks
         own_bytes = self.points * (self._data_plane + self._error_plane + self._sum_plane) * self.itemsize
-        return Kernel("winograd", [Stage(self._source(), [(0, 0), (1, 0), (2, 0)], cycles, items, own_bytes)])
+        return Kernel("winograd", [Stage(Source(self._source), [(0, 0), (1, 0), (2, 0)], cycles, items, own_bytes)])
 
     def _source(self) -> str:
         code, all_ins, all_outs = Code(), self.source.channels, self.result.channels
