@@ -21,6 +21,8 @@ from unittest import mock
 
 import numpy as np
 
+from gocunets_py.support.quota import usable_cores
+
 from .cpu_contenders import ONE_CORE, onnxruntime, ours, pytorch
 from .networks import CPU_BACKBONES, CPU_WORKLOADS
 
@@ -133,6 +135,9 @@ def in_turns(*works, seconds=0.15):
 
 def backbones(names, kernels=0):
     """With `kernels`, it lists the step's slowest in place of timing a prediction."""
+    import torch
+
+    torch.set_num_threads(usable_cores())
     predicts = HAS_ONNX and not kernels
     print("network             ours ms  PyTorch ms  ratio" + "  one sample  onnxruntime  ratio" * predicts)
     for name in names:

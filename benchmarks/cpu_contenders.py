@@ -40,8 +40,6 @@ def pytorch(name, x, labels, *, training, channels_last):
 
     from .torch_networks import build
 
-    if hasattr(os, "sched_getaffinity"):
-        torch.set_num_threads(len(os.sched_getaffinity(0)))  # as many as ours, where its default counts whole cores
     layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
     layout = layouts.get(x.ndim, torch.contiguous_format)
     net = build(name).to(memory_format=layout).train(training)
