@@ -81,12 +81,12 @@ class _OnLogits(Loss):
     def _target_type(self, shape: Shape, output: Shape) -> DType:
         return FLOAT32 if shape[1:] == output[1:] else INT32
 
-    def _wrong_targets(self, targets: np.ndarray, output: Shape) -> Fault:
+    def _wrong_targets(self, targets: Any, output: Shape) -> Fault:
         labels, yes_or_no = targets.shape[1:] != output[1:], self._multilabel is not False
         classes = max(output[1], 1 + yes_or_no) if labels else 2
         wrong: Any = (targets < 0) | (targets > classes - 1)
         if labels and targets.dtype.kind not in "biu":
-            wrong |= targets != np.floor(targets)
+            wrong |= targets % 1 != 0
         if self._ignored is not None and (labels or yes_or_no):
             wrong &= targets != self._ignored
         if labels:

@@ -65,6 +65,8 @@ class StepTracer(Tracer):
         self.names: dict[Parameter, str] = {}  # keys within their networks
         self.means: dict[Value, Mean] = {}  # of losses
         self.checks: list[tuple[Value, Check]] = []
+        self.on_host: set[Value] = set()  # the targets among those whose numbers the host gets to check
+        self.scored: list[tuple[Any, Value, Value]] = []  # each loss, with its output and its target
         self.layer_outputs: list[tuple[str, Value]] = []
         self.outputs: dict[Value, Module] = {}
         self.scalars: dict[Value, Value] = {}  # for each parameter's gradient, what it is the gradient of
@@ -179,7 +181,8 @@ class StepTracer(Tracer):
 
     def _statistics_behind(self, gradients: Gradients) -> list[Volume]:
         """Those of the networks that own the parameters, or that the gradients came through."""
-        scalars = {self.scalars[x] for x in gradients.values() if x in self.scalars}
+        given = ancestors(gradients.values(), stop=self.scalars.__contains__)  # the step may have clipped them
+        scalars = {self.scalars[x] for x in given if x in self.scalars}
         path = ancestors(scalars, stop=lambda x: isinstance(x.op, CustomGradient) and len(x.inputs) == 1)
         concerned = {self.outputs[x] for x in path if x in self.outputs}
         concerned |= {each for each in self.modules if not gradients.keys().isdisjoint(each.parameters().values())}

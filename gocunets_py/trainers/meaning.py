@@ -45,6 +45,11 @@ def from_unit(net: Network, position: int, x: Value) -> Value:
     return x if (span := _span(net, position)) == 1 or not is_float(x.dtype) else x * span
 
 
+def read_alike(networks: Sequence[Network]) -> bool:
+    """Whether whole numbers become the same floats for the first input of each."""
+    return len({(net._meaning.inputs[0].scale == "numbers", _span(net, 0)) for net in networks}) < 2
+
+
 def _span(net: Network, position: int) -> int:
     meaning = net._meaning.inputs[position]
     return 1 if meaning.scale == "numbers" else meaning.rules.range
@@ -79,7 +84,7 @@ def matched(data: Dataset, known: list[str] | None, loss: "Loss", output: Shape,
             f"{what}, {listed(names)}. Set net.classes."
         )
     if known and names != known:
-        y = _by_name(y, names, known, are_labels or output[1] == 1, loss._ignored, what)
+        y = by_name(y, names, known, are_labels or output[1] == 1, loss._ignored, what)
     if are_labels and task == "multilabel":
         classes = np.arange(count).reshape(count, *[1] * (y.ndim - 1))
         return collect((piece[:, None] == classes for _, piece in pieces(y)), np.float32, output[1:])
@@ -92,7 +97,7 @@ def _as_measurements(y: np.ndarray, names: list[str]) -> np.ndarray:
     return (y if None in numbers else np.array(numbers, np.float32)[y])[:, None]
 
 
-def _by_name(
+def by_name(
     y: np.ndarray, names: list[str], known: list[str], are_labels: bool, ignored: int | None, what: str
 ) -> np.ndarray:
     if names == numbered(len(names)) and None in map(as_number, known):

@@ -13,14 +13,16 @@ from ..data.dataset import Dataset
 from ..errors import ConfigError, DataError, ShapeError, labelled
 from ..ir.elementwise import as_value
 from ..ir.graph import Value
+from ..losses.loss import Loss
 from ..metrics.catalogue import ratios
 from ..network.inputs import check_batches, check_scale, scaled
 from ..network.meaning import InputMeaning
 from ..network.network import Network
-from ..tensor.dtypes import BOOL
+from ..tensor.dtypes import BOOL, is_float
+from ..tensor.layout import Shape
 from ..tracing.arguments import Argument, as_argument
 from ..tracing.step import Step
-from .meaning import from_unit, settle_inputs, to_unit
+from .meaning import by_name, from_unit, read_alike, settle_inputs, to_unit
 from .recipe import Recipe
 from .tracer import TrainingTracer
 
@@ -47,6 +49,8 @@ def as_networks(given: Any) -> dict[str, Network]:
 @dataclasses.dataclass(frozen=True, eq=False)
 class OwnStep(Recipe):
     function: Callable[..., Any]
+    # The networks whose output the step gives to a loss together with `y`: that loss, and the output's shape.
+    _taught: dict[Network, tuple[Loss, Shape]] = dataclasses.field(default_factory=dict, init=False)
 
     def step(self, s: Step, x: Any, y: Any) -> dict[str, Value]:
         tracer: Any = s._tracer
@@ -54,6 +58,10 @@ class OwnStep(Recipe):
             figures = _as_figures(self.function(s, x, y))
             if s.training and not tracer.uses and not tracer.assigned:
                 raise ConfigError("updates nothing. Add s.update(optimizer, s.grad(loss, network)).")
+        for loss, output, target in tracer.scored:
+            net = tracer.outputs.get(output)
+            if target is y and net in self.networks.values() and len(net._graph.outputs) == 1:
+                self._taught.setdefault(net, (loss._given(multilabel=target.ndim == output.ndim), output.shape))
         for name, figure in figures.items():
             mean = tracer.mean_of(figure)
             tracer.tally({f"total/{name}": mean.total, f"weight/{name}": mean.weight})
@@ -63,10 +71,11 @@ class OwnStep(Recipe):
         self, tracer: TrainingTracer, batch: list[Value], inputs: int, epoch: Value, indices: Value
     ) -> tuple[Any, Any]:
         xs, ys = batch[:inputs], batch[inputs:]
-        readers = [next(iter(self._readers(x)), None) for x in xs]
+        readers = [self._reader(x) for x in xs]
         xs = [to_unit(net, 0, x) if net else _as_pixels(x) for net, x in zip(readers, xs)]
         if self.augment:
-            sizes = [(net._graph.inputs[0].shape if net else x.shape[1:])[1:] for net, x in zip(readers, xs)]
+            resizes = self.augment.resizes
+            sizes = [net._graph.inputs[0].shape[1:] if net and resizes else x.shape[2:] for net, x in zip(readers, xs)]
             xs, ys = self.augment(
                 tracer, xs, ys, [Role(classes=self._classes(xs[0], y)) for y in ys], sizes, epoch, indices
             )
@@ -81,19 +90,27 @@ class OwnStep(Recipe):
         return counts.pop() if len(counts) == 1 else 0
 
     def _readers(self, x: Any) -> list[Network]:
-        """The networks that such samples are for."""
+        """The networks that such samples are for: those of their shape, or else those of another spatial size."""
         shapes = {net: net._graph.inputs[0].shape for net in self.networks.values() if len(net._graph.inputs) == 1}
-        exact = [net for net, shape in shapes.items() if shape == x.shape[1:]]
-        if exact or not self.augment.resizes:
-            return exact
-        return [net for net, shape in shapes.items() if len(shape) == len(x.shape[1:]) > 1 and shape[0] == x.shape[1]]
+        return [net for net, shape in shapes.items() if shape == x.shape[1:]] or [
+            net for net, shape in shapes.items() if len(shape) == len(x.shape[1:]) > 1 and shape[0] == x.shape[1]
+        ]
+
+    def _reader(self, x: Value) -> Network | None:
+        """The one that says how `x` is scaled."""
+        readers = self._readers(x)
+        if not is_float(x.dtype) and not read_alike(readers):
+            names = [name for name, net in self.networks.items() if net in readers]
+            raise ConfigError(
+                f"The networks {names} scale {x.dtype} in different ways, but the step has one x for them all. Give "
+                "it floats, and scale those for each network in the step."
+            )
+        return next(iter(readers), None)
 
     # ---- Data
 
     def columns(self, data: Any, what: str, training_data: Any = None) -> list[Column]:
-        if isinstance(data, Dataset):
-            self._require_same_classes(data, what, training_data)
-        pair = (data.x, data.y) if isinstance(data, Dataset) else data
+        pair = (data.x, self._labels(data, what, training_data)) if isinstance(data, Dataset) else data
         x, y = pair if isinstance(pair, tuple) and len(pair) == 2 else (pair, None)
         if isinstance(data, list) and len(data) == 2 and not isinstance(data[0], list):
             x, y = data
@@ -104,14 +121,19 @@ class OwnStep(Recipe):
             column.require_finite(what)
         return columns
 
-    def _require_same_classes(self, data: Dataset, what: str, training_data: Any) -> None:
-        own = (net.classes for net in self._readers(data.x))
-        known = next(filter(None, [*own, getattr(training_data, "classes", None)]), None)
-        if known and data.classes and data.classes != known[: len(data.classes)] and set(data.classes) & set(known):
-            raise DataError(
-                f"The labels of {what} index the classes {data.classes}, but the run's index {known}. "
-                "Load it with classes= the latter."
-            )
+    def _class_names(self, data: Any) -> list[str] | None:
+        """Those that `y` indexes in a run on `data`: a network's, if they concern it, or else its own."""
+        if not isinstance(data, Dataset) or not data.classes:
+            return None
+        own = [net.classes for net in self.networks.values() if set(net.classes or ()) & set(data.classes)]
+        return next(filter(None, [*(net.classes for net in self._taught), *own]), data.classes)
+
+    def _labels(self, data: Dataset, what: str, training_data: Any) -> np.ndarray:
+        y, names, known = data.y, data.classes, self._class_names(training_data) or self._class_names(data)
+        if not names or not known or names == known or not (self._taught or set(names) & set(known)):
+            return y
+        are_labels = y.ndim not in (2, data.x.ndim) or y.shape[1] != len(names)
+        return by_name(y, names, known, are_labels, data.ignore_index, what)
 
     def batch(self, x: Any, y: Any) -> tuple[list[Argument], int]:
         xs, ys = ([as_argument(self.net.handler, each) for each in _several(part)] for part in (x, y))
@@ -133,6 +155,17 @@ class OwnStep(Recipe):
     def settle(self, data: Any, columns: Sequence[Column]) -> None:
         for net in self._readers(columns[0]):
             settle_inputs(net, data, [columns[0].array])
+
+    def settle_traced(self, data: Any) -> None:
+        names = self._class_names(data)
+        for net, (loss, output) in self._taught.items():
+            task = loss._task(output) or net.task
+            if names and net.classes and not set(net.classes) & set(data.classes):
+                self._labels(data, "the training data", data)  # raises, unless the data's names are just its indices
+            fits = names and task != "regress" and len(output) > 1 and len(names) == max(2, output[1])
+            net._meaning = dataclasses.replace(
+                net._meaning, task=task, classes=net.classes or (names if fits else None)
+            )
 
     # ---- Figures
 

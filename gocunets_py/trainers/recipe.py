@@ -64,6 +64,9 @@ class Recipe(ABC):
     def settle(self, data: Any, columns: Sequence[Column]) -> None:
         """Records in the networks what they are about to be trained on."""
 
+    def settle_traced(self, data: Any) -> None:  # noqa: B027
+        """Adds what only the traced step shows."""
+
     @property
     def inputs(self) -> int | None:
         """How many of a loader's arrays are inputs. None is for the loader to say."""

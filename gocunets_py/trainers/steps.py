@@ -183,6 +183,7 @@ class Steps:
         if recipe.augment and not in_epochs:
             tracer.write(self.epoch, epoch + 1)
         x, y = recipe.arguments(tracer, batch, feed.inputs, cast(epoch, INT32), indices)
+        tracer.on_host = set(y if isinstance(y, list) else [y])
         scalars: list[Any] = []
         outline = flatten(run_function(recipe.step, tracer, x, y), scalars)
         shapes = {name: amount.shape for name, amount in tracer.tallies.items()}

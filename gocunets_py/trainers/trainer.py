@@ -262,6 +262,8 @@ class Trainer:
             self._run = Run(recipe, self._steps, goal, train, order, held_out, display, listeners)
             self._batches_since_update = 0
             try:
+                self._run.survey(inspect=self._folder is not None)
+                recipe.settle_traced(data)
                 lines = self._run.train(self._folder, resume=bool(resume))
             finally:
                 self._run = self._steps.latest = None

@@ -382,6 +382,36 @@ def test_labels_are_checked_on_every_call(handler):
             step(np.zeros((1, 2)), labels)
 
 
+def test_a_computed_label_that_names_no_class_never_trains(handler):
+    net, loss = gn.Network.chain((1,), [L.Dense(2, init=0.0, bias=False)], handler=handler), gn.losses.CrossEntropy
+    optimizer, x = SGD(1), np.ones((2, 1))
+
+    @compiled
+    def step(s, x, labels):
+        s.update(optimizer, s.grad(figure := s(loss(ignore_index=9), s(net, x), labels - 1), net))
+        return figure
+
+    assert np.isnan([float(step(x, labels)) for labels in ([1, 3], [0, 1])]).all()
+    with pytest.raises(gn.DivergedError, match="each label of CrossEntropy"):
+        for _ in range(23):
+            step(x, [1, 3])
+    assert float(step(x, [1, 10])) == pytest.approx(np.log(2))
+    assert net.state_dict()["dense1.weight"].tolist() == [[0.5], [-0.5]]
+
+
+@pytest.mark.only("reference")
+def test_gradients_that_the_step_has_scaled_still_guard_the_statistics_on_their_way(handler):
+    first, second = line(handler), gn.Network.chain((1,), [L.BatchNorm()], handler=handler)
+
+    @compiled
+    def step(s, x, factor):
+        gradients = s.grad(total(s(second, s(first, x)) ** 3), first)
+        s.update(SGD(1), {parameter: factor * gradient for parameter, gradient in gradients.items()})
+
+    step(np.float32([[1], [5]]), np.nan)
+    assert second.state_dict()["batchnorm1.running_mean"] == 0
+
+
 @pytest.mark.only("reference")
 def test_a_model_of_pixels_refuses_floats_that_are_not_scaled(handler):
     net, pixels = line(handler), np.uint8([[0], [255]])

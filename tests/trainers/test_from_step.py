@@ -159,3 +159,40 @@ def test_mistakes(handler, tmp_path):
     ]:
         with pytest.raises(gn.Error, match=text):
             attempt()
+
+
+def taught(net, loss):
+    optimizer = SGD(0)
+
+    def step(s, x, y):
+        s.update(optimizer, s.grad(figure := s(loss, s(net, x), y), net))
+        return {"loss": figure}
+
+    return step
+
+
+@pytest.mark.only("reference")
+def test_a_network_that_a_loss_compares_with_y_learns_its_task_and_classes(handler, tmp_path):
+    net, bystander = (gn.Network.chain((2,), [L.Dense(2, bias=False)], handler=handler) for _ in range(2))
+    net.load_state_dict({"dense1.weight": np.eye(2)})
+    x, step = np.float32([[1, 0], [0, 1]]), taught(net, gn.losses.CrossEntropy())
+    trainer = gn.Trainer.from_step(step, {"other": bystander, "net": net}, run_dir=tmp_path, ema=0.5)
+    dogs, right = gn.data.Dataset(x[1:], [0], ["dog"]), pytest.approx(np.log1p(np.exp(-1)))
+    history = trainer.fit(gn.data.Dataset(x, [0, 1], ["cat", "dog"]), validation=dogs, epochs=1, progress=False)
+    saved = gn.Network.load(tmp_path / "net.safetensors", handler=handler)
+    assert (saved.task, saved.classes, bystander.task, bystander.classes) == ("classify", ["cat", "dog"], None, None)
+    assert history["val_loss"] == [right]
+    assert trainer.evaluate(gn.data.Dataset(x, [1, 0], ["dog", "cat"]))["loss"] == right
+    with pytest.raises(gn.DataError, match=r"lacks the class.*hen"):
+        gn.Trainer.from_step(step, {"net": net}).fit(gn.data.Dataset(x, [0, 1], ["hen", "owl"]), epochs=1)
+
+
+@pytest.mark.only("reference")
+def test_samples_of_another_size_are_scaled_as_their_network_says(handler):
+    net, other = (gn.Network.chain((1, 4, 4), [L.Conv(1, 1, bias=False, init=1.0)], handler=handler) for _ in range(2))
+    net.preprocess, step = gn.Preprocess(pixels=False), taught(net, gn.losses.MSE())
+    data, smaller = ((np.full((2, 1, n, n), 9, np.uint8), np.zeros((2, 1, n, n))) for n in (4, 3))
+    history = gn.Trainer.from_step(step, {"net": net}).fit(data, validation=smaller, epochs=1, progress=False)
+    assert history["train_loss"] == history["val_loss"] == [81]
+    with pytest.raises(gn.ConfigError, match="scale uint8 in different ways"):
+        gn.Trainer.from_step(step, {"other": other, "net": net}).step(*data)

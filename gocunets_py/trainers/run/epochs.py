@@ -109,7 +109,7 @@ class Run:
         self._saver: Saver | None = None
         self._sampling, self._unmeasured = sampling, 0  # the steps of earlier epochs, for a loader with no length
 
-    def _survey(self, inspect: bool) -> None:
+    def survey(self, inspect: bool) -> None:
         """Traces the step, which shows its figures, its optimizers and the rules for its targets."""
         parts = [("train", self._train, self._traces())]
         if table := self._validation:
@@ -127,8 +127,7 @@ class Run:
         self._goal = self._goal.among(known, self._recipe, bool(self._validation))
 
     def train(self, folder: RunFolder | None, *, resume: bool) -> list[dict[str, Any]]:
-        """Gives the history's lines."""
-        self._survey(inspect=folder is not None)
+        """Follows `survey`, and gives the history's lines."""
         if self._ranks.distributed:
             options = {name: getattr(self._goal, name) for name in ("epochs", "monitor", "patience")}
             agree(

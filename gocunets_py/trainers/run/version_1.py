@@ -17,8 +17,8 @@ def as_it_began(folder: RunFolder, ranks: Ranks, train: Any, validation: Any) ->
     """The checkpoint's fingerprints then tell whether these are its samples."""
     if not ranks.from_first("fit", folder.began_in_version_1):
         return train, validation
-    if (drawn := getattr(train, "_drawn", None)) and getattr(validation, "_drawn", None) is drawn:
-        train, validation = _first_drawn(train, validation, *drawn)
+    if isinstance(train, Dataset) and train._drawn and getattr(validation, "_drawn", None) is train._drawn:
+        train, validation = _first_drawn(train, validation, *train._drawn)
     return _read_again(train), _read_again(validation)
 
 
