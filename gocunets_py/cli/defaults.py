@@ -52,7 +52,11 @@ def settle(args: argparse.Namespace, net: Network, train: Dataset, *, new_head: 
         has_norms = any(isinstance(layer, L.BatchNorm) for layer in net.layers.values())
         rate = recipe_options.peak_rate(args) * (BACKBONE_SHARE if has_norms else UNNORMALISED_SHARE)
         rate *= min(1, args.batch_size * args.accumulate / BATCH_BOUNDS[1]) ** 0.5  # small batches are noisier
-        _fill(args, head_epochs=min(1, args.epochs / 10) * new_head, backbone_rate=float(f"{rate:.2g}"))
+        _fill(
+            args,
+            head_epochs=min(1, args.epochs / 10) * (new_head and args.schedule != "plateau"),
+            backbone_rate=float(f"{rate:.2g}"),
+        )
     if tunes or has_masks:
         _say(args, net, train)
 

@@ -48,6 +48,7 @@ from .data_options import Reading
 from .output import note, report, silenced
 from .parts import Parts
 from .settings import Settings, read_config
+from .target_scale import with_scale_of
 
 RUNS = Path("runs")
 
@@ -265,6 +266,8 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Readin
             f"'{path}' holds masks, but {args.model} gives no class for each pixel. Leave --model out, for a U-Net."
         )
     data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
+    if begun is not net:
+        begun = with_scale_of(begun, data.train)
     defaults.settle(args, begun, data.train, new_head=bool(weights or (net and begun is not net)))
     return begun, data, reading
 

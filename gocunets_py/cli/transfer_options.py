@@ -20,6 +20,7 @@ from ..ops import Value
 from ..schedules.rates import Rate, rate_at
 from . import model_options, options
 from .output import note
+from .target_scale import without_scale
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,8 @@ def check(args: argparse.Namespace) -> None:
         )
     if args.freeze and not args.weights and model_options.is_ready(args.model):
         raise ConfigError("--freeze would keep random weights. Add --weights, or give a saved model as --model.")
+    if args.head_epochs and args.schedule == "plateau":
+        raise ConfigError("--schedule plateau follows the figures from the first epoch, so it takes no --head-epochs.")
     if args.freeze and (args.head_epochs or args.backbone_rate):
         raise ConfigError("--freeze trains only the head, so it takes neither --head-epochs nor --backbone-rate.")
 
@@ -91,9 +94,13 @@ def delayed(rate: Rate, start: int, before: float) -> Rate:
 def with_head_for(net: Network, train: Dataset) -> Network:
     """A saved network, with an output for each class of the data, or each number of its targets."""
     shape, names = net._graph.outputs[0].shape, train.classes
-    if not names and len(shape) == len(wanted := train.y.shape[1:]) == 1 and shape != wanted:
+    if (
+        not names
+        and len(shape) == len(wanted := train.y.shape[1:]) == 1
+        and (shape != wanted or (net.classes and train.paths))
+    ):
         note(f"The model has {shape[0]:,} output(s), so it gets a new head of {wanted[0]:,}.")
-        return net.with_classes(wanted[0])
+        return without_scale(net).with_classes(wanted[0])
     if not names or not shape or names == net.classes:
         return net
     count = max(2, shape[net._outputs()[0].axis - 1])
@@ -102,7 +109,7 @@ def with_head_for(net: Network, train: Dataset) -> Network:
     if not net.classes and (count == len(names) or among):
         return net
     note(f"The model's {count:,} outputs are for other classes, so it gets a new head for {listed(names)}.")
-    return net.with_classes(names)
+    return without_scale(net).with_classes(names)
 
 
 def freeze(net: Network) -> None:

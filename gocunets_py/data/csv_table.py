@@ -2,6 +2,7 @@
 
 import array
 import csv
+import functools
 import io
 import itertools
 import json
@@ -66,9 +67,13 @@ class Table:
         self.identifiers = [i for i, name in names.items() if _IDENTIFIER.fullmatch(name) and i not in index]
         self.columns = [i for i in used if i not in index + self.identifiers or i == used[-1]]
         self.text_columns = {i for i in self.columns if self.names and len(body) > 1 and _is_text(body, i)}
+
+    @functools.cached_property
+    def mark(self) -> str:
+        """The decimal one."""
         sign, number = ('"', r'"[^",]+,\d') if self.separator == "," else (",", r"\d,\d")
         has_commas = any(sign in text and re.search(number, text) for text in self._lines())
-        self.mark = decimal_mark(self.rows(), self.separator, self.origin) if has_commas else "."
+        return decimal_mark(self.rows(), self.separator, self.origin) if has_commas else "."
 
     def rows(self) -> Iterator[Row]:
         for line, cells in self._without_totals():

@@ -60,18 +60,31 @@ class _NameTable(Table):
     def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
         wide = [(line, cells) for line, cells in head if not cells[0].lower().startswith("sep=")]
         width = Counter(map(len, (cells for _, cells in wide))).most_common(1)[0][0] if wide else 0
-        for number, (line, cells) in enumerate(wide[:20]):
-            if any(map(_has_ending, cells)) or any(x.find(cell.strip()) for cell in cells[:3] for x in self._indices):
+        if not (width and any(map(filled, (cells for _, cells in wide)))):
+            raise DataError(f"{self.origin} is empty.")
+        heading = next((n for n, (_, x) in enumerate(wide) if len(x) >= width and any(map(self._is_heading, x))), None)
+        has_endings = any(_has_ending(cell) for _, cells in wide[:20] for cell in cells)
+        # A table of numbers should cost no search through the folders around it.
+        free = [i for i, cell in enumerate(wide[-1][1][:2]) if width <= 2 or not is_number(cell)]
+
+        def names_file(cells: list[str]) -> bool:
+            if has_endings:
+                return any(map(_has_ending, cells))
+            return any(index.find(cell.strip()) for i in free for cell in cells[i : i + 1] for index in self._indices)
+
+        for number, (line, cells) in enumerate(wide[: 20 if has_endings or heading is None else 0]):
+            if names_file(cells):
                 above = [row for row in wide[:number] if len(row[1]) >= width and 2 * filled(row[1]) >= width]
                 named = [row for row in above if any(map(self._is_heading, row[1]))]
                 header = max(named or above, key=lambda row: (filled(row[1]), row[0] * bool(named)), default=None)
                 return (header[1], header[0] + 1) if header else ([], line)
-        if not wide:
-            raise DataError(f"{self.origin} is empty.")
-        return wide[0][1], wide[0][0] + 1
+        line, cells = wide[heading] if heading is not None else next(x for x in wide if len(x[1]) >= width)
+        return cells, line + 1
 
     def _is_heading(self, cell: str) -> bool:
-        return plain_name(cell) in (*self._label_names, "id") or any(map(_FILE_WORDS.fullmatch, words(cell)))
+        """A name such as img_07 is a file's."""
+        is_about_files = any(map(_FILE_WORDS.fullmatch, words(cell))) and not re.search(r"\d|/", cell)
+        return plain_name(cell) in (*self._label_names, "id") or is_about_files
 
     def cells(self, column: int) -> list[str]:
         """In the first rows."""
@@ -80,9 +93,9 @@ class _NameTable(Table):
 
 def open_table(path: Path, label: str | int | None, images: str | None) -> "FileTable | None":
     """None if it is a table of numbers."""
-    indices, asked = places(path, images), None if label is None else str(label)
+    asked = None if label is None else str(label)
     try:
-        table = _NameTable(path, asked and plain_name(asked), indices)
+        table = _NameTable(path, asked and plain_name(asked), indices := places(path, images))
     except DataError:
         if images:
             raise
@@ -97,6 +110,8 @@ def open_table(path: Path, label: str | int | None, images: str | None) -> "File
     if not images and features >= MAX_WIDTH_UNNAMED:
         return None
     by_place = [i for i in columns[:3] if i not in labelled and (images or not features) and _all_differ(table, i)]
+    if not images and len(columns) > 2:
+        by_place = [i for i in by_place if names[i] == "id" or not all(map(is_number, table.cells(i)))]
     # A column with no name counts the rows, and so may a first one that another rivals.
     by_place.sort(key=lambda i: (bool(table.names) and not names[i], table.rises(i, rows=2) == {1}))
     for column in dict.fromkeys([*by_ending, *by_name, *by_place]):

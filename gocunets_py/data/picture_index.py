@@ -59,7 +59,7 @@ def places(table: Path, images: str | None) -> list[PictureIndex]:
     def is_likely(name: str) -> bool:
         return name == table.stem or bool(part_named(name)) or any(map(PICTURE_WORDS.fullmatch, words(name)))
 
-    inner = [os.path.normpath(path) for path in entries(beside)[0]]
+    inner = [os.path.normpath(path) for path in entries(beside)[0] if os.access(path, os.R_OK | os.X_OK)]
     likely = [path for path in inner if len(inner) == 1 or is_likely(os.path.basename(path))]
     likely += [path for outer in likely for path in entries(outer)[0] if part_named(os.path.basename(path))]
     indices = [PictureIndex(beside, deep=False), *(PictureIndex(path, deep=True) for path in likely)]

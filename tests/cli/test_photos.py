@@ -69,7 +69,7 @@ def assert_exports(gocunets, file):
     net = gn.Network.load("run/best.safetensors", handler=gn.Handler("reference"))
     session, x = onnxruntime.InferenceSession("run.onnx"), np.moveaxis(np.asarray(Image.open(file)), -1, 0)
     (y,) = session.run(None, {session.get_inputs()[0].name: x[None] / np.float32(255)})
-    np.testing.assert_allclose(y, net.predict(file), atol=1e-4)
+    np.testing.assert_allclose(y, net.predict(file), rtol=1e-4, atol=1e-4)
 
 
 def test_one_label(gocunets):
@@ -87,10 +87,15 @@ def test_several_labels(gocunets):
     assert_exports(gocunets, "images/1.png")
 
 
-def test_numbers(gocunets):
-    write_table("image,blue", lambda red, green, blue: blue / 200)
-    assert gocunets("train", "--data", "labels.csv", "--out", "run", *POOLED).json["val_mae"] < 0.05
-    assert float(gocunets("predict", "run", "images/30.png", *HOST).rows[1][1]) == pytest.approx(0.75, abs=0.05)
+@pytest.mark.parametrize("unit", [1, 1e4])
+def test_numbers(gocunets, unit):
+    write_table("image,blue", lambda red, green, blue: blue / 200 * unit)
+    flags = ("--data", "labels.csv", "--task", "regress", "--out", "run", *POOLED)
+    assert gocunets("train", *flags).json["val_mae"] < 0.05 * unit
+    found = float(gocunets("predict", "run", "images/30.png", *HOST).rows[1][1])
+    assert found == pytest.approx(0.75 * unit, abs=0.05 * unit)
+    write_classes()
+    assert gocunets("train", "--data", "photos", *POOLED, "--model", "run", "--epochs", 3).json["val_loss"] < 1
     assert_exports(gocunets, "images/1.png")
 
 
@@ -175,12 +180,13 @@ def test_a_new_head_trains_first(gocunets, model):
     gn.onnx.save(save_colour_net("model", np.eye(3), ["a", "b", "c"]), "model.onnx")
 
     def body(*flags):
+        flags = ("--epochs", 4, *flags)
         result = gocunets("train", "--data", "photos", *POOLED, "--model", model, "--out", "run", "--overwrite", *flags)
         assert "new head" in result.err and result.json["val_accuracy"] == 1
         state = gn.Network.load("run/model.safetensors", handler=gn.Handler("reference")).state_dict()
         return next(x for x in state.values() if x.ndim == 4)[..., 0, 0]
 
-    assert np.array_equal(body("--head-epochs", 15), np.eye(3))
+    assert np.array_equal(body("--head-epochs", 4), np.eye(3))
     assert 0 < np.abs(body("--backbone-rate", 1e-5) - np.eye(3)).max() < 1e-3 < np.abs(body() - np.eye(3)).max()
 
 
