@@ -1,6 +1,6 @@
 """Accuracy of the default fine-tuning on 500 Fashion-MNIST pictures that are saved as files.
 
-usage: python -m benchmarks.fine_tuning [NAME ...] [--pytorch] [--size 224] [--tested 10000] [--seed 0]
+usage: python -m benchmarks.fine_tuning [NAME ...] [--pytorch RATE] [--size 224] [--tested 10000] [--seed 0]
 
 Each run is `gocunets train --data FOLDER --weights NAME`, which holds out 50 of the pictures and tests its best epoch.
 With --pytorch, timm's model gets the same recipe, the same 450 and 50 pictures, and torchvision's augmentations.
@@ -19,7 +19,7 @@ from PIL import Image
 import gocunets_py as gn
 
 FAMILIES = ["resnet18", "mobilenetv3_small_100", "efficientnet_b0", "convnext_atto"]
-EPOCHS, BATCH, RATE, BACKBONE_RATE = 10, 16, 3e-3, 5e-4  # as the command chooses them for a network with batch norms
+EPOCHS, BATCH, RATE = 18, 16, 3e-3  # as the command chooses them
 
 
 def write_files(folder: Path, tested: int) -> None:
@@ -71,7 +71,7 @@ def pytorch(name: str, folder: Path, args: argparse.Namespace) -> float:
     schedule = None
     for epoch in range(EPOCHS):
         if epoch == 1:  # until now only the head has moved
-            peaks, length = [RATE, BACKBONE_RATE], (EPOCHS - 1) * steps
+            peaks, length = [RATE, args.pytorch], (EPOCHS - 1) * steps
             schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, length, cycle_momentum=False)
         model.train()
         for rows in torch.randperm(len(train[1])).split(BATCH)[:steps]:
@@ -91,7 +91,7 @@ def pytorch(name: str, folder: Path, args: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=FAMILIES)
-    parser.add_argument("--pytorch", action="store_true")
+    parser.add_argument("--pytorch", type=float, metavar="RATE", help="the --backbone-rate that our run printed")
     for flag, default in (("--size", 224), ("--tested", 10_000), ("--seed", 0), ("--threads", None)):
         parser.add_argument(flag, type=int, default=default)
     args = parser.parse_args()

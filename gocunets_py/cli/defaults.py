@@ -20,10 +20,11 @@ PHOTO_AUGMENT = {
     "multilabel": "resized-crop:0.7,flip,color-jitter:0.2",
     "segment": "resized-crop:0.5,flip,color-jitter:0.2",
 }
-BATCHES, LEAST_UPDATES, MOST_EPOCHS = 24, 100, 50  # in an epoch, if the batch's bounds allow; and in a run
+BATCHES, LEAST_UPDATES, MOST_EPOCHS = 24, 500, 50  # in an epoch, if the batch's bounds allow; and in a run
 BATCH_BOUNDS, MASK_BATCH_BOUNDS = (16, 64), (2, 8)
-# Of the head's rate, for the largest batch. Without batch norms, large steps soon undo what a backbone knows.
-BACKBONE_SHARE, UNNORMALISED_SHARE = 1 / 3, 1 / 10
+# What an update may change a backbone's weights by, as a share of their size. Batch norms undo some of it.
+STEP_WITH_NORMS, STEP_WITHOUT = 0.02, 0.008
+MOST_SHARE = 0.5  # of the head's rate
 
 
 def augment(args: argparse.Namespace, net: Network | None, task: Task | None) -> str | None:
@@ -49,16 +50,20 @@ def settle(args: argparse.Namespace, net: Network, train: Dataset, *, new_head: 
         _fill(args, epochs=min(max(10, needed), MOST_EPOCHS))
     _fill(args, **PLAIN)
     if tunes:
-        has_norms = any(isinstance(layer, L.BatchNorm) for layer in net.layers.values())
-        rate = recipe_options.peak_rate(args) * (BACKBONE_SHARE if has_norms else UNNORMALISED_SHARE)
-        rate *= min(1, args.batch_size * args.accumulate / BATCH_BOUNDS[1]) ** 0.5  # small batches are noisier
-        _fill(
-            args,
-            head_epochs=min(1, args.epochs / 10) * (new_head and args.schedule != "plateau"),
-            backbone_rate=float(f"{rate:.2g}"),
-        )
+        head_epochs = min(1, args.epochs / 10) * (new_head and args.schedule != "plateau")
+        _fill(args, head_epochs=head_epochs, backbone_rate=_backbone_rate(args, net))
     if tunes or has_masks:
         _say(args, net, train)
+
+
+def _backbone_rate(args: argparse.Namespace, net: Network) -> float:
+    """Adam moves each weight by about its rate, and published weights differ tenfold in size."""
+    volumes = [x.value for x in net.parameters().values() if len(x.value.shape) > 2]
+    sizes = [np.sqrt(np.square(volume._downloaded()).mean()) for volume in volumes[:: 1 + len(volumes) // 16]]
+    has_norms = any(isinstance(layer, L.BatchNorm) for layer in net.layers.values())
+    step = (STEP_WITH_NORMS if has_norms else STEP_WITHOUT) * float(np.median(sizes or [1]) or 1)
+    step *= min(1, args.batch_size * args.accumulate / BATCH_BOUNDS[1]) ** 0.5  # small batches are noisier
+    return float(f"{recipe_options.peak_rate(args) * min(MOST_SHARE, step / recipe_options.RATE):.2g}")
 
 
 def for_older_run(args: argparse.Namespace) -> None:

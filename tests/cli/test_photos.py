@@ -1,6 +1,7 @@
 """From files of pictures to a model, its answers and its export, for each of the four tasks."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -199,7 +200,7 @@ def test_weights_alone_choose_the_network_and_a_recipe(gocunets):
     Path("weights/config.json").write_text(json.dumps(config))
     result = gocunets("train", "--data", "photos", "--weights", "weights", "--epochs", 1, "--out", "run", *HOST)
     assert result.status == 0 and "new head trains first" in result.err
-    assert "--backbone-rate 0.0005 --augment resized-crop:0.35,flip,color-jitter:0.2" in result.err
+    assert re.search(r"--rate 0.003 --backbone-rate 0.00[01]\d* --augment resized-crop:0.35,flip,color-jit", result.err)
     trained = gn.Network.load("run/best.safetensors", handler=net.handler)
     assert (trained.preprocess.size, trained.preprocess.resize, trained.classes) == ((32, 32), "pad", ["green", "red"])
     assert "efficientnet_b0" in gocunets("train", "--data", "photos", "--weights", "timm/vit_tiny.in1k").err
