@@ -12,14 +12,23 @@ import numpy as np
 
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
-from .csv_numbers import is_number, parse
+from .csv_numbers import is_number, parse, parse_formatted, without_unit
 from .csv_table import LABEL_NAMES, MISSING, Table, encoding_advice, plain_name
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
-from .targets import Targets, labels_of, listed
+from .targets import FEW, Targets, labels_of, listed
 
 _HOW = "with --label (label= in Python): by its name, by its number counting from 1, or as first or last."
+# Words in the names of columns that are often the target.
+_OUTCOMES = {"outcome", "survived", "churn", "diagnosis", "result"}
+_AMOUNTS = {"price", "cost", "charges", "sales", "revenue", "salary", "income", "yield", "score", "rating", "quality"}
+_MEASURES = _AMOUNTS | {"age", "count", "days", "years", "weight", "height", "duration"}
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", name))
 
 
 def _bare(label: str) -> str:
@@ -38,13 +47,27 @@ def _telltale(x: np.ndarray, labels: list[str]) -> int | None:
     return int(ordered.argmax()) if 0 < ordered.sum() < min(4, x.shape[1]) else None
 
 
+def _numbers_rows(column: np.ndarray) -> bool:
+    """In any order, as after a shuffle."""
+    low = column.min()
+    return len(column) >= 20 and low in (0, 1) and np.array_equal(np.sort(column), low + np.arange(len(column)))
+
+
+def _restates(column: np.ndarray, labels: list[str]) -> bool:
+    pairs = set(zip(column.tolist(), labels))
+    return 1 < len(pairs) == len(set(labels)) == len({number for number, _ in pairs}) <= len(labels) // 3
+
+
 def label_targets(targets: Targets, mark: str) -> Targets:
     """From a column's cells to names or numbers. `mark` is the decimal one."""
     labels = list(targets.values)
     numbers = {label: parse(label, mark) for label in dict.fromkeys(labels)}
+    if len(numbers) > FEW:  # a few prices or percentages may name classes, as on banknotes
+        numbers = {label: parse_formatted(label, mark) if x is None else x for label, x in numbers.items()}
     words = dict.fromkeys(label for label, number in numbers.items() if number is None)
     # Digits and letters may be classes together, but a rare word among numbers is a slip.
     slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
+    slips |= sum(bool(number and number % 1) for number in numbers.values()) > max(FEW, len(words))
     for word in words:
         if word in MISSING and (word != "NA" or len(words) == 1):
             raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
@@ -53,6 +76,9 @@ def label_targets(targets: Targets, mark: str) -> Targets:
             raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
     if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
         return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
+    if (signs := [word for word in words if not any(map(str.isalnum, word))]) in (["?"], ["-"], ["--"]):
+        problem = f"has no label, unless {signs[0]!r} is one."
+        return targets._replace(doubt=str(targets.fault(labels.index(signs[0]), problem)))
     spellings: dict[str, str] = {}
     for word in words:
         if (first := spellings.setdefault(_bare(word), word)) != word and labels_of([word], [first])[0] < 0:
@@ -78,9 +104,9 @@ class CsvFile:
 
     def targets(self, part: str) -> Targets:
         _, labels, lines = self._read(self._inputs, self._label)
-        return label_targets(
-            Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}"), self._table.mark
-        )
+        measured = bool(self._names and _words(self._names[self._label]) & _MEASURES)
+        targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}", measured=measured)
+        return label_targets(targets, self._table.mark)
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
         every = self._numeric(self._label)
@@ -88,6 +114,13 @@ class CsvFile:
         names, (x, labels, _) = [self._names[i] for i in columns if self._names], self._read(columns, self._label)
         if not (self._known or shape) and (column := _telltale(x, labels)) is not None:
             raise self._doubt(columns[column])
+        if names and not (self._known or shape):
+            if [_numbers_rows(values) for values in x.T[:2]] == [True, False]:
+                raise self._doubt(columns[0], "has each row's number once, so it may only number them")
+            alike = _words(self._names[self._label]) | {*LABEL_NAMES, "code", "encoded"}
+            for column, name, values in zip(columns, names, x.T):
+                if _words(name) & alike and _restates(values, labels):
+                    raise self._doubt(column, "is the label again, as a number")
         return Samples(*arrange(x, self._table.origin, shape, preprocess, columns=names))
 
     def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
@@ -128,19 +161,22 @@ class CsvFile:
             raise self._doubt(columns[0])
         return columns
 
-    def _doubt(self, column: int) -> DataError:
+    def _doubt(self, column: int, why: str = "follows the order of the rows, so it may only number them") -> DataError:
         return DataError(
-            f"In {self._table.origin}, {self._table.describe(column)} follows the order of the rows, so it may only "
-            "number them. Remove it, or name the inputs with --columns (Preprocess(columns=) in Python)."
+            f"In {self._table.origin}, {self._table.describe(column)} {why}. Remove it, or name the inputs with "
+            "--columns (Preprocess(columns=) in Python)."
         )
+
+    def _either(self, first: int, second: int) -> DataError:
+        both = f"{self._table.describe(first)} or {self._table.describe(second)}"
+        return DataError(f"In {self._table.origin}, {both} could be the label. Choose {_HOW}")
 
     def _named_label(self) -> int | None:
         table, asked = self._table, self._asked
         names = {i: self._names[i] for i in table.columns if self._names and i not in self._known}
         found = [i for name in ([asked] if asked else LABEL_NAMES) for i in names if names[i] == name]
         if rivals := [i for i in found[1:] if i not in table.text_columns or names[i] == names[found[0]]]:
-            both = f"{table.describe(found[0])} or {table.describe(rivals[0])}"
-            raise DataError(f"In {table.origin}, {both} could be the label. Choose {_HOW}")
+            raise self._either(found[0], rivals[0])
         places = {str(i + 1): i for i in table.columns} | {"first": table.columns[0], "last": table.columns[-1]}
         if asked and not found and asked not in places:
             known = f"Its columns are {listed(table.names)}" if self._names else "It has no header"
@@ -153,21 +189,37 @@ class CsvFile:
         table, free = self._table, [i for i in self._table.columns if i not in self._known]
         if not free or len(free) + len(self._known) < 2:
             raise DataError(f"{table.origin} needs a label and at least one other number a row, but has one column.")
-        if (label := self._named_label()) is not None or len(free) == 1:
-            return free[0] if label is None else label
+        if (label := self._named_label()) is None:
+            label = free[0] if len(free) == 1 else self._likeliest_label(free)
+        if self._names and not self._asked and (rivals := self._rivals(label, free)):
+            raise self._either(label, rivals[0])
+        return label
+
+    def _rivals(self, label: int, free: list[int]) -> list[int]:
+        """Columns whose names make them as likely a target."""
+        words = {i: _words(self._names[i]) for i in free}
+        if self._names[label] in ("label", "labels", "target", "y") or (own := words.pop(label)) & _OUTCOMES:
+            return []
+        ends = free[-1:] if label in self._table.text_columns else (free[0], free[-1])
+        family = own & {*LABEL_NAMES, "y"} if self._names[label] not in LABEL_NAMES else set()
+        return [i for i in words if words[i] & (_OUTCOMES | family) or (i in ends and words[i] & _AMOUNTS)]
+
+    def _likeliest_label(self, free: list[int]) -> int:
+        table = self._table
         names = {self._names[i]: i for i in free if self._names}
         if len(alike := [i for name, i in names.items() if name.rstrip("0123456789_ ") in LABEL_NAMES]) > 1:
-            both = f"{table.describe(alike[0])} or {table.describe(alike[1])}"
-            raise DataError(f"In {table.origin}, {both} could be the label. Choose {_HOW}")
+            raise self._either(*alike[:2])
         is_y = "y" in names and (not {"x", "z"} & {*names} or len(free) == 2)  # beside those it may be a coordinate
-        if is_y and names["y"] in (free[0], free[-1]):
+        if is_y and names["y"] == free[-1]:
             return names["y"]
         ends = free[0], free[-1]
-        cells = dict(zip(ends, zip(*([row[end].strip() for end in ends] for _, row in table.rows()))))
+        looked_at = (*ends, names.get("y", free[0]))
+        cells = dict(zip(looked_at, zip(*([row[i].strip() for i in looked_at] for _, row in table.rows()))))
 
         def has_words(end: int) -> bool:
             all_differ = len(set(cells[end])) == len(cells[end]) > 10  # as file names do
-            return not all_differ and 2 * sum(not is_number(cell) for cell in cells[end]) > len(cells[end])
+            words = sum(not (is_number(without_unit(cell)) or _DATE.match(cell)) for cell in cells[end])
+            return not all_differ and 2 * words > len(cells[end])
 
         def has_odd_name(end: int) -> bool:
             stems = {re.sub(r"\d+", "", name) for name, i in names.items() if i != end}
@@ -178,10 +230,14 @@ class CsvFile:
             runs = [{-1, 1}, *({*range(low, low + len(values))} for low in (0, 1))]
             return 1 < len(values) < len(cells[end]) and values in runs
 
-        if is_y and not any(map(has_words, ends)):
+        if is_y and (names["y"] == free[0] or not any(map(has_words, ends))):
+            if counts_classes(free[-1]) and not (has_odd_name(names["y"]) or counts_classes(names["y"])):
+                raise self._either(names["y"], free[-1])
             return names["y"]
         for clue in (has_words, has_odd_name):
             if len(found := list(filter(clue, ends))) == 1:
+                if names and found[0] == free[0] and not has_odd_name(free[0]) and counts_classes(free[-1]):
+                    raise self._either(*ends)
                 return found[0]
         # Among named columns, a first one of 0 and 1 is more often a feature, and one called y is a rival.
         if len(found := list(filter(counts_classes, ends))) == 1 and not (

@@ -17,12 +17,29 @@ _NUMBERS = {
 }
 _PLAIN = {mark: str.maketrans(f"{mark}\u2212", ".-", groups) for mark, groups in _GROUPS.items()}
 _MAX_LENGTH = 400
+_UNIT = re.compile(r"\s?[$£€¥₹]\s?|\s?%$")
+_TRUTHS = {"true": 1.0, "false": 0.0}
 LARGEST = float(np.finfo(np.float32).max)
 
 
 def parse(cell: str, mark: str) -> float | None:
     cell = cell.strip()
     return float(cell.translate(_PLAIN[mark])) if len(cell) < _MAX_LENGTH and _NUMBERS[mark].fullmatch(cell) else None
+
+
+def without_unit(cell: str) -> str:
+    return _UNIT.sub("", cell.strip(), count=1)
+
+
+def parse_formatted(cell: str, mark: str) -> float | None:
+    """Also a truth value, a sum of money or a percentage, as the number that the spreadsheet holds."""
+    if (number := parse(without_unit(cell), mark)) is None:
+        return _TRUTHS.get(cell.strip().lower())
+    return number / 100 if "%" in cell else number
+
+
+def is_formatted_number(cell: str) -> bool:
+    return is_number(without_unit(cell)) or cell.strip().lower() in _TRUTHS
 
 
 def parse_plain(cells: list[str], mark: str) -> np.ndarray | None:
@@ -47,7 +64,7 @@ def decimal_mark(rows: Iterable[tuple[int, Iterable[str]]], separator: str, orig
     for line, cells in rows:
         for cell in cells:
             if "," in cell or "." in cell:
-                marks = [mark for mark in _NUMBERS if parse(cell, mark) is not None]
+                marks = [mark for mark in _NUMBERS if parse_formatted(cell, mark) is not None]
                 if len(marks) == 1:
                     return marks[0]
                 if marks and "," in cell and not doubtful:

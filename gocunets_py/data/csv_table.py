@@ -16,20 +16,22 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DataError
-from .csv_numbers import LARGEST, decimal_mark, is_number, parse, parse_plain
+from .csv_numbers import LARGEST, decimal_mark, is_formatted_number, is_number, parse, parse_formatted, parse_plain
 from .storage import collect
 
 LABEL_NAMES = ("label", "labels", "class", "target", "category")
-MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null")
+MISSING = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "<NA>")
+MISSING += ("#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?")  # type: ignore[assignment]
 _INDEX_NAMES = ("", "id", "index", "unnamed: 0")
 _IDENTIFIER = re.compile(
     r"(?i:(?!class|label))((?i:index|idx|row|unnamed: 0\.\d+|id[\W_].*|(.*[\W_])?id)|.*[a-z]I[Dd])"
 )
-_SUMMARIES = {"sum", "average", "mean"}
+_SUMMARIES = {"sum", "average", "avg", "mean", "median", "all", "summe", "gesamt", "mittelwert", "somme", "moyenne"}
 _SUMMARIES |= {f"{kind}total{s}" for kind in ("", "grand ", "sub", "sub ") for s in ("", "s")}
+_STATISTICS = {"min", "max", "minimum", "maximum", "count", "sd", "std", "stdev"}  # alone, they may be names
 _SEPARATORS = ",;\t| "
 _HEAD_ROWS, _HEAD_CHARACTERS, _BLOCK_CELLS = 100, 100_000, 4096
-_MIN_NUMBERED_COLUMNS = 10
+_MIN_NUMBERED_COLUMNS, _MIN_COMPARED_ROWS = 10, 10
 
 Row = tuple[int, list[str]]  # its first line, as an editor counts them, and its cells
 
@@ -58,6 +60,8 @@ class Table:
         self.names, self._first_line = self._find_start(head)
         if not (body := [cells for line, cells in head if line >= self._first_line and cells != self.names]):
             raise DataError(f"{self.origin} has a header, but no rows after it.")
+        if self.names and all(len(cells) == len(self.names) + 1 and cells[0].isdecimal() for cells in body):
+            self.names = [""] * (len({cells[0] for cells in body}) == len(body) > 3) + self.names  # R's row names
         self._width = len(self.names) or Counter(map(len, body)).most_common(1)[0][0]
         used = sorted({i for cells in (*body, self.names) for i, x in enumerate(cells[: self._width]) if x.strip()})
         self._blank, self._first = sorted({*range(self._width)} - {*used}), used[0]
@@ -101,7 +105,9 @@ class Table:
 
         if not columns or not len(x := collect(blocks(), np.float32, (len(columns),))):
             raise DataError(f"{self.origin} has no numbers besides its header and its labels.")
-        return x, list(itertools.chain.from_iterable(labels)), lines
+        if _ends_in_sums(x):
+            warnings.warn(f"Left out line {lines.pop()} of {self.origin}, the sum of those above.", stacklevel=1)
+        return x[: len(lines)], list(itertools.islice(itertools.chain.from_iterable(labels), len(lines))), lines
 
     def rises(self, column: int, rows: int) -> set[int]:
         """The steps by which a column of whole numbers rises all through the first rows, if there are so many."""
@@ -117,7 +123,7 @@ class Table:
         return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{encoding_advice(text)}")
 
     def _number(self, line: int, column: int, cell: str) -> float:
-        if (number := parse(cell, self.mark)) is not None and abs(number) <= LARGEST:
+        if (number := parse_formatted(cell, self.mark)) is not None and abs(number) <= LARGEST:
             return number
         if number is None and is_number(cell):
             raise self._fault(line, column, f"is {cell!r}, but elsewhere the decimal mark is {self.mark!r}.")
@@ -138,8 +144,9 @@ class Table:
                 yield from (row for _, row in waiting)
                 waiting.clear()
             yield line, cells
+        only_names = all(_summary_word(word) in _STATISTICS for word, _ in waiting)
         for word, row in waiting:
-            if counts[word] > 1 or row[0] <= self._first_line + 1:
+            if only_names or counts[word] > 1 or row[0] <= self._first_line + 1:
                 yield row
             else:
                 warnings.warn(f"Left out line {row[0]} of {self.origin}, a row of {word.strip()!r}.", stacklevel=1)
@@ -194,6 +201,8 @@ class Table:
         for line, cells in head:
             names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * filled(cells) > usual
             if line in numeric and not _numbers_columns(cells, names_label):
+                if not header and _heads_by_numbers(cells, [row for at, row in head if at > line], names_label):
+                    return cells, line + 1
                 # A title such as "Year,2024" is short, and lacks the numbers that a ragged row would have.
                 found = sum(map(is_number, cells))
                 if header or filled(cells) >= usual or found > 1 or (found == len(cells) and usual < 3):
@@ -215,9 +224,21 @@ def head_of(rows: Iterable[Row]) -> Iterator[Row]:
 
 def _summary(cells: list[str], columns: Iterable[int]) -> str | None:
     for i in columns:
-        if i < len(cells) and cells[i].strip().rstrip(":").lower() in _SUMMARIES:
+        if i < len(cells) and ((word := _summary_word(cells[i])) in _SUMMARIES or word in _STATISTICS):
             return cells[i]
     return None
+
+
+def _summary_word(cell: str) -> str:
+    return cell.strip().rstrip(":").lower()
+
+
+def _ends_in_sums(x: np.ndarray) -> bool:
+    """As AutoSum leaves a table, with no word to say so."""
+    if len(x) <= _MIN_COMPARED_ROWS or not (np.abs(x[-1]) > np.abs(x[:-1][-_HEAD_ROWS:]).max(0)).any():
+        return False
+    enough = np.count_nonzero(x[:-1][-_HEAD_ROWS:].any(1)) >= _MIN_COMPARED_ROWS
+    return bool(enough) and np.allclose(x[:-1].sum(0, np.float64), x[-1], rtol=1e-3)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
@@ -230,7 +251,7 @@ def filled(cells: list[str]) -> int:
 
 def _is_text(rows: list[list[str]], column: int) -> bool:
     cells = [row[column].strip() for row in rows if column < len(row)]
-    return not any(map(is_number, cells)) and (any(cell not in MISSING for cell in cells) or not any(cells))
+    return not any(map(is_formatted_number, cells)) and (any(cell not in MISSING for cell in cells) or not any(cells))
 
 
 def _numbers_columns(cells: list[str], names_label: bool) -> bool:
@@ -240,3 +261,24 @@ def _numbers_columns(cells: list[str], names_label: bool) -> bool:
     if names_label:
         return from_0 or from_1
     return from_0 and (len(numbers) >= _MIN_NUMBERED_COLUMNS or not cells[0].strip()) and len(numbers) == filled(cells)
+
+
+def _heads_by_numbers(cells: list[str], body: list[list[str]], names_label: bool) -> bool:
+    """Whether a row that is unlike all below it names their columns: by wavelengths, say, or as pandas counts."""
+
+    def steps(row: list[str]) -> np.ndarray:
+        return np.diff([parse(cell, ".") or parse(cell, ",") or 0 for cell in row if is_number(cell)])
+
+    def in_order(row: list[str]) -> bool:
+        return len(found := steps(row)) > 1 and abs(np.sign(found).sum()) == len(found)
+
+    if len(body) < _MIN_COMPARED_ROWS or any(len(row) != len(cells) for row in body):
+        return False
+    if not (words := [i for i, cell in enumerate(cells) if not is_number(cell)]):
+        counted = [str(n) for n in range(len(cells))]
+        fractions = sum(not row[0].strip("- ").isdecimal() for row in body)
+        return cells in (counted, [*counted[:-1], "0"]) and len(cells) > 2 and fractions == len(body)
+    if not in_order(cells) or any(row[i] == cells[i] for row in body for i in words):
+        return False
+    plain = names_label or len(cells) > _MIN_NUMBERED_COLUMNS or np.allclose(steps(cells), steps(cells)[0])
+    return bool(plain) and (names_label or 2 * sum(map(in_order, body)) < len(body))

@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import signal
 import sys
 import warnings
@@ -31,6 +32,7 @@ _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F"
 _TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
 _AS_ARRAY = "Store such pictures as arrays, in an npz file"
 _SUBFILE, _BITS, _ORIENTATION, _BANDS, _PLANAR, _EXTRA, _NUMBERS = 254, 258, 274, 277, 284, 338, 339
+_DESCRIPTION, _SLICES = 270, 32997
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _OVERSAMPLING = 3  # a JPEG is decoded at a reduced scale only down to this many times the size that is needed
@@ -122,6 +124,8 @@ def opened(file: Any) -> Iterator["Image"]:
 
         pi_heif.register_heif_opener()
         formats = ("AVIF", "HEIF")  # type: ignore[assignment]
+    elif start.startswith(_TIFF_STARTS):
+        _add_tiff_numbers()
     try:
         image = Image.open(file, formats=formats)
     except Image.UnidentifiedImageError:
@@ -135,6 +139,14 @@ def opened(file: Any) -> Iterator["Image"]:
         yield image
 
 
+def _add_tiff_numbers() -> None:
+    """Pillow can unpack float64, which is what NumPy's users save, but does not look for it in a TIFF."""
+    from PIL.TiffImagePlugin import OPEN_INFO
+
+    for order, layout in (b"II", "F;64F"), (b"MM", "F;64BF"):
+        OPEN_INFO.setdefault((order, 1, (3,), 1, (64,), ()), ("F", layout))
+
+
 def _header(image: Any) -> Header:
     if image.format == "TIFF":
         _require_one_picture(image)
@@ -143,9 +155,16 @@ def _header(image: Any) -> Header:
     grey, depth = image.mode in _GREY_MODES, 8
     if image.mode[0] in "IF":
         depth = 16 if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM") else 32
+    elif _has_signed_bytes(image):
+        depth = 32
     elif not grey and _has_deep_colour(image):
         grey, depth = image.format == "PNG" and image.tile[0].args.startswith("LA"), 16
     return Header(grey, image.size[not sideways], image.size[sideways], depth)
+
+
+def _has_signed_bytes(image: Any) -> bool:
+    """Pillow opens them as unsigned."""
+    return image.format == "TIFF" and image.mode == "L" and image.tag_v2.get(_NUMBERS, (1,))[0] == 2
 
 
 def _has_deep_colour(image: Any) -> bool:
@@ -176,6 +195,18 @@ def _require_one_picture(image: Any) -> None:
             if not image.tag_v2.get(_SUBFILE, 0) & 1:
                 raise ValueError(f"it is a TIFF of {image.n_frames} pages. {_AS_ARRAY}")
         image.seek(0)
+    elif (pages := _unlisted_pages(tags)) > 1:
+        raise ValueError(f"it is a TIFF of {pages} pages. {_AS_ARRAY}")
+
+
+def _unlisted_pages(tags: Any) -> int:
+    """ImageJ and tifffile may store a stack behind one page's header, and say so in its description."""
+    text = str(tags.get(_DESCRIPTION, ""))
+    if found := re.match(r"ImageJ=.*?\nimages=(\d{1,9})\n", text, re.DOTALL):
+        return int(found[1])
+    if (found := re.match(r'{"shape": \[(\d{1,9}), ', text)) and '"truncated": true' in text:
+        return int(found[1])
+    return tags.get(_SLICES, 1)
 
 
 def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> tuple[bytes, bytes]:
@@ -269,7 +300,7 @@ def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> tup
     import numpy as np
     from PIL import Image
 
-    values = _deep_grey(image) if image.mode[0] in "IF" else _deep_colour(image, file)
+    values = _deep_grey(image) if image.mode[0] in "IFL" else _deep_colour(image, file)
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or an infinity")
     alpha = values[..., -1:] / 65535 if values.shape[2] in (2, 4) else None
@@ -295,6 +326,8 @@ def _deep_grey(image: Any) -> "np.ndarray":
     values = np.asarray(image)
     if tags and image.mode == "I" and tags.get(_NUMBERS, (1,))[0] == 1:  # Pillow's 32 bits are always signed
         values = values.view(np.uint32)
+    elif _has_signed_bytes(image):
+        values = values.view(np.int8)
     return values.astype(np.float32)[..., None]
 
 

@@ -93,10 +93,11 @@ def _looks_drawn(square: np.ndarray, columns: list[str]) -> bool:
     side, (low, high) = square.shape[-1], extremes(square)
     if side < 4 or low < 0 or len(stems) > 1 or (side < 8 and stems - {"", "p"}):
         return False
-    if side >= 8 and (high <= 1 or square.dtype == np.uint16):
+    named = bool(stems - {"", "p", "x"})  # as sensors and a survey's questions are
+    if side >= 8 and not named and (high <= 1 or square.dtype == np.uint16):
         return True
     whole = square.dtype.kind != "f" or all((piece == piece.round()).all() for _, piece in pieces(square))
-    return whole and high <= 255 and (side >= 8 or high >= 128 or square.dtype == np.uint8)
+    return whole and high <= 255 and ((side >= 8 and not named) or high >= 128 or square.dtype == np.uint8)
 
 
 def _are_pixels(x: np.ndarray, origin: str, rules: Preprocess) -> bool:

@@ -28,6 +28,7 @@ class Targets(NamedTuple):
     place: Callable[[int], str] = "Sample {} (counting from 0)".format
     names: list[str] | None = None  # of the classes that the numbers stand for, where the data tells
     doubt: str | None = None  # why the names may be something other than classes
+    measured: bool = False  # whether the numbers are called something such as "age"
 
     def fault(self, sample: int, problem: str) -> DataError:
         return DataError(f"{self.place(sample)} of {self.origin} {problem}")
@@ -202,6 +203,8 @@ def look_like_labels(y: np.ndarray, ignored: int | None = None) -> bool | None:
 def _are_labels(targets: Targets, y: np.ndarray, ignored: int | None) -> bool:
     found = look_like_labels(y, ignored)
     if found and y.ndim > 3 and y.dtype.kind == "f":  # its axis 1 may be channels
+        found = None
+    if found and targets.measured and len(distinct(y, ignored)) > FEW:
         found = None
     if found is not None:
         return found

@@ -148,14 +148,20 @@ def _input(net: Network, meaning: InputMeaning, x: np.ndarray, data: Dataset | N
     scale = meaning.scale if meaning.scale in ("pixels", "numbers") else _scale(x, own, read)
     if read is None:
         return InputMeaning(own, scale)
+    settled, nests = InputMeaning(read, scale), any(isinstance(layer, Standardize) for layer in net._graph.names)
     if own:
         taken = ("crop", "interleaved", *_FRAMING * bool(read.size), *["columns"] * bool(read.columns))
-        return InputMeaning(dataclasses.replace(own, **{name: getattr(read, name) for name in taken}), scale)
-    settled = InputMeaning(read, scale)
-    if any(isinstance(layer, Standardize) for layer in net._graph.names):  # a network inside has its own
-        return settled.changed(mean=None, std=None)
+        settled = InputMeaning(dataclasses.replace(own, **{name: getattr(read, name) for name in taken}), scale)
+    elif nests:  # a network inside has its own
+        settled = settled.changed(mean=None, std=None)
+    if x.dtype == np.uint16 and scale == "pixels":  # for whole numbers in files whose type does not tell
+        settled = settled.changed(depth=16)
+    elif x.dtype == np.uint8 and settled.rules.depth == 16:
+        settled = settled.changed(depth=None)
     is_deep = x.ndim > 3 and (x.dtype == np.uint16 or (x.dtype.kind == "f" and bool(data and data.paths)))
-    return _with_contrast(settled, x) if is_deep and meaning.scale is None and not settled.standardises else settled
+    # A mean and std that came with weights for 8-bit pictures say nothing about deeper ones. Version 1 has depth 8.
+    is_open = not meaning.rules.depth and (meaning.scale == "pixels" or not (meaning.scale or settled.standardises))
+    return _with_contrast(settled, x) if is_deep and is_open and not nests else settled
 
 
 def _scale(x: np.ndarray, own: Preprocess | None, read: Preprocess | None) -> Scale:
@@ -180,6 +186,6 @@ def _with_contrast(meaning: InputMeaning, x: np.ndarray) -> InputMeaning:
     mean = sum(piece.sum(dtype=np.float64) for _, piece in pieces(x)) / x.size
     std = math.sqrt(sum(np.square(piece - mean).sum() for _, piece in pieces(x)) / x.size)
     full = 65535 / meaning.rules.range if x.dtype == np.uint16 and meaning.scale == "pixels" else 1
-    if _FAINT <= std / full <= _HARSH or not 1e-20 < std < 1e20:
+    if _FAINT <= std / full / min(meaning.rules.std or (1,)) <= _HARSH or not 1e-20 < std < 1e20:
         return meaning
     return meaning.changed(mean=float(mean / full), std=std / full)

@@ -178,3 +178,34 @@ def test_workers_fill_a_large_sets_file_and_unreadable_pictures_leave_no_gap(mon
         data = load("photos")
     expected = [np.random.default_rng(n).integers(0, 256, (1, 8, 8), np.uint8) for n in range(210) if n not in (3, 130)]
     assert np.array_equal(data.x, expected) and not data.x.flags.owndata
+
+
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"byteorder": ">", "compression": "zlib"}], ids=str)
+@pytest.mark.parametrize("values", [LEVELS / 7, (LEVELS % 256 - 128.0).astype(np.int8)], ids=["float64", "int8"])
+def test_doubles_and_signed_bytes_keep_their_values(values, options):
+    tifffile.imwrite("photos/a/a.tif", values, **options)
+    assert_array_equal(load("photos").x[0, 0], values.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("options", [{"imagej": True, "truncate": True}, {"truncate": True}, {"volumetric": True}])
+def test_a_stack_behind_one_header_is_not_cut_to_its_first_page(options):
+    tifffile.imwrite("photos/a/a.tif", np.stack([LEVELS] * 5), photometric="minisblack", **options)
+    with pytest.raises(gn.DataError, match=r"a\.tif.*5 pages"):
+        load("photos")
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["sized", "trained on 8 bits"])
+def test_faint_pictures_train_a_network_that_has_a_preprocess(trained):
+    random = np.random.default_rng(0)
+    counts = random.poisson(np.repeat([30, 90], 20)[:, None, None], (40, 4, 4))
+    for number, picture in enumerate(counts):
+        save(f"photos/{'ab'[number // 20]}/{number:02}.tif", picture.astype(np.uint16))
+    net = gn.Network.chain((1, 4, 4), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
+    trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(0.03))
+    net.preprocess = gn.Preprocess(4, mean=0.5, std=0.25) if trained else gn.Preprocess(4)
+    if trained:
+        trainer.fit((counts[:2, None].astype(np.uint8), [0, 1]), epochs=1, progress=False)
+    trainer.fit(data := load("photos"), epochs=20, progress=False)
+    assert trainer.evaluate(data)["loss"] < 0.1
+    np.save("counts.npy", counts)  # int64, which does not tell its depth
+    assert_allclose(net.predict("counts.npy"), net.predict("photos"), atol=1e-5)

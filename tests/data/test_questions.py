@@ -142,3 +142,82 @@ def test_a_split_trains_every_class_and_keeps_equal_samples_together(seed):
     assert {*rest.y} == {*labels} and len(held) == 12
     rest, held = Dataset(np.repeat(NOISE[:40], 3, 0), TWO).split(0.1, seed=seed)
     assert len(held) == 12 and not {*held.x[:, 0]} & {*rest.x[:, 0]}
+
+
+def test_truth_values_money_and_percentages_are_numbers(table):
+    counts = np.arange(120) * 7 % 120
+    money, shares = [f'"${n + 1000:,}.50"' for n in counts], [f"{n}.5%" for n in counts]
+    data = load(table("smoker,fee,share,target", TWO == 1, money, shares, shares))
+    assert_array_equal(data.x, np.float32(np.column_stack([TWO, counts + 1000.5, (counts + 0.5) / 100])))
+    assert (data.task, data.y[1].tolist()) == ("regress", [0.075])
+    assert load(table("a;b;label", ["1,5 €"] * 120, TWO * 3, ["$1", "$5"] * 60, separator=";")).x[0, 0] == 1.5
+    assert load(table("a,b,label", *NOISE.T[:2], ["$1", "$5"] * 60)).classes == ["$1", "$5"]
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "last"),
+    [
+        ("city,a,b,price", ["Oslo", "Rome"] * 60, NOISE[:, 2]),
+        ("category,a,b,price", ["toy", "book"] * 60, NOISE[:, 2]),
+        ("day,a,b,load", [f"2024-01-{1 + n // 6:02}" for n in range(120)], NOISE[:, 2]),
+        ("sex,a,b,ill", ["F", "M"] * 60, TWO),
+        ("survived,a,b,port", TWO, ["S", "C"] * 60),
+        ("class,a,b,survived", [1, 2, 3] * 40, TWO),
+        ("Y,Cb,Cr,skin", NOISE[:, 2], TWO),
+    ],
+)
+def test_a_column_that_is_as_likely_the_target_is_asked_about(table, header, first, last):
+    with pytest.raises(gn.DataError, match="--label"):
+        load(table(header, first, *NOISE.T[:2], last))
+
+
+def test_words_beside_plain_measurements_need_no_flag(table):
+    assert load(table("species,length,width", ["a", "b"] * 60, *NOISE.T[:2])).classes == ["a", "b"]
+    assert load(table("price,weight,fruit", *NOISE.T[:2], ["a", "b"] * 60)).classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("header", "first"),
+    [("species_code,a,species", TWO), ("class_id,a,label", 5 - TWO), ("Sr. No.,a,label", np.arange(120) * 7 % 120)],
+)
+def test_a_column_that_restates_the_label_or_the_row_is_asked_about(table, header, first):
+    with pytest.raises(gn.DataError, match=r"column 1 .*--columns"):
+        load(table(header, first, NOISE[:, 0], np.array(["a", "b"])[TWO]))
+
+
+@pytest.mark.parametrize("header", ["400,410,420,label", "400,410,420,fruit", "0,1,2,3", "0,1,2,0"])
+def test_a_header_of_numbers_is_no_sample(table, header):
+    data = load(table(header, *NOISE.T[:3], TWO), label="last")
+    assert_array_equal(data.x, np.float32(NOISE[:, :3]))
+    assert data.classes == ["0", "1"]
+
+
+def test_r_names_no_column_for_its_rows(table):
+    path = table('"a" "b" "label"', [f'"{n + 1}"' for n in range(120)], *NOISE.T[:2], TWO, separator=" ")
+    assert_array_equal(load(path).x, np.float32(NOISE[:, :2]))
+
+
+def test_rows_of_statistics_and_bare_sums_are_no_samples(table):
+    names, sums = [f"n{n}" for n in range(120)], ",".join(f"{x:.3f}" for x in NOISE.sum(0)[:3] + 1200)
+    with pytest.warns(UserWarning, match="Left out"):
+        assert len(load(table("a,b,target", *NOISE.T[:3] + 10, last=sums))) == 120
+        assert len(load(table(",a,b,target", names, *NOISE.T[:3], last="Min,0,0,0\nMean,1,1,1\nSD,2,2,2"))) == 120
+    assert len(load(table(",a,b,target", names, *NOISE.T[:3], last="Max,1,2,3"))) == 121
+
+
+@pytest.mark.parametrize(
+    ("cell", "others"), [("?", TWO), ("<NA>", ["a", "b"] * 60), ("#DIV/0!", TWO), ("<0.01", NOISE[:, 2])]
+)
+def test_what_stands_for_a_missing_target_is_no_class(table, cell, others):
+    with pytest.raises(gn.DataError, match="Line 2 "):
+        load(table("a,b,target", *NOISE.T[:2], [cell] * 3 + list(others)[3:]))
+
+
+def test_ages_that_start_near_0_are_asked_about(table):
+    with pytest.raises(gn.DataError, match="--task regress"):
+        load(table("a,b,age", *NOISE.T[:2], 1 + np.arange(120) % 60), label="age")
+
+
+def test_a_square_number_of_answers_is_no_picture(table):
+    answers = np.random.default_rng(0).integers(1, 6, (64, 120))
+    assert load(table(",".join(f"q{n}" for n in range(64)) + ",label", *answers, TWO)).x.shape == (120, 64)
