@@ -73,10 +73,11 @@ def _as_predicted(enlarged: Dataset, rows: np.ndarray, reading: Reading, path: s
 
 
 def _hold_out(train: Dataset, keys: np.ndarray, seen: Seen, seed: int) -> np.ndarray:
-    picked, shuffled = tenth(train, seed)
+    picked, _ = tenth(train, seed)
     barred = seen.was_trained(keys)
     earlier = seen.was_validated(keys) & ~barred
-    order = shuffled[np.lexsort((~picked[shuffled], ~earlier[shuffled]))]
+    # By content, so that the tenth hardly changes as the data grows, also for a model that has left its record behind.
+    order = np.lexsort((keys[:, -1] * (np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | 1), ~earlier))
     # What was held out stays so, unless it is now most of the data: then it has been given in order to be trained on.
     forced = earlier if 2 * earlier.sum() <= len(train) else None
     return held_out.choose(train.y, train.task, keys[:, 0], order, picked, barred=barred, forced=forced)

@@ -237,6 +237,8 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Readin
         if args.model.endswith(".py"):
             raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
         net, seen = model_options.load(args, h), model_options.seen(args)
+        if seen is None and net._meaning.task:
+            note("The model lies outside its run's folder, so there is no record of the samples that it has seen.")
         for layer in net.layers.values():
             layer.trainable = True
     reading = Reading.of(args, net, recipe_options.task(args))

@@ -167,3 +167,14 @@ def test_the_binary_loss_takes_one_output_or_one_a_class(gocunets, train, output
     assert gocunets("train", "--resume", "run", "--epochs", 2).status == 0
     np.savez("a.npz", x=gn.data.load("photos").x, y=np.linspace(0, 1, 60).reshape(20, 3))
     assert "new head of 3" in train("--data", "a.npz", "--model", "run", "--task", "regress").err
+
+
+def test_a_model_that_has_left_its_folder_keeps_nearly_the_same_tenth(train, fits):
+    write_noise("photos", range(1, 101))
+    assert train("--data", "photos", "--out", "run").status == 0
+    shutil.copy("run/best.safetensors", "copy.safetensors")
+    write_noise("photos", [0])
+    result = train("--data", "photos", "--model", "copy.safetensors")
+    (trained, _), (_, validated) = fits
+    assert len(validated) == 10 and len(validated & trained) <= 1
+    assert "no record of the samples" in result.err
