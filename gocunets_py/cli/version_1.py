@@ -1,13 +1,17 @@
 """Runs that began in format version 1, which kept no record of their samples. Their split is worked out again."""
 
 import argparse
+import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pydantic
 
+from ..data.csv_file import CsvFile
 from ..data.dataset import Dataset
 from ..data.held_out import Seen
 from ..errors import DataError, Error
@@ -33,6 +37,16 @@ class _Command(pydantic.BaseModel, defer_build=True):
 
 def parts(saved: Checkpoint, path: str, apart: str | None, reading: Reading, seed: int) -> Parts | None:
     """The samples that the run began with, if they are all still there."""
+    tables = [name for name in (path, apart) if name and isinstance(reading.source(name), CsvFile)]
+    if tables:
+        sources = {name: CsvFile(Path(name), reading.label, reading.preprocess, every_row=True) for name in tables}
+        with contextlib.suppress(DataError):  # its last row of totals may have had no label, and was then left out
+            if found := _parts(saved, path, apart, dataclasses.replace(reading, _sources={**sources}), seed):
+                return found
+    return _parts(saved, path, apart, reading, seed)
+
+
+def _parts(saved: Checkpoint, path: str, apart: str | None, reading: Reading, seed: int) -> Parts | None:
     whole, marks = reading.load(path, "train"), saved.description.identity.data
     others: list[Dataset | None] = [None]
     if part := validation_part(path, apart, reading) or reading.first_part(path, "test"):

@@ -90,9 +90,11 @@ def label_targets(targets: Targets, mark: str) -> Targets:
 class CsvFile:
     parts = ("train",)
 
-    def __init__(self, path: Path, label: str | int | None, preprocess: Preprocess | None) -> None:
+    def __init__(
+        self, path: Path, label: str | int | None, preprocess: Preprocess | None, *, every_row: bool = False
+    ) -> None:
         self._asked = None if label is None else plain_name(str(label))
-        self._table = table = Table(path, self._asked)
+        self._table = table = Table(path, self._asked, every_row=every_row)
         self._names, self._read = [plain_name(name) for name in table.names], functools.cache(table.read)
         # The training file's columns, in its order. A file with none of them is read by position.
         known = [plain_name(name) for name in (preprocess and preprocess.columns) or ()]

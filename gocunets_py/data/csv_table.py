@@ -49,11 +49,12 @@ class Table:
     """Titles above it, blank rows, blank columns, an index and rows of totals are passed over.
 
     Of the `columns` that hold data, `text_columns` have only words, or nothing, in the first rows. `identifiers` are
-    called so, and are among the `columns` only in the last place, where they may be the label.
+    called so, and are among the `columns` only in the last place, where they may be the label. With `every_row`,
+    totals and headers of numbers are samples, as they were for a run that began in format version 1.
     """
 
-    def __init__(self, path: Path, label: str | None) -> None:
-        self.path, self.origin = path, f"'{path}'"
+    def __init__(self, path: Path, label: str | None, *, every_row: bool = False) -> None:
+        self.path, self.origin, self._every_row = path, f"'{path}'", every_row
         self._label_names = {*LABEL_NAMES, "y", "label" if not label or label.isdecimal() else label}
         self.separator = self._find_separator()
         head = [(line, _trimmed(cells)) for line, cells in head_of(self._all_rows())]
@@ -105,7 +106,7 @@ class Table:
 
         if not columns or not len(x := collect(blocks(), np.float32, (len(columns),))):
             raise DataError(f"{self.origin} has no numbers besides its header and its labels.")
-        if _ends_in_sums(x):
+        if not self._every_row and _ends_in_sums(x):
             warnings.warn(f"Left out line {lines.pop()} of {self.origin}, the sum of those above.", stacklevel=1)
         return x[: len(lines)], list(itertools.islice(itertools.chain.from_iterable(labels), len(lines))), lines
 
@@ -146,7 +147,7 @@ class Table:
             yield line, cells
         only_names = all(_summary_word(word) in _STATISTICS for word, _ in waiting)
         for word, row in waiting:
-            if only_names or counts[word] > 1 or row[0] <= self._first_line + 1:
+            if self._every_row or only_names or counts[word] > 1 or row[0] <= self._first_line + 1:
                 yield row
             else:
                 warnings.warn(f"Left out line {row[0]} of {self.origin}, a row of {word.strip()!r}.", stacklevel=1)
@@ -191,9 +192,10 @@ class Table:
 
     def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
         """The header, if there is one, and the first line of data."""
-        counts = Counter(filter(None, (sum(map(is_number, cells)) for _, cells in head)))
+        counted = is_number if any(is_number(cell) for _, cells in head for cell in cells) else is_formatted_number
+        counts = Counter(filter(None, (sum(map(counted, cells)) for _, cells in head)))
         numbers = max(counts, key=counts.__getitem__, default=1)
-        numeric = {line: cells for line, cells in head if sum(map(is_number, cells)) >= min(numbers, filled(cells) / 2)}
+        numeric = {line: cells for line, cells in head if sum(map(counted, cells)) >= min(numbers, filled(cells) / 2)}
         if not numeric:
             raise DataError(f"{self.origin} has no rows of numbers{' near its start' * (len(head) > 10)}.")
         usual = Counter(map(filled, reversed(numeric.values()))).most_common(1)[0][0]  # cells in a row
@@ -201,10 +203,11 @@ class Table:
         for line, cells in head:
             names_label = not self._label_names.isdisjoint(map(plain_name, cells)) and 2 * filled(cells) > usual
             if line in numeric and not _numbers_columns(cells, names_label):
-                if not header and _heads_by_numbers(cells, [row for at, row in head if at > line], names_label):
+                body = [row for at, row in head if at > line]
+                if not (header or self._every_row) and _heads_by_numbers(cells, body, names_label):
                     return cells, line + 1
                 # A title such as "Year,2024" is short, and lacks the numbers that a ragged row would have.
-                found = sum(map(is_number, cells))
+                found = sum(map(counted, cells))
                 if header or filled(cells) >= usual or found > 1 or (found == len(cells) and usual < 3):
                     return (header[1], header[0] + 1) if header else ([], line)
             elif names_label:

@@ -59,3 +59,13 @@ def test_a_run_knows_its_samples_after_more_are_added(gocunets, expected):
 def test_a_test_part_that_chose_the_best_epoch_is_called_val(gocunets, expected):
     figures = gocunets("evaluate", "out/parts", "--data", "parts.npz", *FLAGS).json
     assert figures["part"] == ("val" if expected["version"] == 1 else "test")
+
+
+@pytest.mark.parametrize("expected", [1], indirect=True)
+def test_a_row_of_totals_stays_in_the_run_that_took_it_for_a_sample(gocunets, expected):
+    """Version 1 passed over a column of text, and read its last row whatever that called it."""
+    header, *rows = Path("table.csv").read_text().splitlines()
+    names = ["name", *["Ann"] * (len(rows) - 1), "Total"]
+    Path("table.csv").write_text("".join(f"{name},{row}\n" for name, row in zip(names, [header, *rows])))
+    result = gocunets("train", "--resume", "out/table", "--data", "table.csv", "--epochs", 2, *FLAGS)
+    assert result.json["val_loss"] == pytest.approx(expected["second_val_loss"]["table"], 1e-4)
