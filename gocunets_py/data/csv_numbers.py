@@ -39,7 +39,7 @@ def parse_formatted(cell: str, mark: str) -> float | None:
 
 
 def is_formatted_number(cell: str) -> bool:
-    return is_number(without_unit(cell)) or cell.strip().lower() in _TRUTHS
+    return cell.isdecimal() or is_number(without_unit(cell)) or cell.strip().lower() in _TRUTHS
 
 
 def parse_plain(cells: list[str], mark: str) -> np.ndarray | None:

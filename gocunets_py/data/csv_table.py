@@ -182,7 +182,8 @@ class Table:
             return stated
 
         def numbers(separator: str) -> int:
-            return sum(is_number(cell.strip('"')) for text in lines for cell in text.rstrip("\r\n").split(separator))
+            cells = (cell.strip('"') for text in lines for cell in text.rstrip("\r\n").split(separator))
+            return sum(map(is_formatted_number, cells))
 
         return max(_SEPARATORS, key=numbers)
 
