@@ -14,7 +14,7 @@ from ..errors import ConfigError, ShapeError
 from ..models.architectures import ARCHITECTURES
 from ..network.meaning import InputMeaning
 from ..network.network import Network
-from ..trainers.run.folder import BEST, LATEST, RunFolder
+from ..trainers.run.folder import RunFolder
 from . import options, version_1
 from .output import note
 
@@ -76,9 +76,8 @@ def add_scale(parser: argparse.ArgumentParser) -> None:
 def load(args: argparse.Namespace, h: Handler) -> Network:
     path = Path(args.model)
     if path.is_dir():
-        has_best = (path / BEST).exists()
-        path /= BEST if has_best else LATEST
-        if has_best:
+        path, is_best = RunFolder(path).model()
+        if is_best:
             note(f"Using the run's best model, '{path}'.")
     return with_scale(
         onnx.load(path, handler=h) if path.suffix.lower() == ".onnx" else Network.load(path, handler=h), args
@@ -103,7 +102,7 @@ def seen(args: argparse.Namespace) -> Seen | None:
     path = Path(args.model)
     if not path.is_dir():
         path = path.resolve()
-        if path.with_suffix(".safetensors").name not in (BEST, LATEST):
+        if path.with_suffix(".safetensors").name not in RunFolder(path.parent).model_files():
             return None
         path = path.parent
     folder = RunFolder(path)

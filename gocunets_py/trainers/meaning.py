@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,13 @@ from ..data.targets import are_outputs, as_number, distinct, labels_of, listed, 
 from ..errors import DataError
 from ..ir.elementwise import widen
 from ..ir.graph import Value
+from ..losses.loss import Loss
 from ..network.inputs import scaled
 from ..network.meaning import InputMeaning, Scale
 from ..network.nesting import Standardize
 from ..network.network import Network
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
-
-if TYPE_CHECKING:
-    from ..losses.loss import Loss
 
 _FRAMING = ("size", "resize", "interpolation", "background", "depth", "mask_values", "palette", "original_size")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
@@ -58,7 +56,7 @@ def _span(net: Network, position: int) -> int:
 # ---- Labels
 
 
-def class_names(net: Network, loss: "Loss", output: Shape, data: Any) -> list[str] | None:
+def class_names(net: Network, loss: Loss, output: Shape, data: Any) -> list[str] | None:
     """The network's, or else those that training on `data` gives it."""
     if net.classes or not isinstance(data, Dataset) or not data.classes or len(output) < 2:
         return net.classes
@@ -68,7 +66,7 @@ def class_names(net: Network, loss: "Loss", output: Shape, data: Any) -> list[st
     return numbered(count) if len(data.classes) < count and are_outputs(data.classes, count) else data.classes
 
 
-def matched(data: Dataset, known: list[str] | None, loss: "Loss", output: Shape, what: str) -> np.ndarray:
+def matched(data: Dataset, known: list[str] | None, loss: Loss, output: Shape, what: str) -> np.ndarray:
     """The targets as the loss takes them, for outputs that stand for the classes `known`."""
     y, names, task = data.y, data.classes, loss._task(output)
     if not names or len(output) < 2:
@@ -119,7 +117,7 @@ def by_name(
 # ---- The record
 
 
-def settle(net: Network, loss: "Loss", output: Shape, data: Any, inputs: Sequence[np.ndarray]) -> None:
+def settle(net: Network, loss: Loss, output: Shape, data: Any, inputs: Sequence[np.ndarray]) -> None:
     """Records what the network is about to be trained on, so that its file is all that prediction needs."""
     before, given = net._meaning, data if isinstance(data, Dataset) else None
     # A loss of the user's may well fit probabilities to floats, so those alone do not make a regression.

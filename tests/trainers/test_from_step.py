@@ -196,3 +196,15 @@ def test_samples_of_another_size_are_scaled_as_their_network_says(handler):
     assert history["train_loss"] == history["val_loss"] == [81]
     with pytest.raises(gn.ConfigError, match="scale uint8 in different ways"):
         gn.Trainer.from_step(step, {"other": other, "net": net}).step(*data)
+
+
+@pytest.mark.only("reference")
+def test_a_command_takes_the_folder_for_its_one_network_or_asks_which(handler, gocunets, tmp_path):
+    net, other = (gn.Network.chain((1,), [L.Dense(1)], handler=handler) for _ in range(2))
+    x = np.ones((2, 1))
+    for name, networks in {"one": {"net": net}, "two": {"net": net, "other": other}}.items():
+        trainer = gn.Trainer.from_step(taught(net, gn.losses.MSE()), networks, run_dir=tmp_path / name)
+        trainer.fit((x, x), epochs=1, progress=False)
+    one, two = (gocunets("profile", name, "--backend", "reference") for name in ("one", "two"))
+    assert (one.status, two.status) == (0, 2)
+    assert "best-net.safetensors" in one.err and "net.safetensors, other.safetensors" in two.err

@@ -81,6 +81,23 @@ class RunFolder:
         named = [self.path / name for name in (*dict.fromkeys(models), HISTORY, REPORT, SAMPLES)]
         return [path for path in named if os.path.lexists(path)] + self.checkpoints()
 
+    def _saved_names(self) -> list[str]:
+        """A step of one's own names its networks."""
+        stems = sorted(path.stem for path in self.path.glob("*.safetensors"))
+        own = [x for x in stems if not x.startswith(("best", "checkpoint-")) and x != Path(SAMPLES).stem]
+        return own if own and "model" not in own and (self.path / HISTORY).exists() else ["model"]
+
+    def model_files(self) -> list[str]:
+        return [_model_file(name, best=best) for name in self._saved_names() for best in (False, True)]
+
+    def model(self) -> tuple[Path, bool]:
+        """The file that the run stands for, and whether that is its best."""
+        names = self._saved_names()
+        if len(names) > 1:
+            raise ConfigError(f"'{self.path}' holds several networks. Name one: {', '.join(map(_model_file, names))}.")
+        best = (self.path / _model_file(names[0], best=True)).exists()
+        return self.path / _model_file(names[0], best=best), best
+
     def newest_checkpoint(self) -> Checkpoint | None:
         """The newest that is whole."""
         faults: list[str] = []
