@@ -10,7 +10,7 @@ from .chunks import Chunks, ceil_div, dot, unflatten
 from .ir import Code, Int, Pointer, Register, Span
 from .machine import BYTES_PER_CYCLE, Machine
 from .scalars import stored_kind
-from .tiles import Panel, Step, Tile, best_tile, lanes_for
+from .tiles import Panel, Step, Stream, Tile, best_tile, lanes_for
 
 BLOCK_BYTES = 128 << 10  # of each of `a`, `b` and `c`, in the second cache; twice that where it is roomy
 PACKED_BYTES = 32 << 10  # of a packed `b` that few rows use, fetched while the block before it is multiplied
@@ -21,7 +21,7 @@ FEW_STRIPS = 48
 LONG_STRIDE = 256
 MAX_SPLIT_RESULT = 1 << 16
 MIN_SPLIT_STEPS = 512  # adding up the shares of a shorter sum would show
-MAX_PREFETCH = 128  # elements at each step
+MAX_PREFETCH = 256  # elements at each step
 
 
 class Axis(NamedTuple):
@@ -68,13 +68,18 @@ class Blocking:
         self._steps, every = math.prod(depth), [*self._strip_axes, *self._panel_axes, *self._depth]
         self._spans = [1 + sum((axis.extent - 1) * abs(axis[i]) for axis in every) for i in (1, 2)]
 
+        # Whether the strips go through all of `a`, from its start to its end.
+        skips = math.prod(axis.extent for axis in every if axis.a) < self._spans[0]
+        self._in_order = not skips and all(x.a >= y.a for x, y in itertools.pairwise(self._strip_axes))
+        self._all_strips = math.prod(strips)
+
         block = room = roomy * BLOCK_BYTES // dtype.itemsize
         # A weight gradient's sum strides through both factors.
         self._across = self._depth[-1].a > 1 and self._steps > 2 * MIN_STEPS
         steps = MAX_STEPS if self._across else roomy * MAX_STEPS
         if self._across and self._size <= MAX_SPLIT_RESULT:
             steps = max(MIN_STEPS, min(steps, block // 2 * self._steps // sum(self._spans)))
-        if packed and math.prod(strips) <= FEW_STRIPS:
+        if packed and self._all_strips <= FEW_STRIPS:
             room = PACKED_BYTES // dtype.itemsize
             steps = room // self.width
         self._depths = Chunks(depth, steps)
@@ -128,7 +133,7 @@ class Blocking:
     ) -> tuple[Chunks, Chunks]:
         """The items that end soonest. Each chunk of strips copies `b` anew, and each chunk of panels reads `a` anew."""
         threads = self._machine.threads if self._machine.is_worth_sharing(self.cycles) else 1
-        all_strips, all_panels, splits = math.prod(strips), math.prod(panels), self._splits.count
+        all_strips, all_panels, splits = self._all_strips, math.prod(panels), self._splits.count
         rereading = self._spans[0] * self._itemsize / BYTES_PER_CYCLE
         fetching = self._spans[1] * self._itemsize / CACHED_BYTES_PER_CYCLE
 
@@ -207,7 +212,7 @@ class Blocking:
                     tile = Tile(code, c, rows.c, height, width, self._lanes)
                     if not self._empty:
                         b = panel_copies + number * layout.size if panel_copies else b
-                        ahead = self._ahead(given, panel_copies, corner[0], number, tiles_before + number)
+                        ahead = self._ahead(given, panel_copies, strips, panels, tiles_before + number)
                         tile.add_products(a, b, steps, rows.a, columns.a, padded=bool(panel_copies), ahead=ahead)
                     tile.store(first)
 
@@ -225,22 +230,31 @@ class Blocking:
         return copy, layout.steps
 
     def _ahead(
-        self, origin: list[Pointer], panels: Pointer | None, strip: Pointer, panel: Int, tile: Int
-    ) -> list[tuple[Pointer, int]]:
+        self, origin: list[Pointer], copies: Pointer | None, strips: list[Span], panels: list[Span], tile: Int
+    ) -> list[Stream]:
         """What a tile asks for while it multiplies: its share of the memory that is read next."""
         tiles, steps = self._strips.size * self._panels.size, self._depths.size
         large = [self._machine.is_streamed(span * self._itemsize) for span in self._spans]
-        wanted: list[tuple[Pointer, int, Int, int]] = []  # where, how much, and which of how many shares
-        if self._packed and panels and self._strips.count * self._strips.size <= FEW_STRIPS:
-            size = self._panels.size * steps * self.width
-            wanted.append((panels + size, size, tile, tiles))
-        elif self._across and self._strips.count * self._panels.count == 1:
-            for factor in (0, 1):
-                size = self._spans[factor] // self._depths.count
-                wanted += [(origin[factor] + size, size, tile, tiles)] * large[factor]
-        elif large[0] and self._depths.count == 1 and not self._across:
-            size = self._height * self._strip_axes[-1].a
+
+        def run(start: Pointer, size: int) -> list[Stream]:
+            rate = ceil_div(size, tiles * steps)
+            return [Stream(start + tile * (size // tiles), rate, rate)] * (0 < rate <= MAX_PREFETCH)
+
+        if self._packed and copies and self._all_strips <= FEW_STRIPS:
+            return run(copies + (size := self._panels.size * steps * self.width), size)
+        if not self._across:
+            if not (large[0] and self._in_order and self._depths.count == 1):
+                return []
+            pace = self._spans[0] // self._all_strips
             reach = sum(max(0, (axis.extent - 1) * axis.a) for axis in self._depth)
-            wanted.append((strip + (reach + 2 * size), size, panel, self._panels.size))
-        rates = [min(MAX_PREFETCH, ceil_div(size, shares * steps)) for _, size, _, shares in wanted]
-        return [(start + share * (rate * steps), rate) for (start, _, share, _), rate in zip(wanted, rates) if rate]
+            return run(origin[0] + (self._strips.first(strips) * pace + reach + 2 * pace), pace * self._strips.size)
+        streams = []
+        for i, chunks, spans, cells in ((0, self._strips, strips, self._height), (1, self._panels, panels, self.width)):
+            size, columns = self._spans[i] // self._depths.count, chunks.size * cells
+            if large[i] and chunks.count == 1:
+                streams += run(origin[i] + size, size)
+            elif large[i] and len(self._depth) == len(spans) == 1:  # a line of each row of the next chunk
+                pitch = self._depth[0][1 + i]
+                first = steps * pitch + spans[0][0] * cells + tile * columns // tiles
+                streams.append(Stream(origin[i] + first, ceil_div(columns, tiles), pitch))
+        return streams

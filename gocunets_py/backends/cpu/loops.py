@@ -23,7 +23,6 @@ MAX_PARTIAL_RESULTS = 1 << 20
 SHORT_LANE = 7  # a reduced lane of at most this many cells is not worth a vector
 UNROLLED_TERMS = 200
 LONG_CHAIN = 12  # terms
-BAND_ROWS = 8
 
 
 def loop_kernel(bundle: Bundle, schedule: Schedule, machine: Machine) -> tuple[Kernel, list[Value]]:
@@ -68,11 +67,11 @@ class LoopCode:
         run = min(max(SPLIT_CELLS // (width * across), FLOAT32_STEPS // 8), FLOAT32_STEPS // 2)
         few = positions * (steps // run) * width <= MAX_PARTIAL_RESULTS
         splits = shared and machine.shares > 1 and steps > 2 * run and few and not nest.loop.revisits_rows()
-        # Memory is read quickest in order, so a split's rows are swept in bands, each along the whole lane.
-        self._sweeps = Chunks(self._steps, (BAND_ROWS if across > 1 else run) if splits else steps)
-        self._splits = Chunks([self._sweeps.count], run // self._sweeps.size if across > 1 else 1)
+        # Memory is read quickest in order, so a split goes along each whole row, with its state in the scratch.
+        self._sweeps = Chunks(self._steps, (1 if across > 1 else run) if splits else steps)
+        self._splits = Chunks([self._sweeps.count], run if across > 1 else 1)
         self._split_steps = self._splits.size * self._sweeps.size
-        room = max(ITEM_CELLS // (width * self._split_steps), min(across, 32) if splits else 1)
+        room = max(ITEM_CELLS // (width * self._split_steps), min(across, 64) if splits else 1)
         room = min(room, ceil_div(positions, ceil_div(machine.threads, self._splits.count)))
         # Even a short loop is cut, since its data lies in the caches of the cores that made it.
         self._chunks = Chunks(self._positions, room if shared or machine.is_worth_cutting(traffic) else positions)
@@ -121,10 +120,10 @@ class LoopCode:
     def _partial(self) -> str:
         code = Code()
         split, chunk = unflatten(code.item, [self._splits.count, self._chunks.count])
-        scratch, (bands,) = code.operand(len(self._slots), "i8"), self._splits.spans(code, split)
+        scratch, (sweeps,) = code.operand(len(self._slots), "i8"), self._splits.spans(code, split)
         positions = self._chunks.spans(code, chunk)
-        for band in code.loop(*bands):
-            spans, first = self._sweeps.spans(code, band), code.same(band, bands[0])
+        for sweep in code.loop(*sweeps):
+            spans, first = self._sweeps.spans(code, sweep), code.same(sweep, sweeps[0])
             for scope, position in self._each_position(code, positions, self._swept_terms(0)):
                 places, state = self._record(scratch, position, split), self._state(code, scope, 0)
                 for _ in code.unless(first, state.registers):
@@ -153,8 +152,7 @@ class LoopCode:
         kept, spans = list(self._kept), list(spans)
         if self._hoists_from_lane():
             kept[-2:], spans[-2:], strides[-2:] = kept[:-3:-1], spans[:-3:-1], strides[:-3:-1]
-        band = (self._reduced[-1].axis, self._sweeps.size) if self._splits.size > 1 else None
-        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms, band), kept, spans):
+        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), kept, spans):
             yield scope, dot(indices, strides) if self._splits.count > 1 else 0
 
     def _hoists_from_lane(self) -> bool:
@@ -203,7 +201,7 @@ class LoopCode:
 
     def _sweep(self, code: Code, scope: Scope, phase: int, spans: list[Span], state: State) -> None:
         if terms := self._swept_terms(phase):
-            unroll = 1 if self._quick or self._splits.size > 1 else min(9, UNROLLED_TERMS // len(terms))
+            unroll = 1 if self._quick else min(9, UNROLLED_TERMS // len(terms))
             start = scope.inside({}, only=terms)
             for inner, _ in self._walk(code, start, self._reduced, spans, state.registers, unroll):
                 state.add(inner, self._nest)

@@ -9,7 +9,6 @@ from ...ir.graph import Value
 from ...planner.fusion.index import Atom, Index
 from ...planner.fusion.nest import Access, Nest
 from ...tensor.dtypes import INT32
-from .chunks import ceil_div
 from .ir import Code, Int, Pointer, Register
 from .machine import Machine
 from .scalars import apply, convert, decode, encode, register_kind, stored_kind
@@ -34,15 +33,10 @@ def _gathered_tables(nest: Nest) -> list[tuple[int, Value, int]]:
 
 
 class Scope:
-    """The counters and the terms that are known at one depth of a loop. A term is computed as far out as it can be.
+    """The counters and the terms that are known at one depth of a loop. A term is computed as far out as it can be."""
 
-    A `band` is an axis, and how many of its rows are walked before the next vector along the lane.
-    """
-
-    def __init__(
-        self, code: Code, nest: Nest, slots: Mapping[Value, int], wanted: Iterable[int], band: tuple[int, int] | None
-    ) -> None:
-        self._code, self._nest, self._terms, self._band = code, nest, nest.body.terms, band
+    def __init__(self, code: Code, nest: Nest, slots: Mapping[Value, int], wanted: Iterable[int]) -> None:
+        self._code, self._nest, self._terms = code, nest, nest.body.terms
         self._buffers = {x: code.operand(slot, stored_kind(x.dtype)) for x, slot in slots.items()}
         self._counters: dict[int, Int] = {}
         self._waiting = list(wanted)
@@ -130,8 +124,7 @@ class Scope:
     def _first(self, access: Access) -> Pointer:
         first = self._buffers[access.value] + self._sum(access.address, "i64", 1)
         if Machine.is_streamed(access.value.nbytes) and self._stride(access.address) == 1:
-            period = max(1, access.address.step(self._band[0]) * self._band[1]) if self._band else 1
-            (first + ceil_div(PREFETCH_ELEMENTS, period) * period).prefetch(self.lanes)
+            (first + PREFETCH_ELEMENTS).prefetch(self.lanes)
         return first
 
     def _prefetch_next_row(self, row: int, table: Value, pitch: int) -> None:

@@ -20,6 +20,14 @@ class Step(NamedTuple):
     b: int
 
 
+class Stream(NamedTuple):
+    """Memory that later tiles will read. At each step a tile asks for `count` elements, and moves on by `stride`."""
+
+    start: Pointer
+    count: int
+    stride: int
+
+
 def step_cycles(rows: int, vectors: int) -> float:
     return max(rows * vectors / 2, (rows + vectors) / 1.7, FMA_LATENCY)
 
@@ -72,19 +80,16 @@ class Tile:
         a_column: int = 0,
         *,
         padded: bool = True,
-        ahead: Sequence[tuple[Pointer, int]] = (),
+        ahead: Sequence[Stream] = (),
     ) -> None:
-        """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`.
-
-        Each of `ahead` is memory that later tiles will read, and how much of it to ask for at each step.
-        """
-        code, sums, streams = self._code, self._sums, [stream.address for stream, _ in ahead]
+        """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`."""
+        code, sums, streams = self._code, self._sums, [stream.start.address for stream in ahead]
         carried = sums + streams
         for indices in code.loops([(0, step.trips) for step in steps], carried):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
-            for slot, (stream, rate) in enumerate(ahead, len(sums)):
-                (place := Pointer(carried[slot], stream.kind)).prefetch(rate)
-                carried[slot] = (place + rate).address
+            for slot, stream in enumerate(ahead, len(sums)):
+                (place := Pointer(carried[slot], stream.start.kind)).prefetch(stream.count)
+                carried[slot] = (place + stream.stride).address
             factors = [(b_here + start).load(size if padded else n).resize(size) for start, n, size in self._vectors]
             for row in range(self._rows):
                 x = None if a_column else (a_here + row * a_row).load().splat(factors[0].lanes)

@@ -8,7 +8,7 @@ from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer, Span
 from ..machine import Machine
 from ..stages import SCRATCH, Kernel, Source, Stage
-from ..tiles import Panel, Step, Tile, best_tile
+from ..tiles import Panel, Step, Stream, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
 from .transforms import transform, transform_cycles
 
@@ -174,8 +174,9 @@ class Correlation(Tiling):
         if self._ins >= MANY_CHANNELS or (self._prepared and self._blocks <= self.machine.threads):
             # The next strip's data, and this strip's share of the next point's weights.
             rate = ceil_div(self.width, self._strips)
-            ahead = [(a + self._height * pitch, self._height)]
-            ahead += [(b + self._weight_plane + strip * (rate * self._depths.size), rate)] * (not self._streamed)
+            ahead = [Stream(a + self._height * pitch, self._height, self._height)]
+            if not self._streamed:
+                ahead.append(Stream(b + self._weight_plane + strip * (rate * self._depths.size), rate, rate))
         tile = Tile(code, c, self.width, self._height, self.whole(width), self.lanes)
         tile.add_products(a, b, [Step(depth, 1, self.width)], pitch, ahead=ahead)
         return tile
