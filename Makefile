@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 AMD := build/amd
+ARM := build/arm
 
-.PHONY: demo test test-quick test-peers test-gpu test-amd test-keeping-kernels amd-report test-wheel lint public-names
+.PHONY: demo test test-quick test-peers test-gpu test-amd test-arm test-keeping-kernels amd-report test-wheel lint public-names
 
 demo: $(VENV)/.has-gpu
 	$(BIN)/gocunets train --data fashion-mnist-sample --model fashion-cnn --epochs 8 --out runs/demo --overwrite
@@ -32,6 +33,11 @@ test-amd: $(AMD)/.built $(AMD)/.kernels
 		$(addprefix tests/miopen/test_,convolutions.py networks.py device.py)
 	$(PYTEST) --numprocesses auto --maxprocesses 8 $(addprefix tests/miopen/test_,header.py hiprtc.py installations.py)
 
+# The cpu backend's results on an emulated aarch64 processor. It needs Debian, with qemu-user.
+test-arm: $(ARM)/.installed
+	$(ARM)/python tests/arm/train.py
+	$(ARM)/python -m pytest --numprocesses auto --maxprocesses 8 --backend cpu tests/backends/cpu -k 'not avx' $(ARGS)
+
 test-keeping-kernels:
 	rm -rf $(AMD)/kernels $(AMD)/.kernels
 	GOCUNETS_TEST_KERNELS=$(abspath $(AMD))/kernels $(MAKE) test ARGS=
@@ -54,6 +60,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+$(ARM)/.installed: tests/arm/install.sh $(VENV)/.has-package
+	$< $(ARM) $(BIN)/pip
+	touch $@
 
 $(AMD)/.downloaded: tests/miopen/install.py | $(VENV)/.has-rocm
 	$(BIN)/python $< download $(AMD)

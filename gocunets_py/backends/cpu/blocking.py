@@ -18,6 +18,7 @@ MAX_STEPS, MIN_STEPS = 256, 32  # of a sum, before a tile goes back to memory; a
 CACHED_BYTES_PER_CYCLE = 32
 MIN_USES_OF_COPY = 7
 FEW_STRIPS = 48
+MIN_ROWS_A_SPARE = 50
 LONG_STRIDE = 256
 MAX_SPLIT_RESULT = 1 << 16
 MIN_SPLIT_STEPS = 512  # adding up the shares of a shorter sum would show
@@ -203,9 +204,13 @@ class Blocking:
                 layout.fill(code, panel_copies + number * layout.size, b, counts, b_steps, width, columns.b)
         steps = [Step(*step) for step in zip(counts, a_steps, layout.steps if panel_copies else b_steps)]
 
+        # Where it costs little, the last strip overlaps the one before, and so needs no code of its own.
+        spare = -rows.extent % self._height
+        spare *= self._depths.count == 1 and not self._packs_a and spare * MIN_ROWS_A_SPARE <= rows.extent
         for outer in code.loops(strips[:-1]):
-            for strip, height in code.blocks(rows.extent, self._height, strips[-1]):
-                corner = _moved(origin, self._strip_axes, [*outer, strip * self._height])
+            for strip, height in code.blocks(rows.extent + spare, self._height, strips[-1]):
+                row = code.least(strip * self._height, rows.extent - height) if spare else strip * self._height
+                corner = _moved(origin, self._strip_axes, [*outer, row])
                 tiles_before = self._strips.position([*outer, strip], strips) * self._panels.size
                 for at, number, width in self._each_panel(code, panels):
                     a, b, c = _moved(corner, self._panel_axes, at)
