@@ -66,9 +66,9 @@ class Reading:
         cls, args: argparse.Namespace, net: Network | None, task: Wanted = None, default: Preprocess | None = None
     ) -> "Reading":
         """`task` is the one that the flags ask for. `default` is for a network that does not exist yet."""
+        layout = {"task": args.task or task, "images": args.images, "masks": args.masks}
         task = task or (_task_of(net) if net else None)
         classes = net.classes if net and task != "regress" else None
-        layout = {"task": args.task, "images": args.images, "masks": args.masks}
         return cls(args.label, args.ignore_index, task, classes, *samples(args, net, default), layout)
 
     def like(self, train: Dataset) -> "Reading":

@@ -33,7 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with options.open_handler(args) as h:
         net = model_options.load(args, h)
-        path, reading = data_options.path(args), Reading.of(args, net, args.task)
+        path, reading = (
+            data_options.path(args),
+            Reading.of(args, net, args.task or ("classify" if net.task == "classify" else None)),
+        )
         data, part = parts.for_evaluation(path, args.part, reading, model_options.seen(args))
         loss = recipe_options.LOSSES[recipe_options.usual_loss(net, data)]
         given = {"ignore_index": data.ignore_index} if data.classes else {}

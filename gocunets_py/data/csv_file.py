@@ -31,7 +31,7 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", name))
 
 
-def _bare(label: str) -> str:
+def bare_label(label: str) -> str:
     """Without what typing and pasting add. A letter's case stays, as it tells handwriting's classes apart."""
     word = " ".join(unicodedata.normalize("NFKC", label).strip(".*\0\u200b\ufeff").split())
     return word.casefold() if len(word) > 1 else unicodedata.normalize("NFC", label)
@@ -81,7 +81,7 @@ def label_targets(targets: Targets, mark: str) -> Targets:
         return targets._replace(doubt=str(targets.fault(labels.index(signs[0]), problem)))
     spellings: dict[str, str] = {}
     for word in words:
-        if (first := spellings.setdefault(_bare(word), word)) != word and labels_of([word], [first])[0] < 0:
+        if (first := spellings.setdefault(bare_label(word), word)) != word and labels_of([word], [first])[0] < 0:
             problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
             return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
     return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))

@@ -25,6 +25,7 @@ from .targets import Targets, Wanted, listed
 MAX_WIDTH_UNNAMED = 16  # of a table with a label, beyond which its numbers are the inputs, wherever they came from
 _FILE_WORDS = re.compile(f"{PICTURE_WORDS.pattern}|(file|image|img)(s|names?|paths?|ids?)?|fname|paths?")
 _SPLIT_NAMES, _HELD_NAMES = ("split", "set", "subset", "part", "usage", "dataset", "data set"), ("is_valid", "is_val")
+_REMARKS = re.compile("(remark|note|comment|description|source|url|author|licen[cs]e|date)s?")
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -38,6 +39,9 @@ class _NameTable(Table):
     def __init__(self, path: Path, label: str | None, indices: list[PictureIndex]) -> None:
         self._indices = indices
         super().__init__(path, label)
+        # A last cell may well be empty, where a picture has none of several labels.
+        rows = head_of(row for row in self._all_rows() if row[0] >= self._first_line)
+        self._head = [cells for _, cells in rows if len(cells) >= self._width]
 
     def _find_separator(self) -> str:
         texts = [text for _, (text,) in head_of((0, [text]) for text in self._lines() if text.strip())]
@@ -221,12 +225,14 @@ class FileTable(Pictures):
             return 2 * sum(is_number(_TRUTHS.get(cell.lower(), cell)) for cell in cells) > len(cells)
 
         chosen = [i for i in free if self._names and self._names[i] in (*LABEL_NAMES, "tags")]
+        aside = [i for i in free if self._names and _REMARKS.fullmatch(self._names[i])]
+        free, every = [i for i in free if i not in aside] or free, free
         if len(chosen) > 1 or not (chosen or len(free) == 1 or all(map(is_numeric, free))):
             raise DataError(
                 f"In {table.origin}, the targets could be {' or '.join(map(table.describe, (chosen or free)[:12]))}. "
                 "Name their column, or several with commas, with --label (label= in Python)."
             )
-        if left := [i for i in free if chosen and i not in chosen]:
+        if left := [i for i in every if i not in (chosen or free)]:
             warnings.warn(f"Left out of {table.origin}: {', '.join(map(table.describe, left[:12]))}.", stacklevel=2)
         return chosen or free
 

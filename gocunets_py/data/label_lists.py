@@ -7,8 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..errors import DataError
+from .csv_file import bare_label
 from .csv_numbers import parse
-from .csv_table import MISSING
+from .csv_table import MISSING, encoding_advice
 from .targets import Targets, Wanted, flag, labels_of
 
 _PLURALS = ("labels", "tags", "classes", "categories", "genres", "attributes")
@@ -45,6 +47,14 @@ def as_lists(
             doubt = f"In {targets.origin}, {sign.join(recombined[0])!r} could be one class or several labels."
             return targets._replace(doubt=f"{doubt} For several, pass {flag('multilabel')}.")
     names = sorted({item for own in lists for item in own})
+    spellings = {bare_label(name): name for name in names}
+    if not task and (slip := next((name for name in names if spellings[bare_label(name)] != name), None)):
+        raise DataError(
+            f"{targets.origin} has the label {slip[:40]!r}, which may be a slip for {spellings[bare_label(slip)][:40]!r}. "
+            f"If both are labels, pass {flag('multilabel')}."
+        )
+    if advice := encoding_advice("".join(names)):
+        raise DataError(f"Some labels of {targets.origin} cannot be read.{advice}")
     names += [name for name, place in zip(classes or (), labels_of(classes or (), names)) if place < 0]
     places, rows = {name: i for i, name in enumerate(names)}, np.zeros((len(targets.values), len(names)), np.float32)
     for row, cell in zip(rows, targets.values):

@@ -1,5 +1,6 @@
 """From a path or a name to a data set."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -106,6 +107,12 @@ def read_part(
         _, classes, task = encode(targets_of("train"), None, task, ignored)
     targets = targets_of(part)
     y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
+    if task == "regress" and targets.names:
+        first = targets_of("train").names if "train" in source.parts else None
+        order = (preprocess and preprocess.targets) or first or ()
+        order = order if sorted(order) == sorted(targets.names) == sorted(set(order)) else targets.names
+        y = y if order is targets.names else y[:, [targets.names.index(name) for name in order]]
+        preprocess = dataclasses.replace(preprocess or Preprocess(), targets=tuple(order))
     x, preprocess, kept, paths, marks = (
         source.samples(part, shape, preprocess, enlarged(task))
         if isinstance(source, Pictures)

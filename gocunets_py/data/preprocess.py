@@ -39,6 +39,7 @@ class Preprocess:
         depth: The bits of such pixels, 8 or 16. With 8, deeper pictures are also reduced to that.
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
         columns: The names of a table's input columns, which a file may have in any order and among others.
+        targets: The names of the columns that a regression on pictures gives, which a table may have in any order.
         mask_values: What stands for each class in a mask's file: a number, or a colour such as "#ff8000".
         palette: The colours that such numbers index, if the masks had a palette.
         original_size: The size of the pictures that came with the masks, if they all had one.
@@ -58,6 +59,7 @@ class Preprocess:
     depth: int | None = field(compare=False)
     interleaved: bool
     columns: tuple[str, ...] | None = field(repr=False)
+    targets: tuple[str, ...] | None = field(repr=False, compare=False)
     mask_values: tuple[str, ...] | None = field(repr=False, compare=False)
     palette: tuple[str, ...] | None = field(repr=False, compare=False)
     original_size: tuple[int, int] | None = field(repr=False, compare=False)
@@ -77,6 +79,7 @@ class Preprocess:
         depth: int | None = None,
         interleaved: bool = False,
         columns: Sequence[str] | None = None,
+        targets: Sequence[str] | None = None,
         mask_values: Sequence[int | str] | None = None,
         palette: Sequence[str] | None = None,
         original_size: Sequence[int] | None = None,
@@ -94,8 +97,9 @@ class Preprocess:
             _require(known, name, given, f"one of {', '.join(map(repr, choices))}")
         _require(isinstance(pixels, bool | None), "pixels", pixels, "True, False or None")
         _require(isinstance(interleaved, bool), "interleaved", interleaved, "True or False")
-        named = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
-        _require(columns is None or named, "columns", columns, "a list of names")
+        for name, names in ("columns", columns), ("targets", targets):
+            named = isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)
+            _require(names is None or named, name, names, "a list of names")
         vars(self).update(
             size=None if size is None else _size(size),
             resize=resize,
@@ -109,6 +113,7 @@ class Preprocess:
             depth=depth and int(depth),
             interleaved=interleaved,
             columns=tuple(columns) if columns else None,
+            targets=tuple(targets) if targets else None,
             mask_values=_spelt("mask_values", mask_values, MASK_VALUE, "whole numbers, or colours such as '#ff8000'"),
             palette=_spelt("palette", palette, COLOUR, "colours such as '#ff8000'"),
             original_size=None if original_size is None else _size(original_size),

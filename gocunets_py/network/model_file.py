@@ -83,6 +83,7 @@ class _Preprocess(_Record):
     depth: int | None = None
     interleaved: bool = False
     columns: list[str] | None = None
+    targets: list[str] | None = None
     mask_values: list[str] | None = None
     palette: list[str] | None = None
     original_size: list[int] | None = None

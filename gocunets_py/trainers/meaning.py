@@ -22,7 +22,8 @@ from ..network.network import Network
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
 
-_FRAMING = ("size", "resize", "interpolation", "background", "depth", "mask_values", "palette", "original_size")
+_FRAMING = ("size", "resize", "interpolation", "background", "depth")
+_OF_TARGETS = ("targets", "mask_values", "palette", "original_size")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
 _FAINT, _HARSH = 0.02, 4
 _LOOKED_AT = 1 << 16  # numbers, to tell pixels that were divided by 255
@@ -148,7 +149,7 @@ def _input(net: Network, meaning: InputMeaning, x: np.ndarray, data: Dataset | N
         return InputMeaning(own, scale)
     settled, nests = InputMeaning(read, scale), any(isinstance(layer, Standardize) for layer in net._graph.names)
     if own:
-        taken = ("crop", "interleaved", *_FRAMING * bool(read.size), *["columns"] * bool(read.columns))
+        taken = ("crop", "interleaved", *(_FRAMING + _OF_TARGETS) * bool(read.size), *["columns"] * bool(read.columns))
         settled = InputMeaning(dataclasses.replace(own, **{name: getattr(read, name) for name in taken}), scale)
     elif nests:  # a network inside has its own
         settled = settled.changed(mean=None, std=None)

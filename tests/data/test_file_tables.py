@@ -64,6 +64,9 @@ def test_numbers():
     data = load(table("file;x;y", ["0,5;1", "1,5;2", "2,5;3", "3,5;4"], separator=";"))
     assert (data.task, data.classes, data.y.tolist()) == ("regress", None, [[0.5, 1], [1.5, 2], [2.5, 3], [3.5, 4]])
     assert load("set/labels.csv", label="x").y.tolist() == [[0.5], [1.5], [2.5], [3.5]]
+    with pytest.warns(UserWarning, match="Left out.*'Notes'"):
+        turned = load(table("file,y,x,Notes", ["1,0.5,blurred", "2,1.5,"]), preprocess=data.preprocess, task="regress")
+    assert turned.y.tolist() == [[0.5, 1], [1.5, 2]]
 
 
 def test_what_could_be_read_two_ways_is_asked_about():
@@ -71,6 +74,8 @@ def test_what_could_be_read_two_ways_is_asked_about():
         load(file := table("file,label", ["red car", "red bus", "blue car", "blue bus"]))
     assert load(file, task="multilabel").classes == ["blue", "bus", "car", "red"]
     assert len(load(file, task="classify").classes) == 4
+    with pytest.raises(gn.DataError, match="'Cat', which may be a slip for 'cat'"):
+        load(table("file,label", ["cat;dog", "Cat", "dog", "cat"]))
     with pytest.raises(gn.DataError, match=r"'kind'.*'age'.*--label"):
         load(table("file,kind,age", ["a,1", "b,2", "a,3", "b,4"]))
     Path(file).write_text("file,label\n007.png,a\n007.png,b\n")
