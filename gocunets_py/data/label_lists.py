@@ -49,8 +49,9 @@ def as_lists(
     names = sorted({item for own in lists for item in own})
     spellings = {bare_label(name): name for name in names}
     if not task and (slip := next((name for name in names if spellings[bare_label(name)] != name), None)):
+        meant = spellings[bare_label(slip)]
         raise DataError(
-            f"{targets.origin} has the label {slip[:40]!r}, which may be a slip for {spellings[bare_label(slip)][:40]!r}. "
+            f"{targets.origin} has the label {slip[:40]!r}, which may be a slip for {meant[:40]!r}. "
             f"If both are labels, pass {flag('multilabel')}."
         )
     if advice := encoding_advice("".join(names)):
