@@ -21,6 +21,7 @@ from ..callbacks import TensorBoard
 from ..data.dataset import Dataset
 from ..data.file_table import FileTable, FileTables
 from ..data.held_out import Seen
+from ..data.image_files import Unreadable
 from ..data.mask_folders import MaskFolders
 from ..data.pictures import Pictures
 from ..data.targets import Task, UnknownClass
@@ -255,7 +256,10 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Readin
     try:
         train = reading.load(path, "train", enlarged)
     except DataError as error:  # the model may need a new head
-        if not net or not (isinstance(error, UnknownClass) or isinstance(source, FileTable | FileTables)):
+        other_task = isinstance(source, FileTable | FileTables) or (
+            isinstance(source, Pictures) and not reading.classes
+        )
+        if not net or isinstance(error, Unreadable) or not (isinstance(error, UnknownClass) or other_task):
             raise
         task = recipe_options.task(args) if isinstance(source, Pictures) else reading.task
         train = dataclasses.replace(reading, classes=None, task=task).load(path, "train", enlarged)

@@ -124,7 +124,9 @@ def open_table(path: Path, label: str | int | None, images: str | None) -> "File
         if index and (column in by_ending or 2 * sum(bool(index.find(cell)) for cell in cells) > len(cells)):
             return FileTable(table, column, index, asked)
     meant = [*by_ending, *(i for i in by_name if images or i in table.text_columns), *columns * bool(images)]
-    if meant and (images or not features):
+    # With no pictures around, a table that has measurements and a label is read as those.
+    measured = [i for i in numeric if i not in (*meant[:1], *labelled) and not set(table.cells(i)) <= {"0", "1"}]
+    if meant and (images or not (features or (measured and len(columns) > 2))):
         raise DataError(
             f"No file that {table.describe(meant[0])} of {table.origin} names was found, such as "
             f"{listed(table.cells(meant[0])[:3])}. They were looked for in {listed([x.folder for x in indices])}. "
