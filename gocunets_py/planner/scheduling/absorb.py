@@ -124,7 +124,8 @@ class _Steps:
         alone, call, handed = self._schedule.launch(loop), self._launches[position], {self._schedule.buffer(passing)}
         between = self._launches[min(home, position) + 1 : max(home, position)]
         others = Launch(alone.work, alone.reads - handed, alone.writes - handed, alone.parts)
-        in_place = home < position and not alone.reads.isdisjoint(alone.writes)  # a neighbour would read the new cells
+        # A prologue would see what its own loop, or the rest that it leaves behind, has overwritten.
+        in_place = home < position and not alone.reads.isdisjoint(self._launches[home].writes)
         if in_place or others.conflicts(call) or any(map(alone.conflicts, between)):
             return None
         call.reads |= alone.reads
