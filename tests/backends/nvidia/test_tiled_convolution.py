@@ -129,3 +129,17 @@ def test_norms_and_activations_ride_on_the_convolutions(backend, block, shape, p
         assert error <= 0.01 * np.linalg.norm(expected.astype(float)), key
     assert sum("_and_prologue" in name for name in names) >= prologues
     assert sum("_and_sums" in name for name in names) >= sums
+
+
+@pytest.mark.only("emulated")
+def test_a_prologue_reads_a_state_before_its_loop_updates_it(backend, monkeypatch):
+    def step(s, x, w):
+        scale, x = s.state("scale", (1, 16, 1, 1), 1), gn.ops.cast(x, "float32")
+        y = gn.ops.conv(gn.ops.cast(x * scale, "bfloat16"), w)
+        s.assign(scale, scale + gn.ops.reduce(x, "avg", (0, 2, 3)))
+        return y
+
+    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
+    h = gn.Handler(backend)
+    x = Volume.from_numpy(h, np.ones((2, 16, 6, 6)), dtype=BFLOAT16, layout="channels_last")
+    np.testing.assert_array_equal(gn.compile(step, handler=h)(x, np.ones((16, 16, 3, 3))), 16 * 9)
