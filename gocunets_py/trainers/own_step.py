@@ -156,12 +156,13 @@ class OwnStep(Recipe):
         for net in self._readers(columns[0]):
             settle_inputs(net, data, [columns[0].array])
 
-    def settle_traced(self, data: Any) -> None:
+    def settle_traced(self, data: Any, validation: Any) -> None:
         names = self._class_names(data)
+        for each, what in ((data, "the training data"), (validation, "the validation data")):
+            if names and isinstance(each, Dataset) and set(names).isdisjoint(each.classes or names):
+                self._labels(each, what, data)  # foreign classes are a mistake, now that a loss is known to read them
         for net, (loss, output) in self._taught.items():
-            task = loss._task(output) or net.task
-            if names and net.classes and not set(net.classes) & set(data.classes):
-                self._labels(data, "the training data", data)  # raises, unless the data's names are just its indices
+            task = loss._task(output) or net._meaning.task
             fits = names and task != "regress" and len(output) > 1 and len(names) == max(2, output[1])
             net._meaning = dataclasses.replace(
                 net._meaning, task=task, classes=net.classes or (names if fits else None)

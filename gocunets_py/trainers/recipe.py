@@ -64,7 +64,7 @@ class Recipe(ABC):
     def settle(self, data: Any, columns: Sequence[Column]) -> None:
         """Records in the networks what they are about to be trained on."""
 
-    def settle_traced(self, data: Any) -> None:  # noqa: B027
+    def settle_traced(self, data: Any, validation: Any) -> None:  # noqa: B027
         """Adds what only the traced step shows."""
 
     @property

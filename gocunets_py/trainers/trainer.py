@@ -263,7 +263,7 @@ class Trainer:
             self._batches_since_update = 0
             try:
                 self._run.survey(inspect=self._folder is not None)
-                recipe.settle_traced(data)
+                recipe.settle_traced(data, validation)
                 lines = self._run.train(self._folder, resume=bool(resume))
             finally:
                 self._run = self._steps.latest = None

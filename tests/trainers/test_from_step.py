@@ -183,8 +183,10 @@ def test_a_network_that_a_loss_compares_with_y_learns_its_task_and_classes(handl
     assert (saved.task, saved.classes, bystander.task, bystander.classes) == ("classify", ["cat", "dog"], None, None)
     assert history["val_loss"] == [right]
     assert trainer.evaluate(gn.data.Dataset(x, [1, 0], ["dog", "cat"]))["loss"] == right
-    with pytest.raises(gn.DataError, match=r"lacks the class.*hen"):
-        gn.Trainer.from_step(step, {"net": net}).fit(gn.data.Dataset(x, [0, 1], ["hen", "owl"]), epochs=1)
+    birds = gn.data.Dataset(x, [0, 1], ["hen", "owl"])
+    for data, validation in ((birds, None), (gn.data.Dataset(x, [0, 1], ["cat", "dog"]), birds)):
+        with pytest.raises(gn.DataError, match=r"lacks the class.*hen"):
+            gn.Trainer.from_step(step, {"net": net}).fit(data, validation=validation, epochs=1)
 
 
 @pytest.mark.only("reference")
