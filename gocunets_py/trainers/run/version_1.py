@@ -17,9 +17,9 @@ def as_it_began(folder: RunFolder, ranks: Ranks, train: Any, validation: Any) ->
     """The checkpoint's fingerprints then tell whether these are its samples."""
     if not ranks.from_first("fit", folder.began_in_version_1):
         return train, validation
-    drawn: Any = getattr(train, "_drawn", None)
-    if drawn and drawn is getattr(validation, "_drawn", None):
-        train, validation = _first_drawn(train, validation, drawn[0], drawn[1])
+    drawn = getattr(train, "_drawn", None)
+    if getattr(validation, "_drawn", None) is drawn and drawn:
+        train, validation = _first_drawn(train, validation, *drawn)
     return _read_again(train), _read_again(validation)
 
 
