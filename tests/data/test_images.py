@@ -163,7 +163,7 @@ class TestDecoder:
             data[chance.randrange(len(data))] = chance.randrange(256)
             paths.append(str(tmp_path / f"{number}.png"))
             (tmp_path / f"{number}.png").write_bytes(data if number % 4 else data[: len(data) // 2])
-        pixels, faults, _ = decoder.decode_all(paths, decoder.Target(3, 2, 2, 1.0, "bilinear"))
+        pixels, faults, *_ = decoder.decode_all(paths, decoder.Target(3, 2, 2, 1.0, "bilinear"))
         assert len(pixels) == 12 * faults.count(None) and all(faults[::4])
 
     def test_pillow_is_imported_on_first_use(self):
