@@ -89,7 +89,7 @@ class Blocking:
         multiplying = math.prod(outer_strips + outer_panels) * (self._steps + 4 * self._depths.count) * step_cycles
         reading = math.prod(axis.extent for axis in axes if axis.a) * dtype.itemsize / CACHED_BYTES_PER_CYCLE
         self.cycles = max(multiplying, reading) + self._size * dtype.itemsize / BYTES_PER_CYCLE
-        turned = self._panel_axes[-1].b != 1
+        self._shared, turned = machine.is_worth_sharing(self.cycles), self._panel_axes[-1].b != 1
         packing = 0 if packed else math.prod(panels + depth) * self.width * (0.6 if turned else 0.2)
         most_panels = 1 if packed and self._depths.count > 1 else room // (self._depths.size * self.width)
         self._strips, self._panels = self._cut(strips, panels, most_panels, block, packing)
@@ -103,7 +103,7 @@ class Blocking:
 
     def useful_splits(self) -> int:
         """Threads share a long sum with few results."""
-        if self._size > MAX_SPLIT_RESULT or not self._machine.is_worth_sharing(self.cycles):
+        if self._size > MAX_SPLIT_RESULT or not self._shared:
             return 1
         wanted = max(1, min(self._machine.shares, self._steps // MIN_SPLIT_STEPS))
         return Chunks([self._depths.count], ceil_div(self._depths.count, wanted)).count
@@ -133,7 +133,7 @@ class Blocking:
         self, strips: list[int], panels: list[int], most_panels: int, block: int, packing: float
     ) -> tuple[Chunks, Chunks]:
         """The items that end soonest. Each chunk of strips copies `b` anew, and each chunk of panels reads `a` anew."""
-        threads = self._machine.threads if self._machine.is_worth_sharing(self.cycles) else 1
+        threads = self._machine.threads if self._shared else 1
         all_strips, all_panels, splits = self._all_strips, math.prod(panels), self._splits.count
         rereading = self._spans[0] * self._itemsize / BYTES_PER_CYCLE
         fetching = self._spans[1] * self._itemsize / CACHED_BYTES_PER_CYCLE
