@@ -46,7 +46,9 @@ def pytorch(name: str, folder: Path, args: argparse.Namespace) -> float:
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads or torch.get_num_threads())
     device, rules = "cuda" if torch.cuda.is_available() else "cpu", gn.Preprocess(args.size)
-    model = timm.create_model(name, pretrained=True, num_classes=10, in_chans=1).to(device)
+    model = timm.create_model(name, pretrained=True, in_chans=1)
+    model.reset_classifier(10)  # a plain Linear, as ours is: num_classes= would start MobileNet's ten times as large
+    model.to(device)
     mean, std = (float(np.mean(model.pretrained_cfg[key])) for key in ("mean", "std"))
     parts = [*gn.data.load(folder, preprocess=rules).split(0.1, seed=args.seed)]
     parts.append(gn.data.load(folder, part="test", preprocess=rules))
