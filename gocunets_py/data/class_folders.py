@@ -6,6 +6,7 @@ import warnings
 
 from ..errors import DataError
 from .folders import entries, has_own_pictures, is_picture, mention, walk
+from .mask_pairs import Folders, pair
 from .pictures import MASK_WORDS, PICTURE_WORDS, Pictures, part_named, words
 from .source import PART_NAMES
 from .targets import Targets, listed
@@ -66,6 +67,13 @@ def _doubt(folder: str, names: list[str]) -> str | None:
             f"'{folder}' has {pictures[0]!r} beside {masks[0]!r}, as a segmentation set does, but no picture has "
             "a mask of its own name."
         )
+    if len(masks) == 1 and len(names) == 2:
+        (other,) = {*names} - {*masks}
+        if not pair(Folders(os.path.join(folder, other), os.path.join(folder, masks[0]))).faults:
+            return (
+                f"'{folder}' has {other!r} beside {masks[0]!r}, with files of the same names. If those are pictures "
+                f"and their masks, name the first with --images (images= in Python)."
+            )
     paths = [os.path.join(folder, name) for name in names]
     inner = [{os.path.basename(path).lower() for path in entries(outer)[0]} for outer in paths]
     nested = len(names) > 1 and len(set.intersection(*inner)) > 1 and not any(map(has_own_pictures, paths))

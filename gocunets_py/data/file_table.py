@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import os
 import re
 import warnings
 from collections import Counter
@@ -26,6 +27,7 @@ MAX_WIDTH_UNNAMED = 16  # of a table with a label, beyond which its numbers are 
 _FILE_WORDS = re.compile(f"{PICTURE_WORDS.pattern}|(file|image|img)(s|names?|paths?|ids?)?|fname|paths?")
 _SPLIT_NAMES, _HELD_NAMES = ("split", "set", "subset", "part", "usage", "dataset", "data set"), ("is_valid", "is_val")
 _REMARKS = re.compile("(remark|note|comment|description|source|url|author|licen[cs]e|date)s?")
+_CLASS_NUMBERS = re.compile("(class|label|category)[-_ ]?(id|idx|index)")
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -163,11 +165,12 @@ class FileTable(Pictures):
     def files(self, part: str) -> list[str]:
         if part not in self._files:
             names = [(line, cells[self._column]) for line, cells in self._rows[part]]
-            found, faults = [self._index.find(name) for _, name in names], []
+            index = self._index_of(part)
+            found, faults = [index.find(name) for _, name in names], []
             for (line, name), paths in zip(names, found):
                 if len(paths) != 1:
                     ending = "" if _has_ending(name) else ", with any picture's ending,"
-                    missing = f"no {name[:200]!r}{ending} is in '{self._index.folder}'.{encoding_advice(name)}"
+                    missing = f"no {name[:200]!r}{ending} is in '{index.folder}'.{encoding_advice(name)}"
                     faults.append(
                         f"line {line}: " + (f"{name!r} could be any of {listed(paths)}" if paths else missing)
                     )
@@ -175,6 +178,18 @@ class FileTable(Pictures):
                 raise DataError(f"{len(faults):,} name(s) in {self._table.origin} give no one file:{lines(faults)}")
             self._files[part] = [paths[0] for paths in found]
         return self._files[part]
+
+    def _index_of(self, part: str) -> PictureIndex:
+        """The part's own folder, where the table's lacks its names or another part has them too."""
+        own = [index for index in self._table._indices if index.part == part]
+        if self._split is None or not own:
+            return self._index
+        names = {each: {cells[self._column] for _, cells in rows} for each, rows in self._rows.items()}
+        mine = names.pop(part)
+        if all(len(self._index.find(name)) == 1 for name in mine) and all(map(mine.isdisjoint, names.values())):
+            return self._index
+        counts = {index: sum(len(index.find(name)) == 1 for name in mine) for index in own}
+        return max(own, key=counts.__getitem__) if any(counts.values()) else self._index
 
     @property
     def has_targets(self) -> bool:
@@ -194,7 +209,9 @@ class FileTable(Pictures):
         if len(columns) > 1:
             values = [[table._number(line, i, _TRUTHS.get(x[i].lower(), x[i])) for i in columns] for line, x in rows]
             names = [table.names[i].strip() for i in columns] if table.names else None
-            return targets._replace(values=np.array(values, np.float32), names=names)
+            numbers = np.array(values, np.float32)
+            are_signs = task != "regress" and (abs(numbers) == 1).all()  # -1 for no, as in CelebA
+            return targets._replace(values=numbers.clip(0) if are_signs else numbers, names=names)
         cells, every = ([cells[columns[0]] for _, cells in each] for each in (rows, self._all))
         heading = self._names[columns[0]] if self._names else ""
         listing = as_lists(targets._replace(values=cells), every, heading, table.mark, task, classes)
@@ -227,6 +244,7 @@ class FileTable(Pictures):
             return 2 * sum(is_number(_TRUTHS.get(cell.lower(), cell)) for cell in cells) > len(cells)
 
         chosen = [i for i in free if self._names and self._names[i] in (*LABEL_NAMES, "tags")]
+        chosen = chosen or [i for i in free if self._names and _CLASS_NUMBERS.fullmatch(self._names[i])]
         aside = [i for i in free if self._names and _REMARKS.fullmatch(self._names[i])]
         free, every = [i for i in free if i not in aside] or free, free
         if len(chosen) > 1 or not (chosen or len(free) == 1 or all(map(is_numeric, free))):
@@ -263,11 +281,21 @@ class FileTables(Pictures):
 
 
 def open_tables(folder: Path, label: str | int | None, images: str | None) -> FileTable | FileTables | None:
-    """Those that lie in `folder`. One that only names files, as a competition's test.csv does, is passed over."""
-    paths = [Path(path) for path in entries(str(folder))[1] if path.lower().endswith((".csv", ".tsv"))]
-    paths = [path for path in paths if "submission" not in path.name.lower()]
-    tables = {path: table for path in paths if (table := open_table(path, label, images)) and table.has_targets}
-    parts = {part_named(path.stem) or "train": table for path, table in tables.items()}
+    """Those that lie in `folder`, or else in its parts' folders.
+
+    One that only names files, as a competition's test.csv does, is passed over.
+    """
+
+    def tables_in(place: str) -> dict[Path, FileTable]:
+        paths = [Path(path) for path in entries(place)[1] if path.lower().endswith((".csv", ".tsv"))]
+        paths = [path for path in paths if "submission" not in path.name.lower()]
+        return {path: table for path in paths if (table := open_table(path, label, images)) and table.has_targets}
+
+    inner = [path for path in entries(str(folder))[0] if part_named(os.path.basename(path))]
+    tables = tables_in(str(folder)) or {path: table for place in inner for path, table in tables_in(place).items()}
+    parts = {
+        part_named(path.stem if path.parent == folder else path.parent.name) or "train": tables[path] for path in tables
+    }
     if len(parts) < len(tables) or (len(parts) > 1 and any(len(table.parts) > 1 for table in tables.values())):
         raise DataError(f"'{folder}' holds several tables of pictures: {listed(list(map(str, tables)))}. Name one.")
     return FileTables(parts) if len(parts) > 1 else next(iter(parts.values()), None)

@@ -1,5 +1,6 @@
 """Finding the folders of pictures and of masks, and the mask of each picture."""
 
+import functools
 import itertools
 import os
 import re
@@ -115,8 +116,13 @@ def pair(folders: Folders) -> Pairs:
 
 
 def _paired(pictures: list[str], masks: list[str], folders: Folders) -> Pairs:
-    """Ever looser forms of a name are tried, first within its subfolder and then anywhere."""
-    own, theirs = (_forms(paths, folder) for paths, folder in zip((pictures, masks), folders))
+    """Ever looser forms of a name are tried, first within its subfolder and then in any that only one side has."""
+    places = [
+        {path: os.path.dirname(path).removeprefix(folder).strip(os.sep).casefold() for path in paths}
+        for paths, folder in zip((pictures, masks), folders)
+    ]
+    shared = {*places[0].values()} & {*places[1].values()}
+    own, theirs = (_forms(each, shared) for each in places)
     found, faults = dict[str, str](), dict[str, str]()
     for mine, other in zip(own, theirs):
         taken, by_key, rivals = set(found.values()), defaultdict(list), defaultdict(list)
@@ -137,9 +143,9 @@ def _paired(pictures: list[str], masks: list[str], folders: Folders) -> Pairs:
     return Pairs({x: found[x] for x in pictures if x in found}, listing, [x for x in masks if x not in taken])
 
 
-def _forms(paths: list[str], folder: str) -> list[Callable[[str], str]]:
-    stems = {path: _stem(os.path.basename(path)) for path in paths}
-    places = {path: os.path.dirname(path).removeprefix(folder).strip(os.sep).casefold() for path in paths}
+def _forms(places: dict[str, str], shared: set[str]) -> list[Callable[[str], str]]:
+    """`places` holds each file's subfolder."""
+    stems = {path: _stem(os.path.basename(path)) for path in places}
     ending = os.path.commonprefix([stem[::-1] for stem in stems.values()])[::-1]  # noqa: RUF071
     suffix = "".join(re.findall("[-_. ].*", ending)[:1])  # that all have, such as _L or _manual1
     names: list[Callable[[str], str]] = [
@@ -147,4 +153,9 @@ def _forms(paths: list[str], folder: str) -> list[Callable[[str], str]]:
         lambda path: _AFFIXES.sub("", stems[path]),
         lambda path: _AFFIXES.sub("", stems[path].removesuffix(suffix)),
     ]
-    return [*(lambda path, name=name: f"{places[path]}/{name(path)}" for name in names), *names]  # type: ignore[misc]
+    loose = {path: place if place in shared else "" for path, place in places.items()}
+
+    def key(where: dict[str, str], name: Callable[[str], str], path: str) -> str:
+        return f"{where[path]}/{name(path)}"
+
+    return [functools.partial(key, where, name) for where in (places, loose) for name in names]

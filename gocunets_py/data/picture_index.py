@@ -4,7 +4,7 @@ import functools
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..errors import DataError
@@ -17,11 +17,22 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold().removeprefix("./")
 
 
-class PictureIndex:
-    """Of one folder. Without `deep`, subfolders are searched only where a name gives the way."""
+def _parent(name: str) -> str:
+    return "".join(_key(name).split("/")[-2:-1])
 
-    def __init__(self, folder: str, *, deep: bool) -> None:
-        self.folder, self._deep = folder, deep
+
+class PictureIndex:
+    """Of one folder. Without `deep`, subfolders are searched only where a name gives the way.
+
+    `rivals` are the other folders that a name could point to.
+    """
+
+    def __init__(self, folder: str, *, deep: bool, rivals: Collection[str] = ()) -> None:
+        self.folder, self._deep, self._rivals = folder, deep, rivals
+
+    @property
+    def part(self) -> str | None:
+        return part_named(os.path.basename(self.folder))
 
     def find(self, name: str) -> list[str]:
         """All that the name could mean."""
@@ -31,10 +42,17 @@ class PictureIndex:
         keys = [key := _key(name), key.rpartition("/")[2]]  # a path may come from another machine
         keys += [f"#{int(key)}"] if key.isascii() and key.isdecimal() and len(key) < 20 else []
         found = next((self._paths[key] for key in keys if key in self._paths), [])
+        if found and (parent := _parent(name)) and parent in self._folder_names:
+            found = [x for x in found if parent in _key(x).split("/")]  # cat/1.png never stands in for dog/1.png
         return [x for x in found if f"/{keys[0]}".endswith(f"/{self._relative(x)}")][:1] or found
 
     def _relative(self, path: str) -> str:
         return _key(path.removeprefix(self.folder).lstrip(os.sep))
+
+    @functools.cached_property
+    def _folder_names(self) -> set[str]:
+        own = {os.path.dirname(path) for paths in self._paths.values() for path in paths}
+        return {_key(os.path.basename(folder)) for folder in (*own, *self._rivals)}
 
     @functools.cached_property
     def _paths(self) -> dict[str, list[str]]:
@@ -62,18 +80,23 @@ def places(table: Path, images: str | None) -> list[PictureIndex]:
     inner = [os.path.normpath(path) for path in entries(beside)[0] if os.access(path, os.R_OK | os.X_OK)]
     likely = [path for path in inner if len(inner) == 1 or is_likely(os.path.basename(path))]
     likely += [path for outer in likely for path in entries(outer)[0] if part_named(os.path.basename(path))]
-    indices = [PictureIndex(beside, deep=False), *(PictureIndex(path, deep=True) for path in likely)]
-    return indices + [PictureIndex(path, deep=False) for path in inner if path not in likely]
+    folders = [beside, *likely, *(path for path in inner if path not in likely)]
+    return [PictureIndex(path, deep=path in likely, rivals=folders[1:]) for path in folders]
 
 
 def best_place(table: Path, indices: Sequence[PictureIndex], names: Sequence[str]) -> PictureIndex | None:
-    """The one with most of the names. Among equals, that of the table's own part."""
+    """The one with most of the names. Among equals, that of the table's own part, which bars those of other parts."""
+    if parents := set(map(_parent, names)) - {""}:  # folders in the names say more than namesakes elsewhere do
+        hits = {index: {_parent(path) for name in names for path in index.find(name)} for index in indices}
+        indices = [index for index in indices if hits[index] & parents] or indices
     found = {index: tuple(paths[0] for paths in map(index.find, names) if len(paths) == 1) for index in indices}
+    part = part_named(table.stem) or "train"
+    if any(paths for index, paths in found.items() if index.part == part):
+        found = {index: paths for index, paths in found.items() if index.part in (part, None)}
     if not (most := max(map(len, found.values()))):
         return next((index for index in indices if any(map(index.find, names))), None)
     best = list({paths: index for index, paths in reversed(found.items()) if len(paths) == most}.values())
-    part = part_named(table.stem) or "train"
-    own = [index for index in best if part_named(os.path.basename(index.folder)) == part]
+    own = [index for index in best if index.part == part]
     if len(best) > 1 and len(own) != 1:
         raise DataError(
             f"The pictures of '{table}' could be in any of {listed(sorted(index.folder for index in best))}. "

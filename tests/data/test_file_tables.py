@@ -47,6 +47,7 @@ def test_one_label(header, name, separator):
     [
         ("file,cat,dog", ["1,0", "1,1", "0,0", "0,1"]),
         ("file,cat,dog", ["TRUE,FALSE", "TRUE,TRUE", "FALSE,FALSE", "FALSE,TRUE"]),
+        ("file,cat,dog", ["1,-1", "1,1", "-1,-1", "-1,1"]),
         ("file,tags", ["cat", "dog cat", "", "dog"]),
         ("file,label", ["cat", "cat; dog", "", "dog"]),
         ("file,label", ["cat", '"cat, dog"', "", "dog"]),
@@ -107,3 +108,49 @@ def test_a_table_of_features_stays_one():
     with pytest.warns(UserWarning, match="Left out"):
         data = load(table("file," + ",".join(f"f{n}" for n in range(20)) + ",label", ["0.5," * 20 + x for x in "abab"]))
     assert data.x.shape == (4, 20) and data.paths is None
+
+
+def write_parts(**counts):
+    for part, count in counts.items():
+        for number in range(count):
+            save(f"set/{part}/{number}.png", np.zeros((2, 2), np.uint8))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["0.png,a,train", "1.png,b,train", "1.png,a,test", "0.png,b,test"],
+        ["train/0.png,a,train", "train/1.png,b,train", "test/1.png,a,test", "test/0.png,b,test"],
+    ],
+)
+def test_parts_that_number_their_files_alike_keep_their_own(rows):
+    write_parts(train=2, test=2)
+    Path(file := "set/labels.csv").write_text("\n".join(["file,label,split", *rows]))
+    assert load(file).paths == ["set/train/0.png", "set/train/1.png"]
+    assert load(file, part="test").paths == ["set/test/1.png", "set/test/0.png"]
+
+
+def test_a_namesake_in_another_folder_does_not_stand_in():
+    write_parts(train=2, test=3)
+    Path("set/train.csv").write_text("file,label\n0.png,a\n1.png,b\n2.png,a\n")
+    with pytest.raises(gn.DataError, match=r"line 4: no '2\.png' is in 'set/train'"):
+        load("set/train.csv")
+    write_parts(**{"images/cat": 2, "images/dog": 1})
+    Path("set/labels.csv").write_text("file,label\ncat/0.png,cat\ndog/0.png,dog\ndog/1.png,dog\n")
+    with pytest.raises(gn.DataError, match=r"line 4: no 'dog/1\.png'"):
+        load("set/labels.csv")
+
+
+def test_each_part_may_hold_its_table():
+    Path("set/images").rename("elsewhere")
+    write_parts(train=2, valid=1)
+    Path("set/train/_classes.csv").write_text("filename, cat, dog\n0.png, 1, 1\n1.png, 0, 1\n")
+    Path("set/valid/_classes.csv").write_text("filename, cat, dog\n0.png, 1, 0\n")
+    data = load("set", part="val")
+    assert (data.classes, data.paths, data.y.tolist()) == (["cat", "dog"], ["set/valid/0.png"], [[1, 0]])
+
+
+def test_a_class_number_among_other_numbers_is_the_label():
+    with pytest.warns(UserWarning, match="Left out.*'Width'"):
+        data = load(table("Path,Width,Height,ClassId", ["27,26,1", "31,30,0", "28,29,0", "40,44,1"]))
+    assert (data.task, data.y.tolist()) == ("classify", [1, 0, 0, 1])

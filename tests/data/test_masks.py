@@ -139,3 +139,18 @@ def test_folders_are_named_where_they_are_odd_or_several():
 def test_faces_with_and_without_masks_are_classes():
     write("set/with_mask/{}.png", "set/without_mask/{}.png")
     assert load("set").classes == ["with_mask", "without_mask"]
+
+
+def test_a_mask_of_another_subfolder_does_not_stand_in():
+    for name in "images/a/0", "images/a/1", "images/b/0", "masks/a/0", "masks/b/0", "masks/b/1":
+        save(f"set/{name}.png", LABELS[0])
+    with pytest.raises(gn.DataError, match=r"images/a/1\.png': no mask"):
+        load("set")
+
+
+def test_masks_beside_a_folder_of_any_name_are_not_taken_for_a_class():
+    write("set/data/{}.png", "set/labels/{}.png")
+    with pytest.raises(gn.DataError, match=r"'data' beside 'labels'.*--images.*--task classify"):
+        load("set")
+    assert load("set", images="data").y.tolist() == LABELS.tolist()
+    assert load("set", task="classify").classes == ["data", "labels"]
