@@ -13,6 +13,8 @@ from ..tensor.dtypes import as_numbers
 from ..tensor.layout import Shape
 from .dataset import Dataset
 
+TARGET_KEYS = ("label", "labels", "target", "targets")
+
 
 class Parts(NamedTuple):
     """Of one batch: arrays, tensors or Volumes. `numbers` are its samples' places in a data set, if it has such."""
@@ -26,6 +28,10 @@ def _is_array(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype")
 
 
+def _is_text(x: Any) -> bool:
+    return isinstance(x, str | os.PathLike) or (isinstance(x, list | tuple) and bool(x) and all(map(_is_text, x)))
+
+
 def _members(item: Any) -> list[Any]:
     """What a batch or a sample holds, in order. A list of plain numbers, nested or not, is one member."""
     if isinstance(item, Mapping):
@@ -36,6 +42,14 @@ def _members(item: Any) -> list[Any]:
     return members if any(map(_is_array, members)) or (isinstance(item, tuple) and len(members) == 2) else [item]
 
 
+def _numeric(item: Any, inputs: int | None) -> list[Any]:
+    """Its members, less text such as the names of files. A dict of one input and one target may have either first."""
+    members = [x for x in _members(item) if not _is_text(x)]
+    keys = [key for key in item if not _is_text(item[key])] if isinstance(item, Mapping) else []
+    backwards = len(keys) == len(members) == 2 and inputs in (1, None) and keys[0] in TARGET_KEYS
+    return members[::-1] if backwards else members
+
+
 def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
     """Whether `data` is one of those, and not arrays, paths or an `(x, y)` pair. `shapes` are each input's samples'."""
     if _is_array(data) or isinstance(data, Dataset | Mapping | str | bytes | os.PathLike) or hasattr(data, "__array__"):
@@ -44,10 +58,10 @@ def is_batches(data: Any, shapes: Sequence[Shape]) -> bool:
         return isinstance(data, Iterable) or (isinstance(data, Sized) and hasattr(data, "__getitem__"))
     if not data or not all(isinstance(item, list | tuple | Mapping) for item in (data[0], data[-1])):
         return False
-    first, last = _members(data[0]), _members(data[-1])
+    first, last = _numeric(data[0], len(shapes)), _numeric(data[-1], len(shapes))
     # Lists also spell out one array, or two of them `x` and `y`. Their members then have fewer axes.
     least = len(shapes[0]) + (len(data) == 2)
-    if not all(_is_array(members[0]) and len(members[0].shape) >= least for members in (first, last)):
+    if not all(members and _is_array(members[0]) and len(members[0].shape) >= least for members in (first, last)):
         return False
     return len(data) != 2 or len(first) == len(last) > len(shapes)
 
@@ -59,7 +73,7 @@ def is_map_style(data: Any, shapes: Sequence[Shape]) -> bool:
     if not isinstance(data, Iterable):
         return True
     first = next(iter(data), None) if isinstance(data, list | tuple) or not _iterates_only(data) else None
-    return first is not None and np.shape(_members(first)[0]) in shapes
+    return first is not None and any(np.shape(x) in shapes for x in _numeric(first, len(shapes))[:1])
 
 
 def _iterates_only(data: Any) -> bool:
@@ -103,9 +117,9 @@ def batches_of(data: Any, inputs: int | None, what: str, order: np.ndarray | Non
 
 def _parts(item: Any, inputs: int | None) -> Parts:
     """The first members are the `inputs`, and the rest targets. None takes all that the first entry holds."""
-    members = _members(item)
+    members = _numeric(item, inputs)
     if inputs is None:
         inputs = len(_members(item[0])) if len(members) > 1 and isinstance(item, list | tuple) else 1
     if len(members) < inputs:
-        raise DataError(f"It holds {len(members)} array(s), but the network has {inputs} inputs.")
+        raise DataError(f"It holds {len(members)} array(s) of numbers, but the network has {inputs} inputs.")
     return Parts([x if _is_array(x) else as_numbers(x) for x in members[:inputs]], members[inputs:])

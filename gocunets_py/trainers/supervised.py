@@ -142,6 +142,9 @@ class Supervised(Recipe):
                 if isinstance(target, Volume):
                     self._checked.check(head.loss, target, output)
                 else:
+                    if (axis := head.class_axis) != 1 and np.ndim(target) == len(output):
+                        moved = np.moveaxis(as_numbers(target), axis, 1)
+                        target = moved if moved.shape[1:] == output[1:] != np.shape(target)[1:] else target
                     ys[head.position] = checked_targets(head.loss, target, output).converted()
         return [*xs, *ys], len(xs)
 
@@ -164,7 +167,7 @@ class Supervised(Recipe):
         if len(ys) != len(graph.outputs):
             raise ShapeError(
                 f"It holds {len(xs) + len(ys)} array(s), but needs {len(xs)} input(s) and then {len(graph.outputs)} "
-                "target(s)."
+                "target(s). Only arrays of real numbers count, not text."
             )
         return xs if graph.several_inputs else xs[0], super().joined(xs, ys)[1]
 

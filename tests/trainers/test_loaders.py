@@ -110,6 +110,41 @@ def test_predict_joins_the_batches_in_order(handler):
 
 
 @once
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda x, y, name: (x, y, name),
+        lambda x, y, name: {"file": name, "image": x, "label": y},
+        lambda x, y, name: {"label": y, "file": name, "image": x},
+    ],
+)
+def test_names_of_files_are_passed_over_and_a_label_may_come_first(pack, backend):
+    trainer = trainer_on(backend)
+    whole, outputs = trainer.evaluate((X, Y)), trainer.net.predict(X)
+    batches = [pack(X[s], Y[s], ("a.png",) * len(Y[s])) for s in (slice(2), slice(2, 12), slice(12, None))]
+    for data in (batches, [pack(x, y, "a.png") for x, y in zip(X, Y)]):
+        assert trainer.evaluate(data) == pytest.approx(whole)
+        np.testing.assert_allclose(trainer.net.predict(data), outputs, atol=1e-6)
+
+
+@once
+def test_a_dict_that_begins_with_its_target_is_not_read_backwards(backend):
+    net = gn.Network.chain((2, 4, 4), [L.ReLU(), L.Conv(2, 1)], handler=gn.Handler(backend))
+    trainer = gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1))
+    loss = trainer.evaluate([{"target": 3 * X, "input": X}])["loss"]
+    assert loss == pytest.approx(np.mean((net.predict(X) - 3 * X) ** 2), rel=1e-5)
+
+
+@once
+def test_probabilities_in_a_batch_may_lie_as_the_outputs_do(backend):
+    net = gn.Network.chain((2, 4, 4), [L.Conv(3, 1), L.Softmax(axis=3)], handler=gn.Handler(backend))
+    trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1))
+    y = np.random.default_rng(1).dirichlet(np.ones(4), (22, 3, 4))
+    expected = -(y * np.log(net.predict(X))).sum(3).mean()
+    assert trainer.evaluate([(X, y)])["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@once
 def test_several_inputs_come_flat_or_nested_and_a_step_of_ones_own_needs_no_targets(backend):
     h, a, b = gn.Handler(backend), gn.Input((2, 4, 4)), gn.Input((1,))
     net = gn.Network([a, b], L.Dense(3)(L.Concat()([L.Flatten()(a), b])), handler=h)
