@@ -75,12 +75,13 @@ def _write_masks(args: argparse.Namespace, net: Network) -> None:
     graph = net._graph
     if len(graph.inputs) > 1 or graph.several_outputs or len(graph.outputs[0].shape) != 3 or net.task == "regress":
         raise ConfigError(f"--masks needs a model that gives a class for each pixel, which {net!r} does not.")
-    if net.task == "multilabel" and graph.outputs[0].shape[net._outputs()[0].axis - 1] > 1:
+    rules, tile = data_options.samples(args, net)[1] or Preprocess(), tiles.tile_size(net)
+    # Whatever the loss was, training on masks taught it one class a pixel.
+    if net.task == "multilabel" and graph.outputs[0].shape[net._outputs()[0].axis - 1] > 1 and not rules.mask_values:
         raise ConfigError("--masks holds one class a pixel, but the model gives several. Use --output raw.")
     if args.output:
         raise ConfigError("--masks writes pictures, so it takes no --output.")
     files = picture_outputs.targets(picture_files(args.inputs, args.images), args.masks, overwrite=args.overwrite)
-    rules, tile = data_options.samples(args, net)[1] or Preprocess(), tiles.tile_size(net)
     writer, tiled = csv.writer(sys.stdout, lineterminator="\n"), 0
     writer.writerow(["path", "mask"])
     for path, size in (pictures := picture_outputs.Readable(list(files))):

@@ -26,9 +26,11 @@ def with_scale_of(net: Network, train: Dataset) -> Network:
 
 
 def without_scale(net: Network) -> Network:
-    """For a new head."""
-    call = net._graph.outputs[0]._call
-    return _ending_at(net, call.inputs[0]) if call and NAME in net and call.layer is net[NAME] else net
+    """For a new head. After an export to ONNX, the layer is several, whose names begin with its own."""
+    last = output = net._graph.outputs[0]
+    while (call := output._call) and call.inputs and net._graph.names[call.layer].partition("/")[0] == NAME:
+        output = call.inputs[0]
+    return net if output is last else _ending_at(net, output)
 
 
 def _ending_at(net: Network, output: Node) -> Network:

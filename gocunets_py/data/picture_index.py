@@ -95,6 +95,11 @@ def best_place(table: Path, indices: Sequence[PictureIndex], names: Sequence[str
         found = {index: paths for index, paths in found.items() if index.part in (part, None)}
     if not (most := max(map(len, found.values()))):
         return next((index for index in indices if any(map(index.find, names))), None)
+    shares = [(index, paths) for index, paths in found.items() if paths]
+    if len(shares) > 1 and not any(index.part for index, _ in shares) and most < len(names):
+        whole = PictureIndex(str(table.parent), deep=True)  # for pictures that are spread over several folders
+        if sum(len(whole.find(name)) == 1 for name in names) > most:
+            return whole
     best = list({paths: index for index, paths in reversed(found.items()) if len(paths) == most}.values())
     own = [index for index in best if index.part == part]
     if len(best) > 1 and len(own) != 1:

@@ -98,6 +98,19 @@ def test_numbers(gocunets, unit):
     write_classes()
     assert gocunets("train", "--data", "photos", *POOLED, "--model", "run", "--epochs", 3).json["val_loss"] < 1
     assert_exports(gocunets, "images/1.png")
+    assert gocunets("export", "run", "--out", "blue.onnx").status == 0
+    assert gocunets("train", "--data", "photos", *POOLED, "--model", "blue.onnx", "--epochs", 3).json["val_loss"] < 1
+
+
+def test_masks_are_written_after_binary_cross_entropy_too(gocunets):
+    masks = np.random.default_rng(0).integers(0, 2, (10, 4, 4), np.uint8) * 255
+    for number, mask in enumerate(masks):
+        save(f"set/images/{number}.png", mask)
+        save(f"set/masks/{number}.png", mask)
+    recipe = ("--model", "nets.py:by_pixel", "--loss", "binary-cross-entropy", "--rate", 0.3, "--epochs", 10)
+    assert gocunets("train", "--data", "set", "--out", "run", *recipe, *HOST).status == 0
+    assert gocunets("predict", "run", "set/images/0.png", "--masks", "found", *HOST).status == 0
+    assert np.asarray(Image.open("found/0.png")).tolist() == masks[0].tolist()
 
 
 @pytest.mark.parametrize("kind", ["grey", "palette", "colour"])

@@ -154,3 +154,9 @@ def test_a_class_number_among_other_numbers_is_the_label():
     with pytest.warns(UserWarning, match="Left out.*'Width'"):
         data = load(table("Path,Width,Height,ClassId", ["27,26,1", "31,30,0", "28,29,0", "40,44,1"]))
     assert (data.task, data.y.tolist()) == ("classify", [1, 0, 0, 1])
+
+
+def test_pictures_may_be_spread_over_folders():
+    Path("set/images_part_2").mkdir()
+    moved = [str(Path(path).rename(path.replace("images", "images_part_2"))) for path in PATHS[2:]]
+    assert load(table("image_id,label", "abab", "{}")).paths == PATHS[:2] + moved
