@@ -70,7 +70,7 @@ def pytorch(name: str, folder: Path, args: argparse.Namespace) -> float:
         model.eval()
         return torch.cat([logits(batch) for batch in x.split(50)])
 
-    schedule = None
+    schedule, criterion = None, torch.nn.CrossEntropyLoss(label_smoothing=0.1)
     for epoch in range(EPOCHS):
         if epoch == 1:  # until now only the head has moved
             peaks, length = [RATE, args.pytorch], (EPOCHS - 1) * steps
@@ -79,11 +79,11 @@ def pytorch(name: str, folder: Path, args: argparse.Namespace) -> float:
         for rows in torch.randperm(len(train[1])).split(BATCH)[:steps]:
             optimizer.zero_grad()
             x = torch.stack([change(picture) for picture in train[0][rows]])
-            torch.nn.functional.cross_entropy(logits(x), train[1][rows]).backward()
+            criterion(logits(x), train[1][rows]).backward()
             optimizer.step()
             if schedule:
                 schedule.step()
-        if (loss := torch.nn.functional.cross_entropy(answers(validation[0]), validation[1]).item()) < best[0]:
+        if (loss := criterion(answers(validation[0]), validation[1]).item()) < best[0]:
             best = loss, {key: x.clone() for key, x in model.state_dict().items()}
         print(f"epoch {epoch + 1}/{EPOCHS}  val_loss {loss:.4g}", file=sys.stderr, flush=True)
     model.load_state_dict(best[1])

@@ -25,6 +25,7 @@ BATCH_BOUNDS, MASK_BATCH_BOUNDS = (16, 64), (2, 8)
 # What an update may change a backbone's weights by, as a share of their size. Batch norms undo some of it.
 STEP_WITH_NORMS, STEP_WITHOUT = 0.02, 0.008
 MOST_SHARE = 0.5  # of the head's rate
+SMOOTHING = 0.1  # else a few overconfident mistakes make an early, worse epoch the one of least validation loss
 
 
 def augment(args: argparse.Namespace, net: Network | None, task: Task | None) -> str | None:
@@ -52,6 +53,8 @@ def settle(args: argparse.Namespace, net: Network, train: Dataset, *, new_head: 
     if tunes:
         head_epochs = min(1, args.epochs / 10) * (new_head and args.schedule != "plateau")
         _fill(args, head_epochs=head_epochs, backbone_rate=_backbone_rate(args, net))
+        if net.pretrained and train.task == "classify" and _loss(args, net, train) == "cross-entropy":
+            _fill(args, label_smoothing=SMOOTHING)
     if tunes or has_masks:
         _say(args, net, train)
 
@@ -71,6 +74,10 @@ def for_older_run(args: argparse.Namespace) -> None:
     _fill(args, **PLAIN)
 
 
+def _loss(args: argparse.Namespace, net: Network, train: Dataset) -> str:
+    return args.loss or recipe_options.usual_loss(net, train)
+
+
 def _fill(args: argparse.Namespace, **defaults: Any) -> None:
     vars(args).update({name: x for name, x in defaults.items() if getattr(args, name) is None})
 
@@ -78,7 +85,11 @@ def _fill(args: argparse.Namespace, **defaults: Any) -> None:
 def _say(args: argparse.Namespace, net: Network, train: Dataset) -> None:
     flags = {name: getattr(args, name) for name in ("epochs", "head_epochs", "batch_size", "optimizer", "schedule")}
     flags |= {"rate": recipe_options.peak_rate(args), "backbone_rate": args.backbone_rate}
-    flags |= {"augment": args.augment or "none", "loss": args.loss or recipe_options.usual_loss(net, train)}
+    flags |= {
+        "augment": args.augment or "none",
+        "loss": _loss(args, net, train),
+        "label_smoothing": args.label_smoothing,
+    }
     words = [f"--{name.replace('_', '-')} {x}" for name, x in flags.items() if x is not None]
     first = "the new head trains first, then everything" if args.head_epochs else "everything trains"
     plan = f"To fine-tune, {first}, with the backbone at a rate of its own. " if args.backbone_rate else ""
