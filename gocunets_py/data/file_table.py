@@ -145,6 +145,8 @@ def _all_differ(table: _NameTable, column: int) -> bool:
 class FileTable(Pictures):
     """A column such as `split` or `is_valid` gives it parts."""
 
+    parts: tuple[str, ...]
+
     def __init__(self, table: _NameTable, column: int, index: PictureIndex, label: str | None) -> None:
         self._table, self._column, self._index, self._asked = table, column, index, label
         self._names = [plain_name(name) for name in table.names]

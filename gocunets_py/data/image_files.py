@@ -161,7 +161,7 @@ def _read(
     with (
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
         scratch_file() if direct else contextlib.nullcontext() as file,
-        contextlib.closing(_decoded(paths, target, file and file.fileno())) as results,
+        contextlib.closing(_decoded(paths, target, file.fileno() if file else None)) as results,
     ):
         x = collect_images(pixels(results), *target[:3], dtype)
         if file:

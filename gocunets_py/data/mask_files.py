@@ -28,8 +28,8 @@ class Labels(NamedTuple):
     y: np.ndarray
     classes: list[str]
     ignored: int | None
-    values: list[str]  # each class's, in the files
-    palette: list[str] | None
+    values: tuple[str, ...]  # each class's, in the files
+    palette: tuple[str, ...] | None
 
 
 class _Found(NamedTuple):
@@ -81,7 +81,8 @@ def read_masks(
             yield np.array([ignored or 0, *(labels[code] for code in own)], dtype)[cells]
             release(cells)
 
-    return Labels(collect(relabelled(), dtype, target[1:3]), classes or spelt, ignored, spelt, palette)
+    y = collect(relabelled(), dtype, target[1:3])
+    return Labels(y, classes or spelt, ignored, tuple(spelt), tuple(palette) if palette else None)
 
 
 # ---- Reading
@@ -159,7 +160,7 @@ def _colour(code: int) -> str:
 
 
 def _spelt(codes: Sequence[int]) -> list[str]:
-    return list(map(_colour if max(codes, default=0) >= _COLOURED else str, codes))  # type: ignore[arg-type]
+    return list(map(_colour if max(codes, default=0) >= _COLOURED else str, codes))
 
 
 def _known_values(classes: Sequence[str] | None, rules: Preprocess) -> list[int]:

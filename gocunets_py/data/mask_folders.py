@@ -75,11 +75,12 @@ class MaskFolders(Pictures):
         target = Target(1, height, width, rules.crop, resize=rules.resize)
         return read_masks([masks[x] for x in pictures], target, classes, rules, ignored, ignores_bars=self.ignores_bars)
 
-    def _default_size(self, sizes: list[tuple[int, int]]) -> tuple[int, ...]:
+    def _default_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int]:
         """A mask's fine lines need the picture's own size, within what a batch can bear."""
         middle = [statistics.median_low(sides) for sides in zip(*sizes)]
         scale, step = min(1, MAX_DEFAULT_SIDE / max(middle)), self.side_step
-        return tuple(-(-max(1, round(side * scale)) // step) * step for side in middle)
+        height, width = (-(-max(1, round(side * scale)) // step) * step for side in middle)
+        return height, width
 
     def _listing(self, part: str) -> _Listing:
         if part not in self._listings:

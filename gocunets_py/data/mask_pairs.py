@@ -42,7 +42,7 @@ def find_parts(root: str, images: str | None, masks: str | None) -> dict[str, Fo
         for kind, part, path in _roles(folder, role, named, 0) if folder else _roles(root, None, None, 0):
             if kind == role and not (folder is None and any(_is_within(path, x) for x in (images, masks) if x)):
                 found[part or "train", role].append(path)
-    parts = {}
+    parts: dict[str, Folders] = {}
     for part in dict.fromkeys(part for part, role in list(found) if role == "masks"):
         choices = [Folders(*pair) for pair in itertools.product(found[part, "pictures"], found[part, "masks"])]
         choices = choices if masks and len(choices) == 1 else [x for x in choices if pair(x).masks]

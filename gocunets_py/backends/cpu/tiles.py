@@ -21,10 +21,10 @@ class Step(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Memory that later tiles will read. At each step a tile asks for `count` elements, and moves on by `stride`."""
+    """Memory that later tiles will read. At each step a tile asks for `size` elements, and moves on by `stride`."""
 
     start: Pointer
-    count: int
+    size: int
     stride: int
 
 
@@ -88,7 +88,7 @@ class Tile:
         for indices in code.loops([(0, step.trips) for step in steps], carried):
             a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
             for slot, stream in enumerate(ahead, len(sums)):
-                (place := Pointer(carried[slot], stream.start.kind)).prefetch(stream.count)
+                (place := Pointer(carried[slot], stream.start.kind)).prefetch(stream.size)
                 carried[slot] = (place + stream.stride).address
             factors = [(b_here + start).load(size if padded else n).resize(size) for start, n, size in self._vectors]
             for row in range(self._rows):
