@@ -126,3 +126,13 @@ def test_names_are_written_as_they_are(gocunets):
     save_linear("model", [[1], [0]], [label, "b"], shape=(1, 1, 1))
     path = save(name, np.uint8([[9]]))
     assert gocunets("predict", "model", path, "--backend", "reference").rows[1][:2] == [name, label]
+
+
+def test_exports_of_a_replaced_run_are_kept_under_other_names(gocunets):
+    assert gocunets(*START, "--out", "run").status == 0
+    for number in 1, 2:
+        Path("run/model.onnx").write_text(f"export {number}")
+        result = gocunets(*START, "--out", "run", "--overwrite")
+        assert result.status == 0 and f"model-old-{number}.onnx" in result.err
+    exports = {path.name: path.read_text() for path in Path("run").glob("*.onnx")}
+    assert exports == {"model-old-1.onnx": "export 1", "model-old-2.onnx": "export 2"}

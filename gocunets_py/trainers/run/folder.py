@@ -1,6 +1,7 @@
 """A run's files. Each is replaced whole or not at all, except the history, which the latest checkpoint also holds."""
 
 import fcntl
+import itertools
 import json
 import math
 import os
@@ -156,6 +157,7 @@ class RunFolder:
             write_atomically(new / _checkpoint_name(0), *saved.result())
             for name, model in models.items():
                 write_atomically(new / _model_file(name), *model.result())
+            self._set_exports_aside()
             os.replace(new, self.path / _SUCCESSOR)
         finally:
             shutil.rmtree(new, ignore_errors=True)
@@ -168,6 +170,14 @@ class RunFolder:
 
     def _seen(self) -> Seen:
         return self.seen or Seen().adding(*map(seen.keys_of, self._data))
+
+    def _set_exports_aside(self) -> None:
+        """Under its name, an export of the run that is replaced would pass for the new run's model."""
+        exports = [(self.path / name).with_suffix(".onnx") for name in self.model_files()] if self.run_files() else []
+        for path in filter(Path.is_file, exports):
+            names = (path.with_stem(f"{path.stem}-old-{number}") for number in itertools.count(1))
+            path.rename(aside := next(name for name in names if not os.path.lexists(name)))
+            warnings.warn(f"'{path}' is of the run that was replaced, so it is now '{aside.name}'.", stacklevel=1)
 
     def _finish_replacing(self) -> None:
         """Any step may be repeated, so that the next run in this folder finishes what a kill has left."""
