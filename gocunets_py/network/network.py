@@ -90,6 +90,7 @@ class Network:
 
     def _start_on(self, h: Handler) -> None:
         self._handler = h
+        self._loads = 0  # calls of load_state_dict, by which an average of the weights knows that it is stale
         self._space, self._predictors, self._passes = Workspace(), LruCache[Any](), LruCache[Pass](most=4)
         self._recording: Recording | None = None
         self._variants = LruCache[Network](most=4)
@@ -284,6 +285,7 @@ class Network:
         with self._handler._turn():
             for key, array in arrays.items():
                 volumes[key].copy_from(array)
+            self._loads += 1
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph, the weights and what they mean as one safetensors file, whole or not at all."""

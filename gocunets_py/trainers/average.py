@@ -27,6 +27,10 @@ class Average:
         for twin in self._twins.values():
             state.add_module(twin)
         self._count = state.declare("updates of the average", Variable((), 0.0, is_parameter=False))
+        self._loads = self._loads_so_far()
+
+    def _loads_so_far(self) -> int:
+        return sum(net._loads for net in self._networks.values())
 
     def _pairs(self) -> Iterator[tuple[Volume, Volume]]:
         for net, twin in zip(self._networks.values(), self._twins.values()):
@@ -35,9 +39,16 @@ class Average:
 
     def restart(self) -> None:
         self._count.copy_from(0)
+        self._loads = self._loads_so_far()
+
+    def follow_loads(self) -> None:
+        """Before each use. Weights that were loaded from outside have nothing to do with the average so far."""
+        if self._loads != self._loads_so_far():
+            self.restart()
 
     def networks(self) -> dict[str, Network]:
         """Up to date. Until the first update, they have the networks' own weights."""
+        self.follow_loads()
         if not self._count.to_numpy():
             for volume, mean in self._pairs():
                 mean.copy_from(volume.to_numpy())

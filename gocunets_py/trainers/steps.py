@@ -80,6 +80,8 @@ class Steps:
 
     def run(self, traced: Traced, feed: Feed) -> Any:
         with self._h._turn():
+            if self.average:
+                self.average.follow_loads()
             self.latest = traced, feed
             return traced.run(feed.volumes)
 
@@ -107,6 +109,8 @@ class Steps:
         with nullcontext() if isinstance(data, Loader) else self._h._turn():
             totals = shared_totals(self.evaluations(data, inspect=inspect).values())
             totals.clear()
+            if self.average:
+                self.average.follow_loads()
             self._evaluation_draws.copy_from(0)
             if inspect:
                 self.inspector.forget()

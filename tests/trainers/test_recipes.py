@@ -40,6 +40,19 @@ def test_the_average_counts_updates_and_starts_again_with_fit(handler):
         assert weight(trainer.ema) == pytest.approx(start + 5 / 3)
 
 
+@pytest.mark.only("reference")
+def test_the_average_starts_again_from_loaded_weights(handler):
+    trainer, data = line(handler, SGD(1), loss=Rising(), ema=0.5), (ONES, ONES)
+    for use, expected in [
+        (lambda: -trainer.evaluate(data)["loss"], 10),
+        (lambda: weight(trainer.ema), 10),
+        (lambda: [trainer.step(*data), trainer.step(*data), weight(trainer.ema)][-1], 10 + 5 / 3),
+    ]:
+        trainer.fit(data, epochs=2, progress=False)
+        trainer.net.load_state_dict({"dense1.weight": [[10.0]]})
+        assert use() == pytest.approx(expected)
+
+
 def test_validation_and_the_saved_models_use_the_average_of_weights_and_statistics(handler, tmp_path):
     trainer, data, states = classifier(handler, ema=0.5, batch_size=32, run_dir=tmp_path), blobs(32), []
 
