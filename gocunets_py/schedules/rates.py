@@ -37,7 +37,12 @@ def rate_at(rate: Rate, step: Value, steps: Value) -> Value:
             inspect.signature(rate.__call__ if isinstance(rate, Configurable) else rate).bind(step, steps)
         except TypeError:
             raise ConfigError("must take two arguments, (step, steps).") from None
-        found = rate(step, steps)
+        try:
+            found = rate(step, steps)
+        except TypeError as error:
+            if "does not support ufuncs" not in str(error):  # NumPy gives a Value no say in that message
+                raise
+            raise ConfigError("cannot pass a symbolic value to NumPy. Use gn.ops, as in gn.ops.cos(step).") from error
         if isinstance(found, numbers.Real):
             return full((), float(found), FLOAT64)
         if not isinstance(found, Value) or found.shape or found.dtype == bool:

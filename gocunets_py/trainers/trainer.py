@@ -29,7 +29,7 @@ from .distributed.mpi import world
 from .distributed.ranks import Ranks
 from .feed.loader import Loader, comes_in_batches
 from .feed.samples import fingerprint, output_shapes
-from .feed.sampling import Sampling
+from .feed.sampling import NEEDS_ARRAYS, Sampling
 from .feed.streaming import table_for
 from .feed.tables import Batch, Resident
 from .heads import as_heads
@@ -249,9 +249,7 @@ class Trainer:
             columns = train.columns if isinstance(train, Loader) else train
             if sample_weights is not None:
                 if isinstance(train, Loader):
-                    raise ConfigError(
-                        "sample_weights needs arrays or a Dataset, since a loader's samples have no order."
-                    )
+                    raise ConfigError(f"sample_weights {NEEDS_ARRAYS}")
                 columns.append(recipe.weights(sample_weights, columns[0].shape[0]))
             arrays = None if isinstance(train, Loader) else columns
             order = Sampling(sampling, arrays, recipe.seed, recipe.ignored, drop_last=bool(drop_last))

@@ -172,6 +172,7 @@ def test_groups(handler, groups, expected):
         (lambda: SGD(lambda step: 0.1), "two arguments"),
         (lambda: SGD(lambda step, steps: [step]), "must return one number"),
         (lambda: SGD(lambda step, steps: 0.1 if step < 5 else 0.01), "gn.ops.where"),
+        (lambda: SGD(lambda step, steps: np.cos(step)), "gn.ops.cos"),
         (lambda: SGD(lambda step, steps: step / steps), "only fit can supply"),
         (lambda: SGD(gn.schedules.Plateau(0.1)), "only fit has"),
         (lambda: type("Bad", (Lion,), {"apply": lambda *_: None})(0.1), "Bad, for 'a.weight', must return the new"),

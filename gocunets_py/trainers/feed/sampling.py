@@ -9,6 +9,7 @@ from ...data.columns import Column
 from ...errors import ConfigError, DataError
 
 KINDS = ("shuffled", "balanced")
+NEEDS_ARRAYS = "needs arrays or a gn.data.Dataset. It does not work with a loader or a map-style data set."
 
 
 class Sampling:
@@ -21,7 +22,7 @@ class Sampling:
             raise ConfigError(f"sampling must be 'shuffled' or 'balanced', not {kind!r}.")
         if columns is None and (kind != "shuffled" or drop_last):
             option = "drop_last" if drop_last else "sampling"
-            raise ConfigError(f"{option} needs arrays or a Dataset. A loader brings its own order.")
+            raise ConfigError(f"{option} {NEEDS_ARRAYS}")
         self.kind, self.drop_last, self._seed = kind, drop_last, seed
         self._classes = _members(columns, ignored) if columns and kind == "balanced" else None
 
