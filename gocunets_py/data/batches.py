@@ -14,6 +14,7 @@ from ..tensor.layout import Shape
 from .dataset import Dataset
 
 TARGET_KEYS = ("label", "labels", "target", "targets")
+MASK_KEYS = ("mask", "masks")  # which are the input beside a label
 
 
 class Parts(NamedTuple):
@@ -46,7 +47,9 @@ def _numeric(item: Any, inputs: int | None) -> list[Any]:
     """Its members, less text such as the names of files. A dict of one input and one target may have either first."""
     members = [x for x in _members(item) if not _is_text(x)]
     keys = [key for key in item if not _is_text(item[key])] if isinstance(item, Mapping) else []
-    backwards = len(keys) == len(members) == 2 and inputs in (1, None) and keys[0] in TARGET_KEYS
+    if not len(keys) == len(members) == 2 or inputs not in (1, None):
+        return members
+    backwards = keys[0] in TARGET_KEYS or (keys[0] in MASK_KEYS and keys[1] not in TARGET_KEYS)
     return members[::-1] if backwards else members
 
 

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import ConfigError
 from ..ir.graph import Value
 from ..ir.movement import transpose
@@ -33,6 +35,11 @@ class Head(NamedTuple):
     def loss_shape(self, output: Shape) -> Shape:
         """Of `loss_input`."""
         return tuple(output[axis] for axis in self._order(len(output)))
+
+    def labels(self, y: np.ndarray, output: Shape) -> np.ndarray:
+        """Targets, less the axis of 1 that a column of class labels has. `output` is from `loss_shape`."""
+        is_column = y.shape[1:] == (1,) and len(output) == 2 and output[1] > 1
+        return y[:, 0] if is_column and self.loss._task(output) == "classify" else y
 
     def loss_input(self, y: Value) -> Value:
         """The output with its classes on axis 1, where losses and metrics look for them."""

@@ -120,6 +120,7 @@ class Supervised(Recipe):
             with self._about(head):
                 y = matched(given, class_names(net, head.loss, output, training_data), head.loss, output, what)
                 y = np.moveaxis(y, head.class_axis, 1) if y.shape[1:] == raw[1:] != output[1:] else y
+                y = y if given.classes else head.labels(y, output)  # `matched` has not renumbered such a column
                 columns.append(checked_targets(head.loss, y, output))
         return columns
 
@@ -145,6 +146,8 @@ class Supervised(Recipe):
                     if (axis := head.class_axis) != 1 and np.ndim(target) == len(output):
                         moved = np.moveaxis(as_numbers(target), axis, 1)
                         target = moved if moved.shape[1:] == output[1:] != np.shape(target)[1:] else target
+                    if np.shape(target)[1:] == (1,):
+                        target = head.labels(as_numbers(target), output)
                     ys[head.position] = checked_targets(head.loss, target, output).converted()
         return [*xs, *ys], len(xs)
 

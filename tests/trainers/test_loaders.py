@@ -261,3 +261,28 @@ def test_several_outputs_take_a_target_each(backend):
     history = fit(trainer, [(x, [y, x]) for x, y in BATCHES], validation=[(x, y, x) for x, y in BATCHES])
     assert history["train_loss"][1] < history["train_loss"][0]
     assert trainer.evaluate([(x, y, x) for x, y in BATCHES]) == pytest.approx(trainer.evaluate((X, [Y, X])))
+
+
+@once
+def test_class_labels_may_be_a_column(backend):
+    plain, column = trainer_on(backend), trainer_on(backend)
+    assert fit(column, [(x, y[:, None]) for x, y in BATCHES]) == fit(plain, BATCHES)
+    for data in (X, Y[:, None]), list(zip(X, Y[:, None])):
+        assert column.evaluate(data) == pytest.approx(plain.evaluate((X, Y)))
+
+
+@once
+@pytest.mark.parametrize("keys", [("mask", "image"), ("masks", "image"), ("mask", "label")])
+def test_a_mask_that_comes_first_is_the_target_unless_a_label_follows(keys, backend):
+    net = gn.Network.chain((2, 4, 4), [L.Conv(2, 1)], handler=gn.Handler(backend))
+    trainer, target = gn.Trainer(net, gn.losses.MSE(), gn.optimizers.SGD(0.1)), np.float32(X > 0)
+    batch = dict(zip(keys, (X, target) if "label" in keys else (target, X)))
+    assert trainer.evaluate([batch])["loss"] == pytest.approx(np.mean((net.predict(X) - target) ** 2), rel=1e-5)
+
+
+@once
+@pytest.mark.parametrize("option", [{"sample_weights": np.ones(22)}, {"sampling": "balanced"}, {"drop_last": True}])
+def test_options_for_whole_data_say_what_they_need(option, backend):
+    for data in Samples(), BATCHES:
+        with pytest.raises(gn.ConfigError, match=f"{next(iter(option))} needs arrays .* a map-style data set"):
+            fit(trainer_on(backend), data, **option)

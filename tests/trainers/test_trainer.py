@@ -289,7 +289,7 @@ def test_progress_in_a_log_is_one_line_an_epoch(handler, capsys):
         (lambda x, y: (np.where(x == x[5, 0], np.inf, x), y), gn.DataError, "Sample 5"),
         (lambda x, y: (x.astype("float64") * 1e300, y), gn.DataError, "finite"),
         (lambda x, y: (x[:, :3], y), gn.ShapeError, r"\(N, 4\)"),
-        (lambda x, y: (x, y[:, None]), gn.ShapeError, "Drop the labels' axis"),
+        (lambda x, y: (x, y[:, None, None]), gn.ShapeError, "Drop the labels' axis"),
         (lambda x, y: (x, y[:-1]), gn.DataError, "one target a sample"),
         (lambda x, y: (x.astype("int64"), y), gn.DataError, "bit depth"),
         (lambda x, y: x, gn.DataError, "pair"),
