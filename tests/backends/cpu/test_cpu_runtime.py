@@ -268,10 +268,11 @@ def test_another_processors_code_is_a_miss(compilations, monkeypatch):
     compilations()
     monkeypatch.setattr(jit, "_loaded", LruCache())
     host, real, names = machine.host(), jit.object_code, []
-    monkeypatch.setattr(machine, "host", lambda: Processor.of(host.triple, "generic", host.features))
+    other = "" if host.name == "generic" else "generic"  # as under qemu
+    monkeypatch.setattr(machine, "host", lambda: Processor.of(host.triple, other, host.features))
     monkeypatch.setattr(jit, "object_code", lambda *how: names.append(how[1].name) or real(*how))
     assert count_to(Handler("cpu"), 2) == [2]
-    assert names == ["generic"] * 2  # the pool and the loop
+    assert names == [other] * 2  # the pool and the loop
 
 
 # ---- Processors that this machine may not be able to run
