@@ -75,7 +75,11 @@ class Storage:
 
     def _store_if_repeated(self, x: Value, cells: int) -> None:
         """A thread computes a channel's scale once, but a sample's gate, or what a pool spreads, again at each cell."""
-        recipe = self.use(narrow := unwidened(x))
+        recipe = self.use(source := (narrow := unwidened(x)))
+        while source not in self.stored and isinstance(source.op, View | Pad | Reshape):
+            source = source.inputs[0]
+        if source in self.stored:  # such as a convolution's windows, which take no arithmetic
+            return
         costly = any(x.size * times <= cells and recipe.operations > most for times, most in MAX_REPEATED.items())
         if costly and sum(n > 1 for n in x.shape) > 1 and recipe.reads:
             self.stored.add(narrow)
