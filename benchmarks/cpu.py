@@ -1,6 +1,6 @@
 """Times the cpu backend beside PyTorch, in float32, and prints the ratios.
 
-python -m benchmarks.cpu step | predict | backbones | start | profile  [networks]
+python -m benchmarks.cpu step | predict | compare | start | profile  [networks]
 
 Contenders take turns, on a quiet machine. In `step` and `predict` each has a process, so that its memory can be read.
 On a busy one, `taskset -c 0` gives each contender one thread, and times it by the processor time that it uses.
@@ -133,7 +133,7 @@ def in_turns(*works, seconds=0.15):
     return [statistics.median(taken) * 1e3 for taken in times]
 
 
-def backbones(names, kernels=0):
+def compare(names, kernels=0):
     """With `kernels`, it lists the step's slowest in place of timing a prediction."""
     import torch
 
@@ -192,14 +192,14 @@ def profile(names):
 
 
 def main():
-    modes = {mode.__name__: mode for mode in (step, predict, backbones, start, profile)}
+    modes = {mode.__name__: mode for mode in (step, predict, compare, start, profile)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("networks", nargs="*", help=", ".join(NETWORKS))
-    parser.add_argument("--kernels", type=int, default=0, help="with backbones: list this many of the slowest")
+    parser.add_argument("--kernels", type=int, default=0, help="with compare: list this many of the slowest")
     arguments = parser.parse_args()
-    if arguments.mode == "backbones":
-        backbones(arguments.networks or CPU_BACKBONES, arguments.kernels)
+    if arguments.mode == "compare":
+        compare(arguments.networks or NETWORKS, arguments.kernels)
     else:
         modes[arguments.mode](arguments.networks or CPU_WORKLOADS)
 
