@@ -1,6 +1,6 @@
 """Put a new head on ImageNet's ResNet-18 for 500 Fashion-MNIST images, beside the same steps from scratch.
 
-It downloads 47 MB of weights once, and needs the hub extra: pip install 'gocunets_py[hub]'
+It downloads 47 MB of weights once, and needs the hub extra: pip install '.[hub]'
 """
 
 import argparse

@@ -11,5 +11,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ConfigError(
-            f"{purpose} needs the package {module} ({error}). Install it with: pip install 'gocunets_py[{extra}]'"
+            f"{purpose} needs the package {module} ({error}). In the clone, run: pip install '.[{extra}]'"
         ) from error
