@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import DataError
 from .folders import entries, is_picture, walk, without_ending
-from .pictures import PICTURE_WORDS, part_named, words
+from .pictures import MASK_WORDS, PICTURE_WORDS, part_named, words
 from .targets import listed
 
 
@@ -101,6 +101,7 @@ def best_place(table: Path, indices: Sequence[PictureIndex], names: Sequence[str
         if sum(len(whole.find(name)) == 1 for name in names) > most:
             return whole
     best = list({paths: index for index, paths in reversed(found.items()) if len(paths) == most}.values())
+    best = [index for index in best if not MASK_WORDS.fullmatch(os.path.basename(index.folder).lower())] or best
     own = [index for index in best if index.part == part]
     if len(best) > 1 and len(own) != 1:
         raise DataError(
