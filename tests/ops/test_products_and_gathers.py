@@ -4,19 +4,10 @@ import numpy as np
 import pytest
 
 import gocunets_py as gn
-from gocunets_py import layers as L
 from gocunets_py import ops
 from gocunets_py.ir.graph import ancestors, placeholder
 from gocunets_py.ir.matrix import Matmul
-
-
-class Function(L.Layer):
-    def __init__(self, function):
-        super().__init__()
-        self._function = function
-
-    def apply(self, ctx, *inputs):
-        return self._function(*inputs)
+from tests.support.layers import Function
 
 
 def whole(shape, seed=0):

@@ -12,6 +12,7 @@ from tests.support import oracles
 from tests.support.layers import (
     LAYOUTS,
     REDUCTIONS,
+    Function,
     assert_close,
     assert_matches,
     normal,
@@ -178,15 +179,6 @@ def test_running_statistics(handler):
     assert_close(ours.forward(handler, volume(handler, x, "float64"), training=False), wanted, "float64")
 
 
-class Applied(L.Layer):
-    def __init__(self, function):
-        super().__init__()
-        self._function = function
-
-    def apply(self, ctx, *inputs):
-        return self._function(*inputs)
-
-
 @pytest.mark.parametrize("mode", ["nearest", "nearest_exact", "linear", "cubic"])
 def test_resizing(handler, backend, mode):
     for seed in seeds(backend, 2, 60):
@@ -204,7 +196,7 @@ def test_resizing(handler, backend, mode):
 
 
 def test_resizing_by_a_factor_that_does_not_fit(handler):
-    ours = Applied(lambda x: ops.resize(x, (6, 4), mode="linear", scales=(1.7, 0.75)))
+    ours = Function(lambda x: ops.resize(x, (6, 4), mode="linear", scales=(1.7, 0.75)))
     assert_like_torch(handler, ours, [IMAGE], lambda x: F.interpolate(x, scale_factor=(1.7, 0.75), mode="bilinear"))
 
 
@@ -212,7 +204,7 @@ def test_adaptive_pooling(handler, backend):
     for seed in seeds(backend, 2, 60):
         random, rank = np.random.default_rng(seed), 1 + seed % 3
         x, size = random.integers(0, 4, (2, 2, *whole(random, 1, 12, rank))).astype(float), whole(random, 1, 5, rank)
-        maximum = Applied(functools.partial(ops.adaptive_max_pool, size=size))
+        maximum = Function(functools.partial(ops.adaptive_max_pool, size=size))
         for kind, layer in (("Avg", L.AdaptiveAvgPool(size)), ("Max", maximum)):
             assert_like_torch(handler, layer, [x], getattr(torch.nn, f"Adaptive{kind}Pool{rank}d")(size), seed)
 
@@ -228,4 +220,4 @@ def test_masked_attention(handler):
         attention = F.scaled_dot_product_attention
         return attention(q, k, v, torch.tensor(visible > 0), scale=0.3) + attention(q, k, v, bias)
 
-    assert_like_torch(handler, Applied(ours), [(2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5)], theirs)
+    assert_like_torch(handler, Function(ours), [(2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5)], theirs)

@@ -126,3 +126,12 @@ def random_reduction(random):
     rank = whole(random, 1, 5)
     shape = whole(random, 1, (12, 5, 4, 3, 2)[rank - 1], rank)
     return shape, tuple(random.permutation(rank)[: whole(random, 1, rank)].tolist())
+
+
+class Function(L.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self._function = function
+
+    def apply(self, ctx, *inputs):
+        return self._function(*inputs)

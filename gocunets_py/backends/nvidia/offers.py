@@ -22,10 +22,8 @@ from .ways import TiledWay, Ways
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
 LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
-MOST_TILINGS, SECONDS_PER_TILING = (
-    3,
-    25e-6,
-)  # the first is 2% off the best, which only a long kernel makes worth a trial
+# The first tiling is 2% off the best, which only a long kernel makes worth a trial.
+MOST_TILINGS, SECONDS_PER_TILING = 3, 25e-6
 # A tiled kernel's estimate over cuDNN's: up to which it needs no trial, is the likelier to win, and is worth compiling.
 CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.15, 1.5
 TILED_PRODUCTS_PER_CYCLE = 750  # at best, on each multiprocessor

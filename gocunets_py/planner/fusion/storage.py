@@ -75,7 +75,8 @@ class Storage:
 
     def _store_if_repeated(self, x: Value, cells: int) -> None:
         """A thread computes a channel's scale once, but a sample's gate, or what a pool spreads, again at each cell."""
-        recipe = self.use(source := (narrow := unwidened(x)))
+        source = narrow = unwidened(x)
+        recipe = self.use(narrow)
         while source not in self.stored and isinstance(source.op, View | Pad | Reshape):
             source = source.inputs[0]
         if source in self.stored:  # such as a convolution's windows, which take no arithmetic

@@ -64,7 +64,6 @@ class _Steps:
             for x in step.writes():
                 self._makers[x].append(position)
         self.homes: dict[Loop, int] = {}  # where each offered loop stands, or the loop that it is a part of
-        self._offered: set[int] = set()
 
     def options(self, position: int) -> list[Option]:
         bare = self._steps[position]
@@ -98,7 +97,7 @@ class _Steps:
         """The result's first reader, if it reads each cell where it stands, and keeps all axes or just the channels."""
         later = next(iter(self._readers[result]), position)
         loop = self._steps[later]
-        if not isinstance(loop, Loop) or later in self._offered or loop.revisits_rows():
+        if not isinstance(loop, Loop) or later in self.homes.values() or loop.revisits_rows():
             return None
         follows = [term.indices for term in loop.loads() if term.detail is result] == [loop.cell_of(result)]
         if not follows or (loop.reduced and loop.kept != (loop.channel_axis(result),)):
@@ -114,7 +113,7 @@ class _Steps:
         stores = [store for store in loop.stores if store.target is operand]
         if [store.at for store in stores] != [loop.cell_of(operand)]:
             return None
-        parts = [loop] * (may_store and makers[0] not in self._offered)
+        parts = [loop] * (may_store and makers[0] not in self.homes.values())
         parts += [loop.only(stores)] * (self._is_only_for(operand, position) and loop not in self.homes)
         offers = (self._offer(part, makers[0], position, operand) for part in parts if not part.reduced)
         return next(filter(None, offers), None)
@@ -131,5 +130,4 @@ class _Steps:
         call.reads |= alone.reads
         call.writes |= alone.writes
         self.homes[loop] = home
-        self._offered.add(home)
         return loop

@@ -42,7 +42,7 @@ class TileLoop(TermCode):
         stored = sum(access.value.dtype.itemsize / 2 for store, access in self._stores if store.per_cell)
         stored += passing not in set(loop.writes()) and is_stored(passing)
         read = sum(min(1, loads[n].value.size / passing.size) for n in self._staged)
-        self.work = Work(len(self._staged), operations, read, stored, self._state_bytes(0) if self._running else 0)
+        self.work = Work(len(self._staged), operations, read, stored, self._state_bytes(0))
         self._write_struct()
         if self._running:
             self._write_finish()
