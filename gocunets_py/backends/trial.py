@@ -54,16 +54,24 @@ class Trial:
     def _pointer(self, x: Value) -> int:
         if x not in self._memory:
             nbytes = x.op.form.nbytes if isinstance(x.op, Input) and x not in set(self._node.inputs) else x.nbytes
-            self._memory[x] = memory = self._backend.allocate(nbytes)
-            pattern = (self._random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
-            for start in range(0, nbytes, pattern.nbytes):
-                self._backend.upload(memory.pointer + start, pattern.view(np.uint8)[: nbytes - start])
+            self._memory[x] = self._backend.allocate(nbytes)
+            self._fill_at_random(x, nbytes)
         return self._memory[x].pointer
 
+    def _fill_at_random(self, x: Value, nbytes: int) -> None:
+        pattern = (self._random.random(min(x.size, PATTERN), np.float32) - 0.5).astype(x.dtype)
+        for start in range(0, nbytes, pattern.nbytes):
+            self._backend.upload(self._memory[x].pointer + start, pattern.view(np.uint8)[: nbytes - start])
+
     @functools.cached_property
-    def _expected(self) -> np.ndarray:
+    def _expected(self) -> tuple[np.ndarray, float]:
+        """The trusted kernel's output, and the size of a typical element."""
         assert self._trusted
-        return self._output(self._trusted())
+        for x in self._node.inputs:
+            if x in self._memory:  # a prologue that was timed may have stored anything there, NaN too
+                self._fill_at_random(x, x.nbytes)
+        output = self._output(self._trusted())
+        return output, math.sqrt(np.mean(output[:: 1 + output.size // PATTERN].astype(np.float64) ** 2))
 
     def _output(self, kernel: Kernel) -> np.ndarray:
         backend, out = self._backend, self.pointers[-1]
@@ -74,10 +82,10 @@ class Trial:
         return backend.download(out, self._node.nbytes).view(self._node.dtype)
 
     def is_right(self, kernel: Kernel) -> bool:
+        expected, typical = self._expected
         output, dtype, bits = self._output(kernel), wide(self._node.dtype), f"u{self._node.dtype.itemsize}"
-        typical = math.sqrt(np.mean(self._expected[:: 1 + output.size // PATTERN].astype(np.float64) ** 2))
         for start in range(0, output.size, CHUNK):
-            got, want = (array[start : start + CHUNK] for array in (output, self._expected))
+            got, want = (array[start : start + CHUNK] for array in (output, expected))
             unequal = np.flatnonzero(got.view(bits) != want.view(bits))  # few, in the types that NumPy is slow at
             got, want = got[unequal].astype(dtype), want[unequal].astype(dtype)
             with np.errstate(invalid="ignore"):

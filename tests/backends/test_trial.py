@@ -56,6 +56,14 @@ def test_only_the_right_candidate_passes(direction, dtype):
     assert [fault for fault, spoil in FAULTS.items() if trial.is_right(Candidate(backend, node, spoil))] == []
 
 
+@pytest.mark.parametrize("stored", [0, np.nan])
+def test_what_a_timed_prologue_stored_does_not_blind_the_check(stored):
+    backend, node, trial = trial_of("forward", "float32")
+    bytes_at(trial.pointers[0], node.inputs[0].nbytes).view(node.dtype)[:] = stored
+    assert trial.is_right(Candidate(backend, node))
+    assert not trial.is_right(Candidate(backend, node, FAULTS["is one cell out"]))
+
+
 def test_float32_refuses_a_candidate_of_half_precision():
     backend, node, trial = trial_of("forward", "float32")
     assert not trial.is_right(Candidate(backend, node, lambda right, *_: right.astype(np.float16)))
