@@ -51,7 +51,11 @@ def _examine(name: str) -> dict[str, Any]:
 
 def _show(name: str, found: dict[str, Any]) -> None:
     start = f"{name:11}{'works' if found['works'] else 'fails':7}"
-    print(f"\n{textwrap.fill(found['detail'], 110, initial_indent=start, subsequent_indent=' ' * len(start))}")
+    indent = " " * len(start)
+    words, *command = found["detail"].partition("pip install ")
+    print(f"\n{textwrap.fill(words, 110, initial_indent=start, subsequent_indent=indent)}")
+    if any(command):
+        print(indent + "".join(command))  # on one line, to be copied
     rows = [("device", found["device"])] if "device" in found and not found["works"] else []
     rows += [(library["name"], f"{library['version']}, {library['path']}") for library in found["libraries"]]
     rows += [(check, f"ok: {words}") for check, words in found["checks"].items()]

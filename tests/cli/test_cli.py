@@ -374,7 +374,7 @@ def test_doctor_says_why_a_backend_fails(gocunets, monkeypatch):
     found = gocunets("doctor", "--json").json["backends"]
     assert [name for name in found if found[name]["works"]] == ["reference"]
     assert "not [8, 12, 20, 24]" in found["miopen"]["detail"]
-    assert "llvmlite" in found["cpu"]["detail"] and "pip install" in found["cudnn"]["detail"]
+    assert "llvmlite" in found["cpu"]["detail"] and "install" in found["cudnn"]["detail"]
     assert gocunets("doctor", "--backend", "cpu").status == 1
 
 

@@ -26,3 +26,12 @@ env/bin/gocunets train --data fashion-mnist-sample --backend cpu --epochs 1 --ou
 test -s run/report.html
 env/bin/gocunets evaluate run --data fashion-mnist-sample --backend cpu --json |
   env/bin/python -c "import json, sys; result = json.load(sys.stdin); print(result); assert result['accuracy'] > 0.7"
+env/bin/python -c "from PIL import Image; Image.new('L', (40, 30)).save('dark.png')"
+env/bin/gocunets predict run dark.png --backend cpu | grep '^dark.png,'
+
+# With no clone at hand, the command that an error names must be enough.
+rm -r source
+advice=$(env/bin/gocunets export run 2>&1 | grep --only-matching 'pip install .*' || true)
+eval "env/bin/${advice:?} --quiet"
+env/bin/gocunets export run model.onnx
+test -s model.onnx

@@ -35,7 +35,7 @@ def assert_refused(folder, *words, first="", python=sys.executable):
     result = subprocess.run([python, "-c", first + PROGRAM], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     refusal, chosen = result.stdout.splitlines()
-    assert all(word in refusal for word in (*words, "ROCm 6.4 or later", "pip install '.[rocm]'")), refusal
+    assert all(word in refusal for word in (*words, "ROCm 6.4 or later", "pip install 'hip-python")), refusal
     assert chosen == "cpu cpu"
     assert result.stderr.count("Using the CPU although there is an AMD GPU") == 1 and words[0] in result.stderr
 

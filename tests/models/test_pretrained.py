@@ -67,7 +67,7 @@ def test_bad_sources_are_refused(h, file, monkeypatch):
     file.write_bytes(b"PK\x03\x04" + bytes(20))
     refused(gn.DataError, "pickle", file)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    refused(gn.ConfigError, r"pip install '\.\[hub\]'", "timm/resnet18.a1_in1k")
+    refused(gn.ConfigError, r"pip install .*hub", "timm/resnet18.a1_in1k")
 
 
 @pytest.fixture

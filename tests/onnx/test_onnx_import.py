@@ -82,7 +82,7 @@ import gocunets_py as gn, numpy as np
 print(gn.Network.load({str(path)!r}, handler=gn.Handler("reference")).predict(np.zeros((3, 2, 5, 4))).shape)
 gn.onnx.load("any.onnx")"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    assert done.stdout == "(3, 2)\n" and "pip install '.[onnx]'" in done.stderr
+    assert done.stdout == "(3, 2)\n" and "Run: pip install" in done.stderr
     gn.onnx.save(net, tmp_path / "again.onnx")
     assert_same(in_onnxruntime(tmp_path / "again.onnx", x), [net.predict(x)])
 

@@ -146,7 +146,7 @@ def test_shares_cover_a_batch_once_and_none_is_a_lone_sample():
 
 def test_without_mpi4py_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py.MPI", None)
-    with pytest.raises(gn.ConfigError, match=r"pip install '\.\[mpi\]'"):
+    with pytest.raises(gn.ConfigError, match=r"pip install .*mpi"):
         classifier(gn.Handler("reference"), distributed=True)
 
 

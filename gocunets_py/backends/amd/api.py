@@ -190,7 +190,7 @@ def call(name: str, *arguments: Any) -> None:
         failure = f"{name} failed with status {status}, {meaning}. MIOpen writes its reason to standard error."
         if status == Status.miopenStatusAllocFailed:
             raise OutOfMemoryError(f"{failure} Use a smaller batch or network.")
-        raise BackendError(f"{failure} {libraries.INSTALL}")
+        raise BackendError(f"{failure} {libraries.cure()}")
 
 
 def size(name: str, *arguments: Any) -> int:

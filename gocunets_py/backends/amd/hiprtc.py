@@ -13,14 +13,14 @@ OPTIONS = ("-std=c++17", "-O3", "-w")
 def compile_kernel(source: str, architecture: str) -> bytes:
     """A code object for a target such as "gfx90a:sramecc+:xnack-"."""
     from ...errors import BackendError
-    from .libraries import INSTALL
+    from .libraries import cure
 
     command = [sys.executable, "-P", __file__, f"--offload-arch={architecture}", *OPTIONS]
     child = subprocess.run(command, input=source.encode(), capture_output=True)
     if child.returncode:
         ending = f"crashed, with signal {-child.returncode}" if child.returncode < 0 else "failed"
         log = child.stderr.decode(errors="replace").strip()[:4000]
-        raise BackendError(f"hiprtc {ending} on a kernel for {architecture}. {INSTALL}\n{log}")
+        raise BackendError(f"hiprtc {ending} on a kernel for {architecture}. {cure()}\n{log}")
     return child.stdout
 
 

@@ -8,21 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
+from ...support.extras import install_command
 
 DRIVER = Path("/dev/kfd")  # what Linux's amdgpu driver offers to ROCm
-INSTALL = (
-    "An AMD GPU needs ROCm 6.4 or later with MIOpen (set ROCM_PATH if it is not in /opt/rocm), and in the "
-    "checkout: pip install '.[rocm]'"
-)
 
 
 def has_gpu() -> bool:
     return DRIVER.exists()
 
 
+def cure() -> str:
+    return (
+        "An AMD GPU needs ROCm 6.4 or later with MIOpen (set ROCM_PATH if it is not in /opt/rocm), and: "
+        + install_command("rocm")
+    )
+
+
 def missing(what: str, error: object) -> BackendError:
     reason = str(error).strip().partition("\n")[0]
-    return BackendError(f"{what} cannot be loaded ({reason}). {INSTALL}")
+    return BackendError(f"{what} cannot be loaded ({reason}). {cure()}")
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def bindings(name: str = "hip") -> Any:
 
 class HipError(BackendError):
     def __init__(self, call: str, status: Any) -> None:
-        super().__init__(f"{call} failed with status {int(status)}, {status.name}. {INSTALL}")
+        super().__init__(f"{call} failed with status {int(status)}, {status.name}. {cure()}")
         self.call, self.status = call, status
 
     def __reduce__(self) -> tuple[Any, ...]:

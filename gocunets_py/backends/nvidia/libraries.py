@@ -11,6 +11,7 @@ from typing import Any
 
 from ...errors import BackendError
 from ...planner.backend import Library
+from ...support.extras import install_command
 
 
 @functools.cache
@@ -39,27 +40,27 @@ def extra() -> str | None:
 
 
 def _install() -> str:
-    return f"pip install '.[{extra() or 'cuda13'}]'"
+    return install_command(extra() or "cuda13")
 
 
 def cure() -> str:
     """For a library that loads, and then fails."""
     return (
         "`gocunets doctor` lists the libraries in use. To get a set that belongs together, make a new virtual "
-        f"environment, and run in the checkout: {_install()}"
+        f"environment, install gocunets_py in it, and run: {_install()}"
     )
 
 
 def _missing(what: str, error: Exception) -> BackendError:
     reason = str(error).strip().partition("\n")[0]
-    return BackendError(f"{what} cannot be loaded ({reason}). In the checkout, run: {_install()}")
+    return BackendError(f"{what} cannot be loaded ({reason}). Run: {_install()}")
 
 
 def require_gpu() -> None:
     if driver_version() is None:
         raise BackendError(
             "No NVIDIA GPU was found: its driver is missing or sees no device. With a GPU and a driver for CUDA 12 "
-            "or 13, run in the checkout: pip install '.[cuda13]' (or '.[cuda12]')"
+            "or later, `gocunets doctor` says what to install."
         )
     if extra() is None:
         raise BackendError(f"The NVIDIA driver runs CUDA {driver_version()}. Update it to one for CUDA 12 or later.")
