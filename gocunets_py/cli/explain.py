@@ -1,24 +1,19 @@
 """Show where in each picture a saved model finds the evidence for its answer (Grad-CAM)."""
 
 import argparse
-import csv
 import dataclasses
 import io
-import sys
 from pathlib import Path
 
 import numpy as np
 
-from ..data.image_files import Unreadable, channels_first, read_images
-from ..data.inputs import picture_files
+from ..data.image_files import channels_first, read_images
 from ..data.preprocess import Preprocess
 from ..data.targets import labels_of
 from ..errors import ConfigError
 from ..network import tiles
 from ..network.network import Network
-from ..support.files import write_atomically
 from . import model_options, options, picture_outputs
-from .output import cell
 
 HEAT = np.array([(0, 0, 130), (0, 170, 255), (255, 230, 0), (255, 30, 0)])  # from no evidence to the most
 OPACITY = 0.5
@@ -45,18 +40,13 @@ def run(args: argparse.Namespace) -> None:
         if channels_first(shape) != shape:
             raise ConfigError(f"explain needs a model that takes (channels, height, width), not {shape}.")
         rules = net._meaning.inputs[0].reading or Preprocess()
-        files = picture_outputs.targets(picture_files(args.inputs, args.images), args.out, overwrite=args.overwrite)
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(["path", "label", "heat_map"])
-        for path, size in (pictures := picture_outputs.Readable(list(files))):
-            try:
-                x = read_images([path], shape, rules, skip=False).x
-            except Unreadable as error:
-                pictures.skip(str(error))
-                continue
+
+        def draw(path: str, size: tuple[int, int]) -> tuple[bytes, list[str]]:
+            x = read_images([path], shape, rules, skip=False).x
             heat = _unframed(net.explain(x, of, layer=args.layer)[0], size, rules)
-            write_atomically(files[path], _overlaid(path, heat, rules))
-            writer.writerow([cell(path), cell(args.of or _answer(net, x)), cell(str(files[path]))])
+            return _overlaid(path, heat, rules), [args.of or _answer(net, x)]
+
+        picture_outputs.write_each(args, args.out, ["label", "heat_map"], draw)
 
 
 def _asked(net: Network, name: str | None) -> int | str | None:

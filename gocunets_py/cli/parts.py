@@ -29,8 +29,8 @@ def validation_part(path: str, apart: str | None, reading: Reading) -> str | Non
     return reading.first_part(apart, "val", "test", "train") if apart else reading.first_part(path, "val")
 
 
-def tenth(train: Dataset, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    return held_out.spread(train.y, held_out.count_of(max(HELD_OUT, 1 / max(len(train), 2)), len(train)), seed)
+def tenth(train: Dataset, seed: int) -> np.ndarray:
+    return held_out.spread(train.y, held_out.count_of(max(HELD_OUT, 1 / max(len(train), 2)), len(train)), seed)[0]
 
 
 def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, seen: Seen, *, resumes: bool) -> Parts:
@@ -46,7 +46,7 @@ def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, see
             )
         _count(trained, "validation", "that are also trained on")
         return Parts(train, validation._subset(~trained), seen.adding(validated=own[~trained]))
-    held = ~seen.was_trained(keys) if resumes else _hold_out(train, keys, seen, args.seed)
+    held = ~seen.was_trained(keys) if resumes else _hold_out(train, keys, seen)
     if held.all():
         raise DataError(f"Cannot resume: the training data has changed. '{args.data}' has none of its samples.")
     if not held.any():
@@ -72,12 +72,12 @@ def _as_predicted(enlarged: Dataset, rows: np.ndarray, reading: Reading, path: s
     return enlarged._of(rows, x, y)
 
 
-def _hold_out(train: Dataset, keys: np.ndarray, seen: Seen, seed: int) -> np.ndarray:
-    picked, _ = tenth(train, seed)
+def _hold_out(train: Dataset, keys: np.ndarray, seen: Seen) -> np.ndarray:
+    """By content and no seed, so that a model that has left its record behind gets the tenth that it had."""
+    picked = tenth(train, seed=0)
     barred = seen.was_trained(keys)
     earlier = seen.was_validated(keys) & ~barred
-    # By content, so that the tenth hardly changes as the data grows, also for a model that has left its record behind.
-    order = np.lexsort((keys[:, -1] * (np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | 1), ~earlier))
+    order = np.lexsort((keys[:, -1], ~earlier))
     # What was held out stays so, unless it is now most of the data: then it has been given in order to be trained on.
     forced = earlier if 2 * earlier.sum() <= len(train) else None
     return held_out.choose(train.y, train.task, keys[:, 0], order, picked, barred=barred, forced=forced)

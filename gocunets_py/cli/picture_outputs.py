@@ -1,19 +1,26 @@
 """Commands that write a picture for each of their inputs."""
 
+import argparse
+import csv
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..data.decoder import decode_all
 from ..data.folders import without_ending
-from ..data.image_files import MAX_UNREADABLE, lines
+from ..data.image_files import MAX_UNREADABLE, Unreadable, lines
+from ..data.inputs import picture_files
 from ..data.targets import listed
 from ..errors import ConfigError, DataError
-from .output import note
+from ..support.files import write_atomically
+from .output import cell, note
+
+Draw = Callable[[str, tuple[int, int]], tuple[bytes, list[str]]]  # from a path and a size to a PNG and its row's cells
 
 
-def targets(paths: Sequence[str], folder: Path, *, overwrite: bool) -> dict[str, Path]:
+def _targets(paths: Sequence[str], folder: Path, *, overwrite: bool) -> dict[str, Path]:
     """`<stem>.png` for each. Where stems come twice, all keep their subfolders. No input is ever replaced."""
     paths = list(dict.fromkeys(paths))
     names = [without_ending(os.path.basename(path)) for path in paths]
@@ -33,23 +40,23 @@ def targets(paths: Sequence[str], folder: Path, *, overwrite: bool) -> dict[str,
     return files
 
 
-class Readable:
-    """Pictures with their sizes. Those that cannot be read are listed, and more than 1% of them are an error."""
-
-    def __init__(self, paths: Sequence[str]) -> None:
-        self._paths, self._faults = paths, list[str]()
-
-    def __iter__(self) -> Iterator[tuple[str, tuple[int, int]]]:
-        for path in self._paths:
+def write_each(args: argparse.Namespace, folder: Path, header: Sequence[str], draw: Draw) -> None:
+    """Each gets a row on standard output. Unreadable ones are listed, and more than 1% of them are an error."""
+    files = _targets(picture_files(args.inputs, args.images), folder, overwrite=args.overwrite)
+    writer, waiting, faults = csv.writer(sys.stdout, lineterminator="\n"), [["path", *header]], list[str]()
+    for path, file in files.items():
+        try:
             _, (fault,), headers, _ = decode_all([path], None)
             if fault:
-                self.skip(f"'{path}': {fault}")
-            else:
-                yield path, (headers[0].height, headers[0].width)
-        if self._faults:
-            note(f"warning: Skipped {len(self._faults):,} unreadable image(s):{lines(self._faults)}")
-
-    def skip(self, fault: str) -> None:
-        self._faults.append(fault.rpartition("\n  ")[2])
-        if len(self._faults) > MAX_UNREADABLE * len(self._paths):
-            raise DataError(f"More than 1% of the images are unreadable. These are:{lines(self._faults)}")
+                raise Unreadable(f"'{path}': {fault}")
+            png, cells = draw(path, (headers[0].height, headers[0].width))
+        except Unreadable as error:
+            faults.append(str(error).rpartition("\n  ")[2])
+            if len(faults) > MAX_UNREADABLE * len(files):
+                raise DataError(f"More than 1% of the images are unreadable. These are:{lines(faults)}") from None
+            continue
+        write_atomically(file, png)
+        writer.writerows([*waiting, map(cell, (path, *cells, str(file)))])
+        waiting = []  # the header comes with the first row, so that a refusal prints nothing
+    if faults:
+        note(f"warning: Skipped {len(faults):,} unreadable image(s):{lines(faults)}")

@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..data.image_files import Unreadable
-from ..data.inputs import picture_files, read_inputs
+from ..data.inputs import read_inputs
 from ..data.mask_files import as_png
 from ..data.preprocess import Preprocess
 from ..errors import ConfigError
 from ..network import outputs, tiles
 from ..network.network import Network
-from ..support.files import write_atomically
 from . import data_options, model_options, options, picture_outputs
 from .output import cell, note
 
@@ -66,6 +64,9 @@ def run(args: argparse.Namespace) -> None:
                     "which a table needs. Use net.predict."
                 )
     header, rows = _table(net, np.concatenate(results), output)
+    known = net._meaning.inputs[0].rules.targets or ()
+    if net.task == "regress" and not args.output and len(known) == len(header):
+        header = list(map(cell, known))
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", *header])
     writer.writerows([cell(path), *row] for path, row in zip(paths, rows))
@@ -81,23 +82,17 @@ def _write_masks(args: argparse.Namespace, net: Network) -> None:
         raise ConfigError("--masks holds one class a pixel, but the model gives several. Use --output raw.")
     if args.output:
         raise ConfigError("--masks writes pictures, so it takes no --output.")
-    files = picture_outputs.targets(picture_files(args.inputs, args.images), args.masks, overwrite=args.overwrite)
-    writer, tiled = csv.writer(sys.stdout, lineterminator="\n"), 0
-    writer.writerow(["path", "mask"])
-    for path, size in (pictures := picture_outputs.Readable(list(files))):
+    tiled: list[bool] = []
+
+    def draw(path: str, size: tuple[int, int]) -> tuple[bytes, list[str]]:
         scaled = tiles.scaled_size(size, tile, rules, whole=args.whole)
-        try:
-            labels, count = tiles.segment(net, path, size, scaled, rules, args.batch_size)
-        except Unreadable as error:
-            pictures.skip(str(error))
-            continue
-        write_atomically(files[path], as_png(labels, count, net.classes, rules))
-        writer.writerow([cell(path), cell(str(files[path]))])
-        tiled += any(own > side for own, side in zip(scaled, tile))
-    if tiled and not args.whole:
-        note(
-            f"{tiled:,} picture(s) went in tiles, at the training pictures' scale. --whole scales each to fit instead."
-        )
+        labels, count = tiles.segment(net, path, size, scaled, rules, args.batch_size)
+        tiled.append(any(own > side for own, side in zip(scaled, tile)))
+        return as_png(labels, count, net.classes, rules), []
+
+    picture_outputs.write_each(args, args.masks, ["mask"], draw)
+    if (count := sum(tiled)) and not args.whole:
+        note(f"{count:,} picture(s) went in tiles, at the training pictures' scale. --whole scales each to fit.")
 
 
 def _choose_output(net: Network, asked: str | None) -> str:

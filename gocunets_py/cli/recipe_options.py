@@ -70,7 +70,7 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--drop-last", action=argparse.BooleanOptionalAction, help="leave out an epoch's short last batch")
     add("--accumulate", type=options.count, default=1, metavar="N", help="batches for each update (default: 1)")
     add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
-    add("--seed", type=options.natural, default=0, metavar="N", help="for all that is random (default: 0)")
+    add("--seed", type=options.natural, default=0, metavar="N", help="for weights, order and noise (default: 0)")
     add(
         "--augment",
         metavar="LIST",

@@ -52,7 +52,7 @@ def _parts(saved: Checkpoint, path: str, apart: str | None, reading: Reading, se
     if part := validation_part(path, apart, reading) or reading.first_part(path, "test"):
         others = list(_as_it_was(reading.like(whole).load(apart or path, part), saved))
     for data in _as_it_was(whole, saved):
-        held = tenth(data, seed)[0] if not part else np.zeros(len(data), bool)
+        held = tenth(data, seed) if not part else np.zeros(len(data), bool)
         if _fingerprint(train := data._subset(~held)) == marks.get("training"):
             candidates = [each or data._subset(held) for each in others]
             validation = next((x for x in candidates if _fingerprint(x) == marks.get("validation")), candidates[0])

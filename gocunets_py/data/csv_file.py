@@ -108,7 +108,8 @@ class CsvFile:
         _, labels, lines = self._read(self._inputs, self._label)
         measured = bool(self._names and _words(self._names[self._label]) & _MEASURES)
         targets = Targets(labels, self._table.origin, lambda sample: f"Line {lines[sample]}", measured=measured)
-        return label_targets(targets, self._table.mark)
+        columns = [self._table.names[self._label].strip()] if self._names else None
+        return label_targets(targets._replace(columns=columns), self._table.mark)
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
         every = self._numeric(self._label)

@@ -29,6 +29,8 @@ _IDENTIFIER = re.compile(
 _SUMMARIES = {"sum", "average", "avg", "mean", "median", "all", "summe", "gesamt", "mittelwert", "somme", "moyenne"}
 _SUMMARIES |= {f"{kind}total{s}" for kind in ("", "grand ", "sub", "sub ") for s in ("", "s")}
 _STATISTICS = {"min", "max", "minimum", "maximum", "count", "sd", "std", "stdev"}  # alone, they may be names
+_UNIT = re.compile(r"[(\[]?(1/|10\^)?([^\W\d]|[%°$£€])")
+_NO_UNIT = re.compile(r"(?i)\W*|[(\[].*[)\]]|units?:?|n/?a|none|text|string|name")
 _SEPARATORS = ",;\t| "
 _HEAD_ROWS, _HEAD_CHARACTERS, _BLOCK_CELLS = 100, 100_000, 4096
 _MIN_NUMBERED_COLUMNS, _MIN_COMPARED_ROWS = 10, 10
@@ -46,7 +48,7 @@ def encoding_advice(text: str) -> str:
 
 
 class Table:
-    """Titles above it, blank rows, blank columns, an index and rows of totals are passed over.
+    """Titles above it, a row of units, blank rows, blank columns, an index and rows of totals are passed over.
 
     Of the `columns` that hold data, `text_columns` have only words, or nothing, in the first rows. `identifiers` are
     called so, and are among the `columns` only in the last place, where they may be the label. With `every_row`,
@@ -61,6 +63,10 @@ class Table:
         self.names, self._first_line = self._find_start(head)
         if not (body := [cells for line, cells in head if line >= self._first_line and cells != self.names]):
             raise DataError(f"{self.origin} has a header, but no rows after it.")
+        units = bool(self.names) and _are_units(body[0], body[1:])
+        self._units = None if units is False else next(line for line, cells in head if cells is body[0])
+        if units and self._units:
+            self._first_line, body = self._units + 1, body[1:]
         if self.names and all(len(cells) == len(self.names) + 1 and cells[0].isdecimal() for cells in body):
             self.names = [""] * (len({cells[0] for cells in body}) == len(body) > 3) + self.names  # R's row names
         self._width = len(self.names) or Counter(map(len, body)).most_common(1)[0][0]
@@ -121,7 +127,8 @@ class Table:
         return f"column {column + 1}" + (f" ({self.names[column].strip()[:40]!r})" if self.names else "")
 
     def _fault(self, line: int, column: int, text: str) -> DataError:
-        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{encoding_advice(text)}")
+        advice = encoding_advice(text) + " If that row gives the units, remove it." * (line == self._units)
+        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{advice}")
 
     def _number(self, line: int, column: int, cell: str) -> float:
         if (number := parse_formatted(cell, self.mark)) is not None and abs(number) <= LARGEST:
@@ -256,6 +263,15 @@ def filled(cells: list[str]) -> int:
 def _is_text(rows: list[list[str]], column: int) -> bool:
     cells = [row[column].strip() for row in rows if column < len(row)]
     return not any(map(is_formatted_number, cells)) and (any(cell not in MISSING for cell in cells) or not any(cells))
+
+
+def _are_units(cells: list[str], below: list[list[str]]) -> bool | None:
+    """Words or signs above numbers, and no number. None if it also has a name or a label, as a sample would."""
+    numeric = [all(is_formatted_number(row[i]) for row in below[:5] if i < len(row)) for i in range(len(cells))]
+    worded = any(x.strip() not in MISSING and _UNIT.match(x.strip()) for x in itertools.compress(cells, numeric))
+    if not (below and worded) or any(map(is_formatted_number, cells)):
+        return False
+    return all(is_one or _NO_UNIT.fullmatch(cell.strip()) for cell, is_one in zip(cells, numeric)) or None
 
 
 def _numbers_columns(cells: list[str], names_label: bool) -> bool:

@@ -78,6 +78,10 @@ class _Unknown(Exception):
     pass
 
 
+class _BeyondPillow(ValueError):
+    """A TIFF that tifffile may read."""
+
+
 def mark(data: Any) -> bytes:
     """What a sample is known by."""
     return hashlib.sha256(data).digest()[:8]
@@ -90,17 +94,25 @@ def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
         for path in paths:
             try:
                 # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
-                with open(path, "rb") as file, opened(file) as image:
-                    headers.add(header := _header(image))
-                    if target:
-                        framed, whole = _decode(image, file, header, target)
+                with open(path, "rb") as file:
+                    header, decoded = _read(file, target)
+                    headers.add(header)
+                    if decoded:
                         file.seek(0)
-                        marks += mark(file.read()) + mark(whole)
-                        pixels.append(framed)
+                        marks += mark(file.read()) + mark(decoded[1])
+                        pixels.append(decoded[0])
                 faults.append(None)
             except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
                 faults.append(reason(error))
     return Decoded(b"".join(pixels), faults, list(headers), marks.hex())
+
+
+def _read(file: IO[bytes], target: Target | None) -> tuple[Header, tuple[bytes, bytes] | None]:
+    try:
+        with opened(file) as image:
+            return (header := _header(image)), target and _decode(image, file, header, target)
+    except _BeyondPillow:
+        return _read_tiff(file, target)
 
 
 def is_picture(path: str) -> bool:
@@ -130,8 +142,7 @@ def opened(file: Any) -> Iterator["Image"]:
         image = Image.open(file, formats=formats)
     except Image.UnidentifiedImageError:
         if start.startswith(_TIFF_STARTS):
-            problem = f"it is a TIFF that is damaged, or has bands or a type of number that Pillow lacks. {_AS_ARRAY}"
-            raise ValueError(problem) from None
+            raise _BeyondPillow("it is a TIFF that is damaged, or has unusual bands or numbers") from None
         raise _Unknown("it is no picture of a format that is read, or its header is damaged") from None
     with image:
         if image.width * image.height > MAX_PIXELS:
@@ -150,6 +161,8 @@ def _add_tiff_numbers() -> None:
 def _header(image: Any) -> Header:
     if image.format == "TIFF":
         _require_one_picture(image)
+        if image.mode[0] == "R" and _has_deep_colour(image) and image.tag_v2.get(_PLANAR, 1) != 1:
+            raise _BeyondPillow
     # Pillow turns a TIFF itself, and would decode all of a PNG in search of a late orientation.
     sideways = image.format != "TIFF" and "exif" in image.info and _orientation(image) > 4
     grey, depth = image.mode in _GREY_MODES, 8
@@ -213,8 +226,9 @@ def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> 
     """Its pixels at the target's size, and at their own."""
     whole = image.size
     if header.depth > 8 and target.depth > 8:
-        values, unframed = _decode_deep(image, file, header.depth, target)
-        return _at_depth(values, header.depth, target), unframed
+        values = _deep_grey(image) if image.mode[0] in "IFL" else _deep_colour(image, file)
+        clear, is_tiff = image.info.get("transparency"), image.format == "TIFF"
+        return _framed_deep(values, header.depth, target, _orientation(image), clear, is_tiff)
     needed = math.ceil(_OVERSAMPLING * (target.detail or max(target.height, target.width)) / target.crop)
     image.draft(None, (needed, needed))
     image.load()
@@ -296,24 +310,61 @@ def _eight_bits(image: "Image") -> "Image":
 # ---- More bits
 
 
-def _decode_deep(image: Any, file: IO[bytes], depth: int, target: Target) -> tuple["np.ndarray", bytes]:
+def _read_tiff(file: IO[bytes], target: Target | None) -> tuple[Header, tuple[bytes, bytes] | None]:
+    """Of the kinds that Pillow lacks: colour as floats or in planes, and floats of 16 bits."""
+    import logging
+
+    import numpy as np
+    import tifffile
+    from PIL import Image
+
+    file.seek(0)
+    logging.getLogger("tifffile").disabled = True  # what it cannot read, it also raises
+    with tifffile.TiffFile(file) as tiff:
+        if not tiff.pages or (page := tiff.pages.first).dtype is None or page.dtype.kind not in "uif":
+            raise ValueError(f"it is a TIFF that is damaged, or has an unknown type of number. {_AS_ARRAY}")
+        size, bands = (page.imagelength, page.imagewidth), page.samplesperpixel
+        depth = 16 if (page.dtype, page.bitspersample) == (np.uint16, 16) else 32
+        if math.prod(size) > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        has_alpha = depth == 16 and page.extrasamples == (tifffile.EXTRASAMPLE.UNASSALPHA,)
+        if (page.photometric, bands - has_alpha) not in ((1, 1), (2, 3)):  # grey from black, and RGB
+            raise ValueError(f"it is a TIFF of {bands} bands that are not grey or RGB. {_AS_ARRAY}")
+        if (pages := sum(x.size for x in tiff.series if not x.keyframe.is_reduced) // (math.prod(size) * bands)) > 1:
+            raise ValueError(f"it is a TIFF of {pages} pages. {_AS_ARRAY}")
+        orientation = int(page.tags.valueof(_ORIENTATION, 1))
+        header = Header(bands < 3, *size[:: -1 if orientation > 4 else 1], depth)
+        if not target:
+            return header, None
+        values = np.moveaxis(page.asarray(), page.axes.find("S"), -1).reshape(*size, bands).astype(np.float32)
+    if target.depth > 8:
+        return header, _framed_deep(values, depth, target, orientation, None, True)
+    planes = [_eight_bits(Image.fromarray(x / (65535 if depth == 16 else 1))) for x in np.moveaxis(values, 2, 0)]
+    image = _upright(Image.merge(("L", "LA", "RGB", "RGBA")[bands - 1], planes), orientation)
+    return header, _decode(image, file, header, target)
+
+
+def _framed_deep(
+    values: "np.ndarray", depth: int, target: Target, orientation: int, clear: Any, is_tiff: bool
+) -> tuple[bytes, bytes]:
+    """`clear` is the value that stands for transparency, if one does."""
     import numpy as np
     from PIL import Image
 
-    values = _deep_grey(image) if image.mode[0] in "IFL" else _deep_colour(image, file)
     if not np.isfinite(values).all():
         raise ValueError("it holds NaN or an infinity")
     alpha = values[..., -1:] / 65535 if values.shape[2] in (2, 4) else None
     values = values if alpha is None else values[..., :-1]
-    if "transparency" in image.info:
-        alpha = (values != image.info["transparency"]).any(2, keepdims=True)
+    if clear is not None:
+        alpha = (values != clear).any(2, keepdims=True)
     if alpha is not None and alpha.min() < 1:
         seen, mask = (Image.fromarray(np.rint(x.mean(2)).astype(np.uint8)) for x in (values / 257, alpha * 255))
-        values = values * alpha + 257 * _background(seen, mask, target, image.format == "TIFF") * (1.0 - alpha)
+        values = values * alpha + 257 * _background(seen, mask, target, is_tiff) * (1.0 - alpha)
     if values.shape[2] > target.channels:
         values = (values @ np.array(_LUMA, np.float32))[..., None]
-    framed = fitted_planes(np.moveaxis(values, 2, 0), target, DTYPES[depth], _orientation(image))
-    return np.broadcast_to(framed, (target.height, target.width, target.channels)), values.tobytes()
+    framed = fitted_planes(np.moveaxis(values, 2, 0), target, DTYPES[depth], orientation)
+    framed = np.broadcast_to(framed, (target.height, target.width, target.channels))
+    return _at_depth(framed, depth, target), values.tobytes()
 
 
 def _deep_grey(image: Any) -> "np.ndarray":
@@ -344,7 +395,7 @@ def _deep_colour(image: Any, file: IO[bytes]) -> "np.ndarray":
         file.seek(first.offset)
         stored = np.frombuffer(file.read(6 * image.width * image.height), ">u2")
         return stored.reshape(image.height, image.width, 3) * np.float32(65535 / first.args[-1])
-    if layout[:-1] not in ("RGB;16", "RGBA;16") or getattr(image, "tag_v2", {}).get(_PLANAR, 1) != 1:
+    if layout[:-1] not in ("RGB;16", "RGBA;16"):
         raise ValueError(f"Pillow reads only 8 of the bits of this kind of colour {image.format}. {_AS_ARRAY}")
     swapped = layout[:-1] + ("L" if layout[-1] == "B" or (layout[-1], sys.byteorder) == ("N", "big") else "B")
     high = np.asarray(image).astype(np.float32)

@@ -207,10 +207,10 @@ class FileTable(Pictures):
     def targets(self, part: str, task: Wanted = None, classes: Sequence[str] | None = None) -> Targets:
         rows, table, columns = self._rows[part], self._table, self._labels
         self._require_one_row_each(part)
-        targets = Targets([], table.origin, lambda sample: f"Line {rows[sample][0]}")
+        names = [table.names[i].strip() for i in columns] if table.names else None
+        targets = Targets([], table.origin, lambda sample: f"Line {rows[sample][0]}", columns=names)
         if len(columns) > 1:
             values = [[table._number(line, i, _TRUTHS.get(x[i].lower(), x[i])) for i in columns] for line, x in rows]
-            names = [table.names[i].strip() for i in columns] if table.names else None
             numbers = np.array(values, np.float32)
             are_signs = task != "regress" and (abs(numbers) == 1).all()  # -1 for no, as in CelebA
             return targets._replace(values=numbers.clip(0) if are_signs else numbers, names=names)

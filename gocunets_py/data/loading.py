@@ -107,12 +107,14 @@ def read_part(
         _, classes, task = encode(targets_of("train"), None, task, ignored)
     targets = targets_of(part)
     y, classes, task = encode(targets, classes, task, ignored)  # before the samples, which may take minutes
-    if task == "regress" and targets.names:
-        first = targets_of("train").names if "train" in source.parts else None
+    if task == "regress" and (names := targets.columns):
+        first = targets_of("train").columns if part != "train" and "train" in source.parts else None
         order = (preprocess and preprocess.targets) or first or ()
-        order = order if sorted(order) == sorted(targets.names) == sorted(set(order)) else targets.names
-        y = y if order is targets.names else y[:, [targets.names.index(name) for name in order]]
+        order = order if sorted(order) == sorted(names) == sorted(set(order)) else names
+        y = y if order is names else y[:, [names.index(name) for name in order]]
         preprocess = dataclasses.replace(preprocess or Preprocess(), targets=tuple(order))
+    elif preprocess and preprocess.targets:  # they were other data's
+        preprocess = dataclasses.replace(preprocess, targets=None)
     x, preprocess, kept, paths, marks = (
         source.samples(part, shape, preprocess, enlarged(task))
         if isinstance(source, Pictures)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,6 +12,8 @@ from ..errors import DataError
 from .folders import entries, is_picture, walk, without_ending
 from .pictures import MASK_WORDS, PICTURE_WORDS, part_named, words
 from .targets import listed
+
+_ENDING = re.compile(r"\.[A-Za-z]{3,5}$")
 
 
 def _key(name: str) -> str:
@@ -34,17 +37,22 @@ class PictureIndex:
     def part(self) -> str | None:
         return part_named(os.path.basename(self.folder))
 
-    def find(self, name: str) -> list[str]:
-        """All that the name could mean."""
+    def find(self, name: str, *, exact: bool = False) -> list[str]:
+        """All that the name could mean. Unless `exact`, it may have another ending than its file."""
         path = os.path.normpath(os.path.join(self.folder, name.replace("\\", "/")))
         if name and os.path.isfile(path) and is_picture(path):
             return [path]
         keys = [key := _key(name), key.rpartition("/")[2]]  # a path may come from another machine
         keys += [f"#{int(key)}"] if key.isascii() and key.isdecimal() and len(key) < 20 else []
         found = next((self._paths[key] for key in keys if key in self._paths), [])
+        if not (found or exact) and (stem := _ENDING.sub("", name)) != name:  # the pictures have been converted
+            return [x for x in self.find(stem, exact=True) if not any(map(MASK_WORDS.fullmatch, self._way(x)))]
         if found and (parent := _parent(name)) and parent in self._folder_names:
             found = [x for x in found if parent in _key(x).split("/")]  # cat/1.png never stands in for dog/1.png
         return [x for x in found if f"/{keys[0]}".endswith(f"/{self._relative(x)}")][:1] or found
+
+    def _way(self, path: str) -> list[str]:
+        return words(f"{os.path.basename(self.folder)}/{os.path.dirname(self._relative(path))}")
 
     def _relative(self, path: str) -> str:
         return _key(path.removeprefix(self.folder).lstrip(os.sep))
@@ -102,6 +110,7 @@ def best_place(table: Path, indices: Sequence[PictureIndex], names: Sequence[str
             return whole
     best = list({paths: index for index, paths in reversed(found.items()) if len(paths) == most}.values())
     best = [index for index in best if not MASK_WORDS.fullmatch(os.path.basename(index.folder).lower())] or best
+    best = [index for index in best if any(index.find(name, exact=True) for name in names)] or best
     own = [index for index in best if index.part == part]
     if len(best) > 1 and len(own) != 1:
         raise DataError(

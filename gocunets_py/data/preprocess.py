@@ -39,7 +39,7 @@ class Preprocess:
         depth: The bits of such pixels, 8 or 16. With 8, deeper pictures are also reduced to that.
         interleaved: Whether a flat row goes pixel by pixel (RGBRGB...), and not channel by channel.
         columns: The names of a table's input columns, which a file may have in any order and among others.
-        targets: The names of the columns that a regression on pictures gives, which a table may have in any order.
+        targets: The names of the columns that a regression gives, which a table may have in any order.
         mask_values: What stands for each class in a mask's file: a number, or a colour such as "#ff8000".
         palette: The colours that such numbers index, if the masks had a palette.
         original_size: The size of the pictures that came with the masks, if they all had one.

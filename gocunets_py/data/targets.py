@@ -28,6 +28,7 @@ class Targets(NamedTuple):
     place: Callable[[int], str] = "Sample {} (counting from 0)".format
     names: list[str] | None = None  # of the classes that the numbers stand for, where the data tells
     doubt: str | None = None  # why the names may be something other than classes
+    columns: list[str] | None = None  # what a table's header calls them
     measured: bool = False  # whether the numbers are called something such as "age"
 
     def fault(self, sample: int, problem: str) -> DataError:

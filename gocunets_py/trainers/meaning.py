@@ -22,8 +22,7 @@ from ..network.network import Network
 from ..tensor.dtypes import is_float
 from ..tensor.layout import Shape
 
-_FRAMING = ("size", "resize", "interpolation", "background", "depth")
-_OF_TARGETS = ("targets", "mask_values", "palette", "original_size")
+_OF_PICTURES = ("size", "resize", "interpolation", "background", "depth", "mask_values", "palette", "original_size")
 # Pictures whose deviation lies outside these bounds train slowly or not at all.
 _FAINT, _HARSH = 0.02, 4
 _LOOKED_AT = 1 << 16  # numbers, to tell pixels that were divided by 255
@@ -131,8 +130,9 @@ def settle(net: Network, loss: Loss, output: Shape, data: Any, inputs: Sequence[
 
 def settle_inputs(net: Network, data: Any, inputs: Sequence[np.ndarray]) -> None:
     before, given = net._meaning, data if isinstance(data, Dataset) else None
+    whole = isinstance(data, Dataset | tuple | list | np.ndarray)  # of a loader, `inputs` are any one batch
     meanings = [
-        _input(net, meaning, x, None if position else given) if is_float(node._like.dtype) else meaning
+        _input(net, meaning, x, None if position else given, whole) if is_float(node._like.dtype) else meaning
         for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, before.inputs, inputs))
     ]
     for position, (node, meaning, x) in enumerate(zip(net._graph.inputs, meanings, inputs)):
@@ -142,16 +142,16 @@ def settle_inputs(net: Network, data: Any, inputs: Sequence[np.ndarray]) -> None
     net._share_inputs(before)
 
 
-def _input(net: Network, meaning: InputMeaning, x: np.ndarray, data: Dataset | None) -> InputMeaning:
+def _input(net: Network, meaning: InputMeaning, x: np.ndarray, data: Dataset | None, whole: bool) -> InputMeaning:
     own, read = meaning.preprocess, data.preprocess if data else None
     scale = meaning.scale if meaning.scale in ("pixels", "numbers") else _scale(x, own, read)
-    if read is None:
+    if read is None and not (whole and x.dtype == np.uint16):
         return InputMeaning(own, scale)
-    settled, nests = InputMeaning(read, scale), any(isinstance(layer, Standardize) for layer in net._graph.names)
-    if own:
-        taken = ("crop", "interleaved", *(_FRAMING + _OF_TARGETS) * bool(read.size), *["columns"] * bool(read.columns))
+    settled, nests = InputMeaning(read or own, scale), any(isinstance(layer, Standardize) for layer in net._graph.names)
+    if own and read:
+        taken = ("crop", "interleaved", "targets", *_OF_PICTURES * bool(read.size), *["columns"] * bool(read.columns))
         settled = InputMeaning(dataclasses.replace(own, **{name: getattr(read, name) for name in taken}), scale)
-    elif nests:  # a network inside has its own
+    elif read and nests:  # a network inside has its own
         settled = settled.changed(mean=None, std=None)
     if x.dtype == np.uint16 and scale == "pixels":  # for whole numbers in files whose type does not tell
         settled = settled.changed(depth=16)

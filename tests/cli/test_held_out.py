@@ -173,8 +173,10 @@ def test_a_model_that_has_left_its_folder_keeps_nearly_the_same_tenth(train, fit
     write_noise("photos", range(1, 101))
     assert train("--data", "photos", "--out", "run").status == 0
     shutil.copy("run/best.safetensors", "copy.safetensors")
+    train("--data", "photos", "--model", "copy.safetensors", "--seed", 1)
     write_noise("photos", [0])
-    result = train("--data", "photos", "--model", "copy.safetensors")
-    (trained, _), (_, validated) = fits
+    result = train("--data", "photos", "--model", "copy.safetensors", "--seed", 2)
+    (trained, held), (_, again), (_, validated) = fits
+    assert again == held
     assert len(validated) == 10 and len(validated & trained) <= 1
     assert "no record of the samples" in result.err

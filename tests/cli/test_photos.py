@@ -93,8 +93,9 @@ def test_numbers(gocunets, unit):
     write_table("image,blue", lambda red, green, blue: blue / 200 * unit)
     flags = ("--data", "labels.csv", "--task", "regress", "--out", "run", *POOLED)
     assert gocunets("train", *flags).json["val_mae"] < 0.05 * unit
-    found = float(gocunets("predict", "run", "images/30.png", *HOST).rows[1][1])
-    assert found == pytest.approx(0.75 * unit, abs=0.05 * unit)
+    header, (_, found) = gocunets("predict", "run", "images/30.png", *HOST).rows
+    assert header == ["path", "blue"] and float(found) == pytest.approx(0.75 * unit, abs=0.05 * unit)
+    assert gocunets("predict", "run", "images/30.png", "--output", "raw", *HOST).rows[0] == ["path", "output0"]
     write_classes()
     assert gocunets("train", "--data", "photos", *POOLED, "--model", "run", "--epochs", 3).json["val_loss"] < 1
     assert_exports(gocunets, "images/1.png")
@@ -186,6 +187,8 @@ def test_the_heat_lies_on_the_evidence_at_the_pictures_own_size(gocunets):
         assert rows[1] == ["a.bmp", label, f"{label}/a.png"]
         heat = 2 * np.asarray(Image.open(rows[1][2])).astype(int) - picture
         assert np.abs(heat[hot] - (255, 30, 0)).max() < 4 and np.abs(heat[cold] - (0, 0, 130)).max() < 4
+    for flags in ("--class", "blue"), ("--layer", "none"):
+        assert gocunets("explain", "model", "a.bmp", "--out", "other", *flags, *HOST)[:2] == (2, "")
 
 
 @pytest.mark.parametrize("model", ["model", "model.onnx"])

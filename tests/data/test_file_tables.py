@@ -160,3 +160,35 @@ def test_pictures_may_be_spread_over_folders():
     Path("set/images_part_2").mkdir()
     moved = [str(Path(path).rename(path.replace("images", "images_part_2"))) for path in PATHS[2:]]
     assert load(table("image_id,label", "abab", "{}")).paths == PATHS[:2] + moved
+
+
+def test_whole_numbers_in_one_cell_are_several_labels_however_few_the_rows():
+    data = load(table("Id,Target", ["16 0", "7 1 2", "5"]))
+    assert (data.task, data.classes) == ("multilabel", ["0", "1", "2", "5", "7", "16"])
+    assert data.y.tolist() == [[1, 0, 0, 0, 0, 1], [0, 1, 1, 0, 1, 0], [0, 0, 0, 1, 0, 0]]
+    for header, cells in ("file,at", ["0.5 1", "2 3"]), ("file,at", ["120 80", "31 64"]), ("file,tags", ['"1,2"', "3"]):
+        with pytest.raises(gn.DataError, match=r"labels or measurements.*--task multilabel"):
+            load(table(header, cells))
+
+
+def test_a_name_may_have_another_ending_than_its_only_file():
+    for ending in ".jpg", ".dcm":
+        file = table("file,label", "abab", "{}" + ending)
+        assert load(file).paths == PATHS
+    Path(PATHS[0]).rename(mask := save("set/images/masks/007.png", np.zeros((2, 2), np.uint8)))
+    with pytest.raises(gn.DataError, match=r"line 2: no '007\.dcm'"):
+        load(file)
+    mask.rename(PATHS[0])
+    copies = [str(save(f"set/jpg/{name}.jpg", np.zeros((2, 2), np.uint8))) for name in NAMES]
+    assert load(table("file,label", "abab", "{}.jpg")).paths == copies
+
+
+def test_a_row_of_units_is_passed_over_or_named():
+    assert load(table("file,mass\n,kg", [0.5, 1.5])).y.tolist() == [[0.5], [1.5]]
+    for units in "cm,°C,", "[m/s],%,[-]", "1/s,,n/a":
+        Path("a.csv").write_text(f"speed,heat,kind\n{units}\n1.5,2,cat\n3,4,dog\n")
+        data = load("a.csv")
+        assert data.x.tolist() == [[1.5, 2], [3, 4]] and data.classes == ["cat", "dog"]
+    Path("a.csv").write_text("speed,heat,kind\nfast,hot,cat\n1.5,2,cat\n3,4,dog\n")
+    with pytest.raises(gn.DataError, match=r"line 2 .*'fast'.*units"):
+        load("a.csv")

@@ -46,6 +46,27 @@ def test_16_bits_of_colour_keep_all_their_levels(byteorder):
     assert_array_equal(load("photos").x[0], np.moveaxis(colour, 2, 0))
 
 
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">", "compression": "zlib"}], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [("float32", "contig"), ("float64", "separate"), ("float16", "contig"), ("uint16", "separate"), ("float16", None)],
+)
+def test_colour_as_floats_or_in_planes_and_half_floats_keep_their_values(dtype, layout, options):
+    planes = np.stack([LEVELS, LEVELS.T, 4095 - LEVELS])[: 3 if layout else 1, :40] // 4
+    planes = (planes / (1 if dtype == "uint16" else 1024)).astype(dtype)
+    stored = {"contig": np.moveaxis(planes, 0, 2), "separate": planes, None: planes[0]}[layout]
+    options = options | {"planarconfig": layout, "photometric": "rgb" if layout else "minisblack"}
+    tifffile.imwrite("photos/a/a.tif", stored, **options)
+    assert_array_equal(load("photos").x[0], planes)
+    shallow = load("photos", preprocess=gn.Preprocess(depth=8)).x[0]
+    assert_allclose(shallow, planes.astype(float) * (1 / 257 if dtype == "uint16" else 255), atol=0.5001)
+    tifffile.imwrite("photos/a/a.tif", stored, extratags=[(274, "H", 1, 6)], **options)
+    assert_array_equal(load("photos").x[0], np.rot90(planes, -1, (1, 2)))
+    tifffile.imwrite("photos/a/a.tif", np.stack([stored] * 2), **options)
+    with pytest.raises(gn.DataError, match=r"a\.tif.*2 pages"):
+        load("photos")
+
+
 @pytest.mark.parametrize("values", [LEVELS * 1e-6, LEVELS / 16.06, LEVELS - 2000.0], ids=["faint", "to 255", "signed"])
 def test_a_float_tiff_keeps_its_values(values):
     save("photos/a/a.tif", values.astype(np.float32))
@@ -209,3 +230,10 @@ def test_faint_pictures_train_a_network_that_has_a_preprocess(trained):
     assert trainer.evaluate(data)["loss"] < 0.1
     np.save("counts.npy", counts)  # int64, which does not tell its depth
     assert_allclose(net.predict("counts.npy"), net.predict("photos"), atol=1e-5)
+
+
+def test_faint_pictures_in_plain_arrays_get_their_contrast_too():
+    x = np.uint16([20, 40]).repeat(16).reshape(2, 1, 4, 4)
+    net = gn.Network.chain((1, 4, 4), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
+    gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(0.03)).fit((x, [0, 1]), epochs=1, progress=False)
+    assert_allclose([net.preprocess.mean, net.preprocess.std], [[30 / 65535], [10 / 65535]])

@@ -182,7 +182,8 @@ def _outline(model: model_file.Description, first_version: int) -> dict[str, Any
         return {"inputs": model.model_dump()["inputs"], "layers": [[x.name, x.config] for x in _records(model)]}
     ignored: Any = {
         "layers": {"__all__": {"trainable", "exceptions", "numbered"}},
-        "meaning": {"classes", "task", "pretrained"},
+        "meaning": dict.fromkeys(("classes", "task", "pretrained"), True)
+        | {"inputs": {"__all__": {"preprocess": {"targets"}}}},
     }
     return model.model_dump(exclude=ignored)
 
