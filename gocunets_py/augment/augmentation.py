@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import ops
 from ..errors import ConfigError, ShapeError
+from ..ir.randomness import normal
 from ..nn.configurable import Configurable
 from ..ops import Value
 from ..tensor.dtypes import is_float
@@ -51,8 +52,7 @@ class Context:
 
     def normal(self, shape: Sequence[int]) -> Value:
         """Fresh normal numbers for each step."""
-        radius, turn = self.random(shape), self.random(shape)
-        return ops.sqrt(-2 * ops.log1p(-radius)) * ops.cos(2 * math.pi * turn)  # Box and Muller's
+        return normal(self.random(shape), self.random(shape))
 
     def map_targets(
         self,

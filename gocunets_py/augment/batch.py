@@ -25,10 +25,14 @@ class Role(NamedTuple):
     classes: int = 0  # without a loss, how many there are if the target is labels; 0 if nothing says
 
     def kind(self, x: Value, target: Value, size: Shape) -> Kind:
-        """A target is per-pixel if its output has the input's spatial axes; with no output, if it has their size."""
+        """A target is per-pixel if its output has the input's spatial axes; with no output, if it has their shape."""
         output, axes = self.output or target.shape, x.ndim - 2
         space = (self.output or x.shape)[2:]
-        matches = target.shape[1:][-axes:] == space or (self.output is not None and x.shape[2:] != size)
+        if self.output is None:
+            is_map = axes > 1 and target.ndim >= x.ndim - (not is_float(target.dtype))
+            matches = target.shape[1:][-axes:] == space or (is_map and _in_proportion(target.shape[-axes:], space))
+        else:
+            matches = target.shape[1:][-axes:] == space or x.shape[2:] != size
         per_pixel = 0 < len(space) == axes and math.prod(space) > 1 and target.ndim > axes and matches
         if self.loss is None or self.output is None:
             is_labels = not is_float(target.dtype) and target.ndim == (x.ndim - 1 if per_pixel else 1)
@@ -37,6 +41,12 @@ class Role(NamedTuple):
         is_labels = target.ndim == len(output) - 1 and not is_float(target.dtype)
         has_classes = (self.loss._classifies or is_labels) and not self.loss._is_binary(y, target)
         return Kind(per_pixel, output[1] if has_classes else None, len(output), self.loss._ignored)
+
+
+def _in_proportion(a: Shape, b: Shape) -> bool:
+    """Whether one size is the other, enlarged by a whole factor."""
+    small, large = sorted((a, b))
+    return min(small) > 1 and large == tuple(n * (large[0] // small[0]) for n in small)
 
 
 class Augmenter:
@@ -83,6 +93,7 @@ class Augmenter:
     ) -> tuple[list[Value], list[Value]]:
         """`xs` come as the network would scale them, and `sizes` are the spatial sizes of its inputs."""
         self.check_inputs(len(xs))
+        tracer.watched += itertools.chain(*self._lists)
         pictures = [n for n, x in enumerate(xs) if x.ndim > 2 and is_float(x.dtype)] or [0]
         draws, mixing, results, moved = dict[Any, Value](), list[Augmentation](), list(xs), list(targets)
         for n in [*pictures, *(n for n in range(len(xs)) if n not in pictures)]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -181,3 +182,17 @@ def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _:
             if not stop(value):
                 waiting.extend(value.inputs)
     return sorted(seen, key=lambda value: value.serial)
+
+
+def evaluated(results: Sequence[Value]) -> list[np.ndarray]:
+    """The numbers of values that come from constants alone, by NumPy."""
+    values, known = ancestors(results), dict[Value, Any]()
+    readers = Counter([*results, *(each for x in values for each in x.inputs)])
+    with np.errstate(all="ignore"):
+        for x in values:
+            found = x.op.data if isinstance(x.op, Input) else x.op.evaluate(x, *(known[each] for each in x.inputs))
+            known[x] = np.asarray(found).astype(x.dtype, copy=False)
+            readers.subtract(x.inputs)
+            for each in {each for each in x.inputs if not readers[each]}:
+                del known[each]
+    return [known[x] for x in results]

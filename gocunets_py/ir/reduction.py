@@ -116,6 +116,12 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return reshape(fold("add", x, [axis for axis, extent in enumerate(aligned) if extent == 1]), shape)
 
 
+def sum_of(values: Sequence[Value]) -> Value:
+    """As a tree, so that many values do not make a deep expression."""
+    half = len(values) // 2
+    return sum_of(values[:half]) + sum_of(values[half:]) if half else values[0]
+
+
 def magnitude(x: Value) -> Value:
     """The absolute value. That of the lowest signed integer fits only the unsigned type."""
     return cast(absolute(x), f"uint{8 * x.dtype.itemsize}") if x.dtype.kind == "i" else absolute(x)

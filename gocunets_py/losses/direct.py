@@ -16,7 +16,7 @@ from ..tracing.direct import planned
 from ..tracing.results import Result
 from ..tracing.tracer import Tracer
 from .scoring import mean_loss, score
-from .targets import CheckedVolumes, checked_targets
+from .targets import check_volume, checked_targets
 
 
 def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Result, Volume]:
@@ -26,7 +26,7 @@ def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Resul
     if np.shape(target)[:1] != y.shape[:1]:
         raise ShapeError(f"{loss._label()} needs one target a sample, but got {y.shape} and {np.shape(target)}.")
     if isinstance(target, Volume):
-        loss._passes.get("checked", CheckedVolumes).check(loss, target, y.shape)
+        check_volume(loss, target, y.shape)
     else:
         column = checked_targets(loss, target, y.shape)
         target = Volume.from_numpy(h, column.array if y.dtype == column.array.dtype else column.converted())
@@ -44,6 +44,6 @@ def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Resul
 
     forms = tuple([x._form for x in (y, target, value, dy)])
     with h._turn():
-        plan = loss._passes.get((h, forms, y.layout, kind), planned, h, y.layout, forms, write, loss._space)
-        plan.run(y, target, value, dy)
+        key = (h, forms, y.layout, kind, loss._fingerprint())
+        loss._passes.get(key, planned, h, y.layout, forms, write, loss._space).run(y, target, value, dy)
     return Result(value), dy

@@ -52,11 +52,10 @@ class Loss(Layer):
     _ignore_index_is_added = False
 
     def __init_subclass__(cls) -> None:
-        if isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config):
+        if configs.is_config(cls.Config):
             if "ignore_index" not in cls.Config.model_fields:
-                names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Config"}
-                added = {"__annotations__": {"ignore_index": Label}, "ignore_index": None}
-                cls.Config, cls._ignore_index_is_added = type("Config", (cls.Config,), names | added), True
+                cls.Config = configs.extended(cls, __annotations__={"ignore_index": Label}, ignore_index=None)
+                cls._ignore_index_is_added = True
             elif "Config" in vars(cls) and cls._ignore_index_is_added:  # a subclass's options keep their positions
                 cls.Config.model_fields["ignore_index"] = cls.Config.model_fields.pop("ignore_index")
         super().__init_subclass__()
@@ -66,7 +65,7 @@ class Loss(Layer):
         return value_and_grad(self, as_handler(h), y, target)
 
     def __add__(self, other: Any) -> "Loss":
-        return Sum([*self._parts(), *other._parts()]) if isinstance(other, Loss) else NotImplemented
+        return Sum([*self._terms(), *other._terms()]) if isinstance(other, Loss) else NotImplemented
 
     def __radd__(self, other: Any) -> "Loss":
         return self if other == 0 else NotImplemented  # as `sum` begins
@@ -74,7 +73,7 @@ class Loss(Layer):
     def __mul__(self, factor: Any) -> "Loss":
         if not isinstance(factor, numbers.Real) or not math.isfinite(factor):
             raise ConfigError(f"A loss can be multiplied only by a finite number, not by {factor!r}.")
-        return Sum([(float(factor) * own, part) for own, part in self._parts()])
+        return Sum([(float(factor) * own, part) for own, part in self._terms()])
 
     __rmul__ = __mul__
 
@@ -84,8 +83,13 @@ class Loss(Layer):
     def _in_step(self, tracer: StepTracer, inputs: Sequence[Any]) -> Value:
         return mean_in_step(self, tracer, inputs)
 
-    def _parts(self) -> list[tuple[float, "Loss"]]:
+    def _terms(self) -> list[tuple[float, "Loss"]]:
+        """The user's own objects, each with its factor."""
         return [(1.0, self)]
+
+    def _parts(self) -> list[tuple[float, "Loss"]]:
+        """The terms, with the options that they get from each other."""
+        return self._terms()
 
     def _given(self, **options: Any) -> "Loss":
         """A twin that shares its variables, in which those of its options that are None are set."""
@@ -143,16 +147,22 @@ class Sum(Loss):
         said = [part._multilabel for _, part in parts if part._classifies]
         self._classifies = bool(said)
         self._said = next((each for each in said if each is not None), None) if said else False
-        self._terms = [(k, part._given(ignore_index=self._ignored, multilabel=self._said)) for k, part in parts]
+        self._added = list(parts)
+        vars(self)["_twins"] = [part._given(ignore_index=self._ignored, multilabel=self._said) for _, part in parts]
 
     def __repr__(self) -> str:
-        return " + ".join(f"{factor!r} * " * (factor != 1) + repr(part) for factor, part in self._terms)
+        return " + ".join(f"{factor!r} * " * (factor != 1) + repr(part) for factor, part in self._parts())
 
     def apply(self, ctx: Context, y: Value, target: Value) -> Value:
         return score(self, ctx._tracer, y, target).terms
 
+    def _terms(self) -> list[tuple[float, Loss]]:
+        return self._added
+
     def _parts(self) -> list[tuple[float, Loss]]:
-        return self._terms
+        for (_, part), twin in zip(self._added, self._twins):
+            vars(twin).update(zip(part._own, part._own_attributes()))  # which may have changed since it was made
+        return [(factor, twin) for (factor, _), twin in zip(self._added, self._twins)]
 
     @property
     def _kind(self) -> str:
@@ -163,15 +173,15 @@ class Sum(Loss):
         return self._said
 
     def _task(self, output: Shape) -> Task | None:
-        tasks = (part._task(output) for _, part in self._terms if part._classifies == self._classifies)
+        tasks = (part._task(output) for _, part in self._parts() if part._classifies == self._classifies)
         return next(filter(None, tasks), None)
 
     def _target_type(self, shape: Shape, output: Shape) -> DType | None:
-        types = (part._target_type(shape, output) for _, part in self._terms)
+        types = (part._target_type(shape, output) for _, part in self._parts())
         return next((each for each in types if each is not None), None)
 
     def _wrong_targets(self, targets: np.ndarray, output: Shape) -> Fault | None:
-        faults = (part._wrong_targets(targets, output) for _, part in self._terms)
+        faults = (part._wrong_targets(targets, output) for _, part in self._parts())
         return next((fault for fault in faults if fault and fault[0].any()), None)
 
 

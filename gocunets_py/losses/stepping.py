@@ -37,13 +37,12 @@ def mean_in_step(loss: Any, tracer: StepTracer, inputs: Sequence[Any]) -> Value:
     if not isinstance(given, Value):
         check(np.asarray(given))
     elif loss._wrong_targets(np.zeros((1, *target.shape[1:]), target.dtype), y.shape) is not None:
-        tracer.checks.append((given, Check(check, worth_waiting=True)))
+        tracer.checks.append((given, Check(check)))
         if given not in tracer.on_host and target.shape != y.shape:
             result = _unless_out_of_range(result, loss, tracer, target, y.shape)
-    tracer.scored.append((loss, y, target))
     with made_by(Origin(loss._label())):
         mean = result.mean
-    tracer.means[mean] = result
+    tracer.means[mean], tracer.scored[mean] = result, (loss, y, target)
     return mean
 
 

@@ -1,6 +1,5 @@
 """Checking targets on the host, since a replayed step cannot raise."""
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ..ir.graph import placeholder
 from ..tensor.dtypes import FLOAT32, as_numbers
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
+from ..tracing.arguments import Check
 from ..tracing.context import Sketch
 
 
@@ -38,13 +38,5 @@ def check_targets(loss: Any, targets: np.ndarray, output: Shape) -> None:
             raise DataError(f"Sample {start + first[0]} (counting from 0) has the label {piece[first]}. {fault[1]}")
 
 
-class CheckedVolumes:
-    """Checks targets that are already on the device. That waits for it, so each is checked once until it changes."""
-
-    def __init__(self) -> None:
-        self._seen: weakref.WeakKeyDictionary[Volume, tuple[int, Shape]] = weakref.WeakKeyDictionary()
-
-    def check(self, loss: Any, target: Volume, output: Shape) -> None:
-        if self._seen.get(target) != (target._memory.version, output):
-            checked_targets(loss, target.to_numpy(), output)
-            self._seen[target] = (target._memory.version, output)
+def check_volume(loss: Any, targets: Volume, output: Shape) -> None:
+    loss._passes.get(("check", output), Check, lambda array: checked_targets(loss, array, output))(targets)

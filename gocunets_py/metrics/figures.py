@@ -41,19 +41,19 @@ class Metrics:
         if isinstance(asked, str) and asked == "auto":
             asked = ["accuracy"] * loss._classifies
         asked = asked if isinstance(asked, list | tuple) else [] if asked is None else [asked]
-        self._loss, self._metrics = loss, dict[str, Metric]()
+        self._loss, self.by_name = loss, dict[str, Metric]()
         for metric in map(as_metric, asked):
             name = metric.name or type(metric).__name__.lower()
-            if not isinstance(name, str) or name == "loss" or self._metrics.setdefault(name, metric) != metric:
+            if not isinstance(name, str) or name == "loss" or self.by_name.setdefault(name, metric) != metric:
                 raise ConfigError(
                     f"{metric!r} needs a name that neither the loss nor another metric has, not {name!r}."
                 )
-        self.names = ["loss", *self._metrics]
-        named = {name for name, metric in self._metrics.items() if _is_built_in(metric)}
+        self.names = ["loss", *self.by_name]
+        named = {name for name, metric in self.by_name.items() if _is_built_in(metric)}
         self.classifies = loss._classifies or bool(named - {"mae"})
 
     def lower_is_better(self, name: str) -> bool:
-        return name == "loss" or bool(self._metrics[name].lower_is_better)
+        return name == "loss" or bool(self.by_name[name].lower_is_better)
 
     def sums(self, y: Value, target: Value, score: Score) -> dict[str, Value]:
         """All are float64."""
@@ -61,7 +61,7 @@ class Metrics:
 
     def _own_sums(self, y: Value, target: Value) -> dict[str, Value]:
         sums = self._applied(y, target)
-        if y.ndim and not all(map(_is_built_in, self._metrics.values())):
+        if y.ndim and not all(map(_is_built_in, self.by_name.values())):
             larger = self._applied(*(placeholder((x.shape[0] + 1, *x.shape[1:]), x.dtype) for x in (y, target)))
             for key, x in sums.items():
                 if larger.get(key, x).shape != x.shape:
@@ -76,7 +76,7 @@ class Metrics:
     def _applied(self, y: Value, target: Value) -> dict[str, Value]:
         y, target, sums = widen(y), widen(target), {}
         ctx = Context(self._loss, y, target)
-        for name, metric in self._metrics.items():
+        for name, metric in self.by_name.items():
             with labelled(f"The metric {name!r}"):
                 own = metric.apply(ctx, y, target)
                 fits = isinstance(own, Mapping) and own and all(isinstance(key, str) for key in own)
@@ -88,7 +88,7 @@ class Metrics:
 
     def _prefix(self, name: str) -> str:
         """The built-in ones share their totals."""
-        return "" if _is_built_in(self._metrics[name]) else f"{name}/"
+        return "" if _is_built_in(self.by_name[name]) else f"{name}/"
 
     def _totals(self, name: str, totals: Mapping[str, Any]) -> dict[str, Any]:
         prefix = self._prefix(name)
@@ -97,22 +97,22 @@ class Metrics:
 
     def _value(self, name: str, totals: Mapping[str, Any]) -> float:
         with np.errstate(invalid="ignore", divide="ignore"):  # an epoch may have counted nothing
-            figure: Any = self._metrics[name].value(self._totals(name, totals))
+            figure: Any = self.by_name[name].value(self._totals(name, totals))
         if np.size(figure) != 1 or np.asarray(figure).dtype.kind not in "biuf":
             raise ConfigError(f"The metric {name!r} must return one number from value, but gave {figure!r}.")
         return float(np.asarray(figure).item())
 
     def _try_values(self, totals: Mapping[str, Any]) -> None:
         """So that a mistake shows before training. Made-up totals may well upset sound arithmetic."""
-        for name in self._metrics:
+        for name in self.by_name:
             with suppress(ArithmeticError, AssertionError, np.linalg.LinAlgError):
                 self._value(name, totals)
 
     def values(self, totals: Mapping[str, Any]) -> dict[str, float]:
-        return {"loss": loss_figure(totals)} | {name: self._value(name, totals) for name in self._metrics}
+        return {"loss": loss_figure(totals)} | {name: self._value(name, totals) for name in self.by_name}
 
     def per_class(self, totals: Mapping[str, Any]) -> dict[str, list[float]]:
-        found = {name: metric.per_class(self._totals(name, totals)) for name, metric in self._metrics.items()}
+        found = {name: metric.per_class(self._totals(name, totals)) for name, metric in self.by_name.items()}
         return {name: np.asarray(x, float).tolist() for name, x in found.items() if x is not None}
 
 

@@ -12,7 +12,7 @@ from ..ir.elementwise import as_value, cast, widen
 from ..ir.graph import Value
 from ..ir.reshaping import per_channel
 from ..nn.node import Node
-from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType, as_numbers, convert, is_float
+from ..tensor.dtypes import BOOL, FLOAT32, DType, convert, is_float
 from ..tensor.layout import Shape
 from .graph import Graph
 from .meaning import InputMeaning
@@ -97,12 +97,6 @@ def _advice(given: Shape, wanted: Shape) -> str:
     if given[1:] == (*wanted[1:], wanted[0]):
         return " Put the channels first: np.moveaxis(x, -1, 1)."
     return ""
-
-
-def as_samples(x: Any) -> np.ndarray:
-    """Networks compute in at most float32, so float64 would only double the traffic."""
-    array = as_numbers(x)
-    return convert(array, FLOAT32) if array.dtype == FLOAT64 else array
 
 
 def first_activations(graph: Graph, inputs: Sequence[Value], dtype: DType) -> list[Value]:

@@ -19,7 +19,7 @@ from ..ir.graph import Value, ancestors, placeholder
 from ..nn.node import Node
 from ..support.checks import whole_number
 from ..support.lru import LruCache
-from ..tensor.dtypes import FLOAT32, DType
+from ..tensor.dtypes import FLOAT32, DType, as_samples
 from ..tensor.volume import Form, Volume
 from ..tracing import direct
 from ..tracing.arguments import Staged
@@ -28,7 +28,7 @@ from ..tracing.plan import Workspace
 from . import outputs
 from .folding import InferencePlan, Prepared
 from .graph import Graph
-from .inputs import as_samples, check_batches, check_scale, each_input
+from .inputs import check_batches, check_scale, each_input
 
 MAX_DEFAULT_BATCH = 256
 MAX_DEFAULT_ACTIVATION = 2**25  # elements in a batch's largest tensor

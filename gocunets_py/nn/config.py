@@ -61,10 +61,46 @@ class Config(pydantic.BaseModel):
         return options
 
 
+class HasConfig:
+    """A class whose arguments fill its nested `Config`."""
+
+    Config: ClassVar[type[Any]] = Config
+    config: Any
+    _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
+
+    def __init_subclass__(cls) -> None:
+        if not is_config(cls.Config):
+            raise ConfigError(f"{cls.__name__}.Config must be a subclass of L.Config.")
+        if "_owner" in vars(cls.Config) or cls.Config is Config:
+            cls.Config = extended(cls)
+        cls.Config._owner = cls
+
+    @classmethod
+    def _positional_options(cls) -> list[str]:
+        return list(cls.Config.model_fields)[: cls._positional]
+
+    def _described(self, *more: str) -> str:
+        fields = self.Config.model_fields
+        parts = [f"{key}={value!r}" for key, value in self.config if value != fields[key].default]
+        return f"{type(self).__name__}({', '.join([*parts, *more])})"
+
+
+def is_config(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Config)
+
+
+def extended(kind: type[Any], *bases: type[Any], **names: Any) -> Any:
+    names |= {"__module__": kind.__module__, "__qualname__": f"{kind.__qualname__}.Config"}
+    return type("Config", (kind.Config, *bases), names)
+
+
+def is_built_in(kind: type[Any]) -> bool:
+    return kind.__module__.partition(".")[0] == __name__.partition(".")[0]
+
+
 def tag(kind: type[Any]) -> str:
     """Users' layers have names of their own, so that a later built-in layer can never take one over."""
-    built_in = kind.__module__.partition(".")[0] == __name__.partition(".")[0]
-    return kind.__name__ if built_in else f"custom:{kind.__name__}"
+    return kind.__name__ if is_built_in(kind) else f"custom:{kind.__name__}"
 
 
 def validated(kind: type[Any], options: Mapping[str, Any], *, from_json: bool = False) -> Config:
@@ -91,17 +127,16 @@ def validated(kind: type[Any], options: Mapping[str, Any], *, from_json: bool = 
 
 def signature(kind: type[Any], *more: str) -> inspect.Signature:
     """What `help` shows. `more` are arguments that are not options."""
-    make, parameters = inspect.Parameter, []
-    for position, (name, field) in enumerate(kind.Config.model_fields.items()):
-        default = make.empty if field.is_required() else field.default
-        by_name = kind._positional is not None and position >= kind._positional
-        parameters.append(make(name, make.KEYWORD_ONLY if by_name else make.POSITIONAL_OR_KEYWORD, default=default))
+    make, fields, first = inspect.Parameter, kind.Config.model_fields, kind._positional_options()
+    kinds = dict.fromkeys(first, make.POSITIONAL_OR_KEYWORD) | {x: make.KEYWORD_ONLY for x in fields if x not in first}
+    defaults = {name: make.empty if field.is_required() else field.default for name, field in fields.items()}
+    parameters = [make(name, how, default=defaults[name]) for name, how in kinds.items()]
     parameters += [make(name, make.KEYWORD_ONLY, default=None) for name in more]
     return inspect.Signature(parameters, __validate_parameters__=False)
 
 
 def from_arguments(kind: type[Any], arguments: Sequence[Any], options: dict[str, Any], *more: str) -> Config:
-    fields = list(kind.Config.model_fields)[: kind._positional]
+    fields = kind._positional_options()
     if len(arguments) > len(fields) or not options.keys().isdisjoint(fields[: len(arguments)]):
         raise ConfigError(f"{kind.__name__} got too many arguments. It takes {signature(kind, *more)}.")
     return validated(kind, dict(zip(fields, arguments)) | options)

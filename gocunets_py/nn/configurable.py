@@ -1,49 +1,27 @@
 """The base of optimizers, schedules, augmentations and metrics, whose options are declared as a layer's are."""
 
-import inspect
 import numbers
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from ..errors import ConfigError
+from ..ir.graph import origin
+from ..tracing.step_tracer import in_step
 from . import config as configs
+from .fingerprint import fingerprint
 
 
-class Configurable:
+class Configurable(configs.HasConfig):
     """Arguments fill the nested `Config`. Each option is then in `config`, and is also an attribute."""
 
-    Config: ClassVar[type[Any]] = configs.Config
-    config: Any
-    _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
+    _assigned: tuple[tuple[str, Hashable], ...] = ()  # attributes of the user's own, which `apply` may read
 
     def __init_subclass__(cls) -> None:
-        if not (isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config)):
-            raise ConfigError(f"{cls.__name__}.Config must be a subclass of L.Config.")
-        names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Config"}
-        cls.Config = type("Config", (cls.Config,), names)
-        cls.Config._owner = cls
-        cls.__signature__ = cls._signature() if cls.__init__ is Configurable.__init__ else None  # type: ignore[attr-defined]
-
-    @classmethod
-    def _positional_options(cls) -> list[str]:
-        return list(cls.Config.model_fields)[: cls._positional]
-
-    @classmethod
-    def _signature(cls) -> inspect.Signature:
-        make, fields, first = inspect.Parameter, cls.Config.model_fields, cls._positional_options()
-        kinds = dict.fromkeys(first, make.POSITIONAL_OR_KEYWORD) | {
-            x: make.KEYWORD_ONLY for x in fields if x not in first
-        }
-        defaults = {name: make.empty if field.is_required() else field.default for name, field in fields.items()}
-        parameters = [make(name, kind, default=defaults[name]) for name, kind in kinds.items()]
-        return inspect.Signature(parameters, __validate_parameters__=False)
+        super().__init_subclass__()
+        cls.__signature__ = configs.signature(cls) if cls.__init__ is Configurable.__init__ else None  # type: ignore[attr-defined]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        kind: Any = type(self)
-        first = kind._positional_options()
-        if len(arguments) > len(first) or not options.keys().isdisjoint(first[: len(arguments)]):
-            raise ConfigError(f"{kind.__name__} got too many arguments. It takes {kind._signature()}.")
-        vars(self)["config"] = configs.validated(kind, dict(zip(first, arguments)) | options)
+        vars(self)["config"] = configs.from_arguments(type(self), arguments, options)
         self._check()
 
     def _check(self) -> None:
@@ -60,7 +38,14 @@ class Configurable:
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "config" or name in self.Config.model_fields:
             raise ConfigError(f"{type(self).__name__} keeps its options. For another {name}, make a new one.")
+        if name[0] != "_" and configs.is_built_in(type(self)) and not hasattr(self, name):
+            raise ConfigError(f"{type(self).__name__} has no {name!r}. It keeps the options that it was made with.")
         super().__setattr__(name, value)
+        if name in vars(self) and not (in_step.get() or origin.get().layer):  # what `apply` notes outdates no plan
+            vars(self)["_assigned"] = tuple((dict(self._assigned) | {name: fingerprint(value)}).items())
+
+    def _fingerprint(self) -> Hashable:
+        return self._assigned
 
     def _options(self) -> dict[str, Any]:
         """Plain attributes count too."""
@@ -74,9 +59,7 @@ class Configurable:
         return hash(type(self))
 
     def __repr__(self) -> str:
-        fields = self.Config.model_fields
-        parts = [f"{key}={value!r}" for key, value in self.config if value != fields[key].default]
-        return f"{type(self).__name__}({', '.join(parts)})"
+        return self._described()
 
 
 def described(item: Any) -> Any:

@@ -29,9 +29,11 @@ from .passes import Pass, Recording, Volumes, as_volumes, latest
 Shapes = Sequence[int] | Sequence[Sequence[int]]
 _BLENDS = ("forward_blend", "backward_blend", "weights_blend")
 _SETTINGS = (*_BLENDS, "trainable", "_pins")
+_BOOKKEEPING = ("_variables", "_parameters", "_handler", "_made_in_step", "_passes", "_space", "_recording")
+_NOT_OWN = {*_SETTINGS, *_BOOKKEEPING, "_settings", "_own", "_noted", "name", "indices", "config"}
 
 
-class Layer:
+class Layer(configs.HasConfig):
     """Subclass it and write `apply(self, ctx, *inputs)`. Options go in a nested `Config`, which arguments fill.
 
     Several inputs or outputs are lists. Parameters and states are also attributes, once the layer is built.
@@ -45,8 +47,6 @@ class Layer:
     ((2, 3, 8, 8), (1,))
     """
 
-    Config: ClassVar[type[Any]] = configs.Config
-    config: Any
     apply: Any
 
     forward_blend = backward_blend = weights_blend = OVERWRITE
@@ -55,19 +55,13 @@ class Layer:
     _settings: tuple[Any, ...] = ()  # those of the above that are not the defaults, in a form that hashes quickly
     _own: tuple[str, ...] = ()  # attributes of the user's own, which `apply` may read
     _noted: tuple[Hashable, Hashable] = (None, None)  # their fingerprint after `apply` changed them, and before
-    _positional: ClassVar[int | None] = None  # how many options may be given without their names; None is all
     _keeps_precision: ClassVar[bool] = False  # else results take the inputs' type
     _registered_as: ClassVar[type["Layer"] | None] = None
 
     def __init_subclass__(cls) -> None:
-        if not (isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config)):
-            raise ConfigError(f"{cls.__name__}.Config must be a subclass of L.Config.")
+        super().__init_subclass__()
         if reserved := {"name", "layer"} & set(cls.Config.model_fields):
             raise ConfigError(f"{cls.__name__} cannot have an option called {reserved.pop()!r}: every layer has one.")
-        if "_owner" in vars(cls.Config) or cls.Config is configs.Config:
-            names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.Config"}
-            cls.Config = type("Config", (cls.Config,), names)
-        cls.Config._owner = cls
         cls.__signature__ = configs.signature(cls, "name") if cls.__init__ is Layer.__init__ else None  # type: ignore[attr-defined]
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
@@ -97,7 +91,7 @@ class Layer:
         kind = type(self)
         if name in kind.Config.model_fields and kind.__init__ is Layer.__init__ and not hasattr(kind, name):
             raise ConfigError(f"{self._label()} keeps its options. For another {name}, make a new layer.")
-        if name[0] != "_" and name not in (*_SETTINGS, *self._own, "name", "indices", "config"):
+        if name not in _NOT_OWN and name not in self._own:
             self._own += (name,)
         super().__setattr__(name, value)
         if name == "trainable":
@@ -134,9 +128,7 @@ class Layer:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
 
     def __repr__(self) -> str:
-        fields = self.Config.model_fields
-        parts = [f"{key}={value!r}" for key, value in self.config if value != fields[key].default]
-        return f"{type(self).__name__}({', '.join(parts + [f'name={self.name!r}'] * bool(self.name))})"
+        return self._described(*[f"name={self.name!r}"] * bool(self.name))
 
     def _label(self, name: str | None = None) -> str:
         name = name or self.name

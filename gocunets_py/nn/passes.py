@@ -9,10 +9,10 @@ from ..backends.handler import Handler
 from ..errors import ConfigError, ShapeError, labelled
 from ..ir.convolution import Conv
 from ..ir.differentiate import gradients
-from ..ir.elementwise import cast, where
+from ..ir.elementwise import cast, full, where
 from ..ir.graph import Input, Value, ancestors, placeholder
 from ..ir.matrix import Matmul
-from ..ir.reduction import Reduce, reduce
+from ..ir.reduction import Reduce, reduce, sum_of
 from ..planner.lower import is_product
 from ..planner.rewrite import rewrite
 from ..support.lru import LruCache
@@ -87,10 +87,9 @@ def _write_finite_updates(tracer: Tracer) -> None:
         reduce(cast(~(abs(new) < math.inf) & (abs(olds[volume]) < math.inf), FLOAT32), "add", keepdims=False)
         for volume, new in tracer.updates.items()
     ]
-    while len(spoilt) > 1:  # as a tree, so that many states do not make a deep expression
-        spoilt = [*spoilt[2:], spoilt[0] + spoilt[1]]
+    is_sound = sum_of(spoilt) == 0 if spoilt else full((), True, bool)
     for volume, new in tracer.updates.items():
-        tracer.trace.write(volume, where(spoilt[0] == 0, new, olds[volume]))
+        tracer.trace.write(volume, where(is_sound, new, olds[volume]))
 
 
 class Pass:

@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 
 from ..errors import DataError, Error
-from ..ir.graph import Input, Value, ancestors
+from ..ir.graph import Input, Value, ancestors, evaluated
 from ..ir.markers import Marker
 from ..ir.movement import View
 from ..ir.reshaping import Reshape
@@ -79,16 +79,8 @@ def run(step: Step, operands: Sequence[Any], opset: int, budget: Budget) -> list
 
 def _evaluated(result: Value, budget: Budget) -> np.ndarray:
     (result,) = rewrite([result])
-    order, arrays = ancestors([result]), dict[Value, np.ndarray]()
-    budget.spend(max((value.nbytes for value in order if not _is_free(value)), default=0))
-    for value in order:
-        data = (
-            value.op.data
-            if isinstance(value.op, Input)
-            else value.op.evaluate(value, *(arrays[x] for x in value.inputs))
-        )
-        arrays[value] = np.asarray(data).astype(value.dtype, copy=False)
-    return arrays[result]
+    budget.spend(max((value.nbytes for value in ancestors([result]) if not _is_free(value)), default=0))
+    return evaluated([result])[0]
 
 
 def _is_free(value: Value) -> bool:

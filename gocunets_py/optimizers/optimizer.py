@@ -48,15 +48,15 @@ class Optimizer(Configurable):
     >>> Signed(1e-3, groups={"conv*": {"rate_scale": 0.1}, "*.bias": gn.optimizers.SGD(0.1)}).step(net.parameters())
     """
 
+    __slots__ = ("_loop", "_memory")  # apart from the attributes, which a Trainer's fresh twin shares
     apply: Any
 
     Config: ClassVar[type[Any]] = _Common
 
     def __init_subclass__(cls) -> None:
         inherited = super(cls, cls).Config
-        is_config = isinstance(cls.Config, type) and issubclass(cls.Config, configs.Config)
-        if is_config and not issubclass(cls.Config, inherited):
-            cls.Config = type("Config", (cls.Config, inherited), {"__module__": cls.__module__})
+        if configs.is_config(cls.Config) and not issubclass(cls.Config, inherited):
+            cls.Config = configs.extended(cls, inherited)
         super().__init_subclass__()
 
     @classmethod
@@ -145,10 +145,12 @@ class Optimizer(Configurable):
         return self._memory
 
     def _update(self, tracer: StepTracer, gradients: Mapping[Parameter, Value]) -> Value:
+        parts = [self, *(self.groups or {}).values(), *self._rates()]
+        tracer.watched += [part for part in parts if isinstance(part, Configurable)]
         return write_update(tracer, self, self._memory, gradients)
 
     def _fresh(self) -> Self:
         """One with the same options, which remembers nothing."""
-        twin = copy.copy(self)
-        twin._loop, twin._memory = OwnLoop(), Memory()
+        twin = self.__new__(type(self))
+        twin.__dict__ = vars(self)
         return twin

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import ConfigError, labelled
 from ..ir.elementwise import Constant, as_value, cast, full
-from ..ir.graph import Input, Value, ancestors, placeholder
+from ..ir.graph import Value, ancestors, evaluated, placeholder
 from ..nn.configurable import Configurable, described
 from ..tensor.dtypes import FLOAT64
 
@@ -52,12 +52,7 @@ def rate_at(rate: Rate, step: Value, steps: Value) -> Value:
 
 def rate_on_host(rate: Rate, step: float, steps: float) -> float:
     """For the log, which then costs the step nothing."""
-    result, known = rate_at(rate, as_value(np.float64(step)), as_value(np.float64(steps))), dict[Value, Any]()
-    with np.errstate(all="ignore"):
-        for x in ancestors([result]):
-            found = x.op.data if isinstance(x.op, Input) else x.op.evaluate(x, *(known[each] for each in x.inputs))
-            known[x] = np.asarray(found, x.dtype)
-    return float(known[result])
+    return float(evaluated([rate_at(rate, as_value(np.float64(step)), as_value(np.float64(steps)))])[0])
 
 
 def _sketch(rate: Rate) -> tuple[list[Value], Value]:

@@ -73,3 +73,9 @@ def as_numbers(data: Any) -> np.ndarray:
         return array.astype(as_dtype(array.dtype), copy=False)
     except ValueError as error:
         raise DataError(f"Expected an array of real numbers, but got this {type(data).__name__}: {error}") from None
+
+
+def as_samples(data: Any) -> np.ndarray:
+    """Networks compute in at most float32, so float64 would only double the traffic."""
+    array = as_numbers(data)
+    return convert(array, FLOAT32) if array.dtype == FLOAT64 else array

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..errors import ConfigError
 from ..ir.graph import Value
 from ..support.lru import LruCache
 from ..tensor.dlpack import CPU, PINNED
-from ..tensor.dtypes import FLOAT32, FLOAT64, INT32, as_numbers, convert
+from ..tensor.dtypes import INT32, as_samples
 from ..tensor.volume import Form, Volume
 from .plan import Plan
 from .trace import Trace
@@ -20,7 +20,6 @@ Argument = np.ndarray | Volume
 
 
 def as_argument(h: Handler, given: Any) -> Argument:
-    """Networks compute in at most float32, so float64 would only double the traffic."""
     if isinstance(given, Volume):
         if given._device is not h:
             raise ConfigError(
@@ -41,8 +40,7 @@ def as_argument(h: Handler, given: Any) -> Argument:
             f"takes arrays, Volumes, DLPack tensors and numbers, but got {given!r}. Give the function anything else "
             "before it is compiled, with a closure or functools.partial."
         )
-    array = as_numbers(given)
-    return convert(array, FLOAT32) if array.dtype == FLOAT64 else array
+    return as_samples(given)
 
 
 def form_of(argument: Argument) -> Hashable:
@@ -93,22 +91,21 @@ class Staged:
         return [trace.argument(volume._form) for volume in self.volumes]
 
 
-class Check(NamedTuple):
-    """A rule for the numbers of an argument. A replayed step cannot raise, so the host applies it."""
+class Check:
+    """A rule for the numbers of an argument. A replayed step cannot raise, so the host applies it.
 
-    run: Callable[[np.ndarray], None]
-    worth_waiting: bool  # for a Volume, which is looked at once for each change that is known of
+    A look at a Volume waits for the device, so one that has passed is left alone until it may have changed.
+    """
 
+    def __init__(self, rule: Callable[[np.ndarray], object], *, worth_waiting: bool = True) -> None:
+        self._rule, self._worth_waiting = rule, worth_waiting
+        self._passed = weakref.WeakKeyDictionary[Volume, int]()
 
-class Checks:
-    def __init__(self, checks: Sequence[tuple[int, Check]]) -> None:
-        self._checks = [(position, check, weakref.WeakKeyDictionary[Volume, int]()) for position, check in checks]
-
-    def run(self, arguments: Sequence[Argument]) -> None:
-        for position, check, seen in self._checks:
-            x = arguments[position]
-            if not isinstance(x, Volume):
-                check.run(x)
-            elif check.worth_waiting and (seen.get(x) != x._memory.version or as_handler(x._device)._backend.is_host):
-                check.run(x.to_numpy())
-                seen[x] = x._memory.version
+    def __call__(self, x: Argument) -> None:
+        if not isinstance(x, Volume):
+            self._rule(x)
+        elif self._worth_waiting:
+            shared = x._memory.borrowed and as_handler(x._device)._backend.is_host  # with a writer that we cannot see
+            if shared or self._passed.get(x) != x._memory.version:
+                self._rule(x.to_numpy())
+                self._passed[x] = x._memory.version

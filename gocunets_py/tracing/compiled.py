@@ -153,7 +153,7 @@ class Compiled:
             if self._loaded:
                 state.load(state.arrays() | dict(self._loaded))
                 self._loaded, traced = None, self._traces.get((outline, forms), self._trace, state, outline, staged)
-            traced.checks.run(given)
+            traced.check(given)
             staged.fill(given)
         self._latest = traced, staged
         return self._latest

@@ -40,6 +40,7 @@ class Context:
         self.runs = tracer.runs
         self._tracer, self._owner, self._dtype, self._prefix = tracer, owner, dtype, prefix
         self._states: dict[str, Value] = {}
+        self._part: Traceable | None = None
 
     def parameter(self, name: str, shape: Sequence[int], init: Init = None) -> Value:
         """A trainable value, made on first use.
@@ -78,12 +79,19 @@ class Context:
             raise ConfigError(f"must give ctx.apply a name, a layer and its symbolic values, not {(layer, *inputs)}.")
         whole = origin.get().layer
         with labelled(f"has a part {name!r} that"), made_by(Origin(f"{whole}.{name}")):
-            return Context(self._tracer, self._owner, self._dtype, f"{self._prefix}{name}.")._run(layer, inputs)
+            ctx = Context(self._tracer, self._owner, self._dtype, f"{self._prefix}{name}.")
+            ctx._part = layer
+            return ctx._run(layer, inputs)
 
     def _declare(self, name: str, variable: Variable) -> Value:
         if not isinstance(name, str) or not name:
             raise ConfigError(f"must name each parameter and state with a string, not {name!r}.")
         variable.check(name)
+        if (part := self._part) and (part._variables or (self.trainable and not part.trainable)):
+            raise ConfigError(
+                f"is {'built' if part._variables else 'frozen'}, which would have no effect: a part lends only its "
+                f"options. Set or freeze {self._prefix + name!r} among the whole layer's parameters."
+            )
         return self._tracer.variable(self._owner, self._prefix + name, variable, self._dtype)
 
     def _run(self, layer: Traceable, inputs: Sequence[Value]) -> Value | list[Value]:
@@ -120,6 +128,7 @@ class Sketch:
         self.training = training
         self.declared: dict[Any, dict[str, Variable]] = {}  # by layer
         self.exposed: list[tuple[Traceable, str, Value]] = []  # by-products that a direct call leaves on the layer
+        self.watched: list[Any] = []  # parts of a recipe, whose `_fingerprint` differs whenever plans must
 
     def apply(self, layer: Traceable, inputs: Sequence[Value], name: str | None = None) -> Value | list[Value]:
         label = layer._label(name)

@@ -1,14 +1,13 @@
 """The `s` of a compiled step."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ConfigError, ShapeError
-from ..ir.differentiate import reached
-from ..ir.elementwise import as_value, cos, full, log1p, sqrt
-from ..ir.graph import Value, placeholder
+from ..ir.elementwise import as_value, full
+from ..ir.graph import Value, ancestors, placeholder
 from ..ir.movement import broadcast
+from ..ir.randomness import normal
 from ..tensor.dtypes import FLOAT32, is_float
 from ..tensor.layout import as_shape, check_limits
 from ..tensor.volume import Volume
@@ -60,7 +59,8 @@ class Step:
         items = list(of) if isinstance(of, list | tuple) else [of]
         self._require_own([scalar, *items])
         if items and all(isinstance(item, Value) for item in items):
-            found = reached([(scalar, full(scalar.shape, 1, scalar.dtype))], items)
+            self._refuse_skipped(scalar, items)
+            found = self._tracer.value_gradients(scalar, items)
             for x in items:
                 if x not in found or not is_float(x.dtype):
                     raise _independent(x)
@@ -68,6 +68,15 @@ class Step:
         if not items or not all(isinstance(item, Module) and not isinstance(item, type) for item in items):
             raise ConfigError(f"must name for s.grad a network, a layer, a value or a list of one kind, not {of!r}.")
         return self._parameter_gradients(scalar, items)
+
+    def _refuse_skipped(self, scalar: Value, values: Sequence[Value]) -> None:
+        for mean in filter(self._tracer.scored.__contains__, ancestors([scalar])):
+            loss, y, _ = self._tracer.scored[mean]
+            if (set(values) & set(ancestors([y]))) - set(ancestors([mean])):
+                raise ConfigError(
+                    f"asks for a gradient with respect to probabilities, but {loss!r} reads the logits from before "
+                    "their softmax or sigmoid. Ask for the logits' gradient, or write the loss with gn.ops."
+                )
 
     def _parameter_gradients(self, scalar: Value, modules: Sequence[Module]) -> dict[Parameter, Value]:
         tracer = self._tracer
@@ -138,8 +147,7 @@ class Step:
 
     def normal(self, shape: Sequence[int]) -> Value:
         """Standard normal float32 numbers, fresh for each call."""
-        radius, turn = self.random(shape), self.random(shape)
-        return sqrt(-2 * log1p(-radius)) * cos(2 * math.pi * turn)  # Box and Muller's
+        return normal(self.random(shape), self.random(shape))
 
     def _read(self, volume: Volume) -> Value:
         self._places[value := self._tracer.read(volume)] = volume

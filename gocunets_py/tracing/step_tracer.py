@@ -1,5 +1,6 @@
 """Tracing statements that take effect in order: a read sees every earlier write."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +11,24 @@ import numpy as np
 
 from ..errors import ConfigError
 from ..ir.differentiate import reached
-from ..ir.elementwise import absolute, as_value, cast, full, maximum, minimum, where, widen
+from ..ir.elementwise import (
+    absolute,
+    as_value,
+    cast,
+    clip,
+    floor,
+    full,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    unwidened,
+    where,
+    widen,
+)
 from ..ir.graph import Origin, Value, ancestors, made_by
 from ..ir.markers import CustomGradient, custom_gradient, keep, stop_gradient
-from ..ir.reduction import reduce
+from ..ir.reduction import reduce, sum_of
 from ..tensor.dtypes import FLOAT16, FLOAT32, FLOAT64, DType, is_float
 from ..tensor.volume import Volume
 from .arguments import Check
@@ -66,7 +81,7 @@ class StepTracer(Tracer):
         self.means: dict[Value, Mean] = {}  # of losses
         self.checks: list[tuple[Value, Check]] = []
         self.on_host: set[Value] = set()  # the targets among those whose numbers the host gets to check
-        self.scored: list[tuple[Any, Value, Value]] = []  # each loss, with its output and its target
+        self.scored: dict[Value, tuple[Any, Value, Value]] = {}  # for each mean loss: the loss, its output, its target
         self.layer_outputs: list[tuple[str, Value]] = []
         self.outputs: dict[Value, Module] = {}
         self.scalars: dict[Value, Value] = {}  # for each parameter's gradient, what it is the gradient of
@@ -160,10 +175,29 @@ class StepTracer(Tracer):
                 continue
             with made_by(parts[0].origin):
                 total = sum(parts[1:], parts[0])
-                result[parameter] = total if scale is None else widen(total) * cast(1 / scale, FLOAT32)
-            self._scaled += [result[parameter]] * (scale is not None)
+                result[parameter] = total if scale is None else self._unscaled(total, scale)
         self.scalars |= dict.fromkeys(result.values(), scalar)
         return result
+
+    def value_gradients(self, scalar: Value, values: Sequence[Value]) -> dict[Value, Value]:
+        """In float16, the largest gradient enters the networks at about the root of the loss scale.
+
+        A second derivative goes through this pass at the loss scale over this one's, so each gets half of the range.
+        """
+        seed = full(scalar.shape, 1, scalar.dtype)
+        ends = list(filter(_is_half, ancestors([scalar], stop=_is_half))) if self.state.dtype == FLOAT16 else []
+        if not (entering := reached([(scalar, seed)], ends) if ends else {}):
+            return reached([(scalar, seed)], values)
+        sizes = [reduce(widen(stop_gradient(x)), "amax", keepdims=False) for x in entering.values()]
+        largest = cast(functools.reduce(maximum, sizes), FLOAT64)
+        wanted = sqrt(self.read(self.state.counters["loss_scale"])) / where(largest > 0, largest, 1)
+        scale = keep(cast(2 ** clip(floor(log(wanted) / math.log(2) + 0.75), -60, 60), FLOAT32))
+        return {x: self._unscaled(found, scale) for x, found in reached([(scalar, seed * scale)], values).items()}
+
+    def _unscaled(self, gradient: Value, scale: Value) -> Value:
+        """An overflow becomes NaN, which no clip or sign in the step can hide from the update."""
+        self._scaled.append(widen(gradient) * cast(1 / scale, FLOAT32) + stop_gradient(widen(gradient) * 0))
+        return self._scaled[-1]
 
     def optimize(self, optimizer: UpdateRule, gradients: Gradients) -> None:
         """A parameter that the loss did not reach is left alone, as are its moments."""
@@ -227,13 +261,11 @@ class StepTracer(Tracer):
         self.write(volumes["loss_scale"], where(finite, larger, maximum(scale * 0.5, MIN_LOSS_SCALE)))
 
 
+def _is_half(x: Value) -> bool:
+    return unwidened(x).dtype == FLOAT16
+
+
 def _total(gradients: Iterable[Value], squares: bool) -> Value:
     # A product with zero is NaN just for what is not finite. Squares are float64, so as not to overflow.
     parts = [cast(g, FLOAT64) ** 2 if squares else widen(g) * 0 for g in gradients]
-    return _sum([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])
-
-
-def _sum(values: list[Value]) -> Value:
-    """As a tree, so that many parameters do not make a deep expression."""
-    half = len(values) // 2
-    return _sum(values[:half]) + _sum(values[half:]) if half else values[0]
+    return sum_of([cast(reduce(part, "add", keepdims=False), FLOAT64) for part in parts])

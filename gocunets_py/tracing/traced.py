@@ -10,7 +10,7 @@ from ..ir.graph import Value
 from ..support.lru import LruCache
 from ..support.trees import flatten, unflatten
 from ..tensor.volume import Form, Volume
-from .arguments import Checks
+from .arguments import Argument
 from .divergence import first_not_finite
 from .explain import explain
 from .plan import Plan
@@ -46,9 +46,13 @@ class Traced:
         trace.require_own(trace.writes.values())
         self.tracer, self._results = tracer, Results(tracer.state.h, forms) if forms else None
         positions = {x: position for position, x in enumerate(sources)}
-        self.checks = Checks([(positions[x], check) for x, check in tracer.checks if x in positions])
-        self._modules = list(tracer.modules)
+        self._checks = [(positions[x], check) for x, check in tracer.checks if x in positions]
+        self._modules = [*tracer.modules, *tracer.watched]
         self._fingerprints = [module._fingerprint() for module in self._modules]
+
+    def check(self, arguments: Sequence[Argument]) -> None:
+        for position, check in self._checks:
+            check(arguments[position])
 
     def is_current(self) -> bool:
         return self._optimizers_are_current() and self._fingerprints == [x._fingerprint() for x in self._modules]

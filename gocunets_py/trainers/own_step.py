@@ -58,7 +58,7 @@ class OwnStep(Recipe):
             figures = _as_figures(self.function(s, x, y))
             if s.training and not tracer.uses and not tracer.assigned:
                 raise ConfigError("updates nothing. Add s.update(optimizer, s.grad(loss, network)).")
-        for loss, output, target in tracer.scored:
+        for loss, output, target in tracer.scored.values():
             net = tracer.outputs.get(output)
             if target is y and net in self.networks.values() and len(net._graph.outputs) == 1:
                 self._taught.setdefault(net, (loss._given(multilabel=target.ndim == output.ndim), output.shape))

@@ -13,15 +13,15 @@ from ..data.columns import Column
 from ..errors import ShapeError, labelled
 from ..ir.graph import Origin, Value, made_by, placeholder
 from ..losses.scoring import Score, added
-from ..losses.targets import CheckedVolumes, checked_targets
+from ..losses.targets import check_volume, checked_targets
 from ..metrics.metric import Context
 from ..network.graph import as_list
-from ..network.inputs import as_samples, check_batches, check_scale, each_input
+from ..network.inputs import check_batches, check_scale, each_input
 from ..nn.node import NOMINAL_BATCH
 from ..nn.passes import as_volumes
 from ..optimizers.optimizer import Optimizer
 from ..support.lru import LruCache
-from ..tensor.dtypes import FLOAT32, INT32, as_numbers, is_float
+from ..tensor.dtypes import FLOAT32, INT32, as_numbers, as_samples, is_float
 from ..tensor.layout import Shape
 from ..tensor.volume import Volume
 from ..tracing.arguments import Argument
@@ -38,7 +38,6 @@ from .tracer import TrainingTracer
 class Supervised(Recipe):
     heads: list[Head]
     optimizer: Optimizer
-    _checked: CheckedVolumes = dataclasses.field(default_factory=CheckedVolumes, init=False)
     _outputs: LruCache[list[Shape]] = dataclasses.field(default_factory=LruCache, init=False)
 
     def step(self, s: Step, x: list[Value], y: list[Value]) -> Value:
@@ -60,6 +59,7 @@ class Supervised(Recipe):
         return loss
 
     def _measure(self, tracer: TrainingTracer, head: Head, output: Value, target: Value, score: Score) -> None:
+        tracer.watched += head.metrics.by_name.values()
         with self._about(head):
             sums = head.metrics.sums(output, target, score)
         tracer.tally({f"{head.position}/" * (len(self.heads) > 1) + key: x for key, x in sums.items()})
@@ -141,7 +141,7 @@ class Supervised(Recipe):
         for head, target, output in zip(self.heads, ys, outputs):
             with self._about(head):
                 if isinstance(target, Volume):
-                    self._checked.check(head.loss, target, output)
+                    check_volume(head.loss, target, output)
                 else:
                     if (axis := head.class_axis) != 1 and np.ndim(target) == len(output):
                         moved = np.moveaxis(as_numbers(target), axis, 1)

@@ -289,7 +289,7 @@ class Trainer:
                     return self._steps.evaluate(loader, per_class=per_class)
             columns = self._recipe.columns(data, "the data")
             table = table_for(self._h, columns, self._recipe.batch_size)
-            next(iter(self._steps.evaluations(table).values())).checks.run([column.array for column in columns])
+            next(iter(self._steps.evaluations(table).values())).check([column.array for column in columns])
             if self._recipe.ranks.distributed:
                 agree(self._recipe, self._steps, "evaluate", {}, {"evaluation": fingerprint(columns)})
             return self._steps.evaluate(table, per_class=per_class)
@@ -309,7 +309,7 @@ class Trainer:
             feed = self._batches.get((inputs, *map(form_of, batch)), Batch, self._h, batch, inputs)
             waiting = (self._batches_since_update + 1) % recipe.accumulate
             traced = steps.traced(feed, batch[0].shape[0], training=True, updates=not waiting)
-            traced.checks.run(batch)
+            traced.check(batch)
             if recipe.ranks.distributed:
                 self._join_step()
             feed.fill(batch)

@@ -160,3 +160,27 @@ def test_backward_data_does_not_write_over_the_weights(handler):
     conv = L.Conv(2, 1).build(handler, (2, 1, 1))
     with pytest.raises(gn.ConfigError, match="overlaps"):
         conv.backward_data(handler, gn.Volume.zeros(handler, (2, 2, 1)), (2, 1, 1), out=conv.weight.value)
+
+
+@pytest.mark.only("reference")
+def test_plans_follow_a_private_attribute(handler):
+    class Hidden(L.Layer):
+        def apply(self, ctx, x):
+            return x * self._factor
+
+    layer = Hidden()
+    for layer._factor in (2, 3):
+        assert run(handler, layer, ONES)[0, 0] == layer._factor
+
+
+@pytest.mark.only("reference")
+def test_a_part_that_is_built_or_frozen_is_refused(handler):
+    class Whole(L.Layer):
+        def apply(self, ctx, x):
+            return ctx.apply("inner", self.inner, x)
+
+    built, frozen, whole = L.Dense(1).build(handler, (1, 2)), L.Dense(1), Whole()
+    frozen.trainable = False
+    for whole.inner, word in ((built, "built"), (frozen, "frozen")):
+        with pytest.raises(gn.ConfigError, match=f"part 'inner' that is {word}.*'inner.weight'"):
+            run(handler, whole, ONES)

@@ -436,3 +436,50 @@ def test_a_method_is_a_step_for_each_object(handler):
     for model in (a, b, a):
         model.step(ONE)
     assert (weight(a.net), b.step.state_dict()["network1/dense1.weight"]) == (-1, 4)
+
+
+@pytest.mark.parametrize(("factor", "slope"), [(1e-6, 1e-4), (1, 100), (1e6, 1)])
+def test_the_gradient_of_a_value_keeps_its_range_in_float16(handler, factor, slope):
+    net = line(handler, slope)
+    step = gn.compile(lambda s, x, factor: s.grad(total(s(net, x)) * factor, x), precision="float16")
+    assert float(step(ONE, float(factor))) == pytest.approx(factor * slope, rel=2e-3, abs=0)
+
+
+@pytest.mark.only("reference", "cpu")
+def test_a_small_gradient_penalty_survives_float16(handler):
+    net = line(handler, 0.01)
+
+    @gn.compile(precision="float16")
+    def step(s, x):
+        slope = 1e7 * s.grad(total(s(net, x)) * 1e-7, x)
+        return s.grad(1e-4 * total(slope * slope), net)[net["dense1"].weight]
+
+    assert float(step(ONE)) == pytest.approx(1e-4 * 2 * 0.01, rel=1e-2)
+
+
+@pytest.mark.only("reference", "cpu", "emulated")
+def test_clipping_does_not_hide_an_overflow_in_float16(handler):
+    net, optimizer = line(handler), SGD(1)
+
+    @gn.compile(precision="float16")
+    def step(s, x):
+        gradients = s.grad(3 * total(s(net, x)), net)
+        s.update(optimizer, {parameter: ops.clip(x, -100, 100) for parameter, x in gradients.items()})
+
+    for expected in (1, -2):
+        step(ONE)
+        assert weight(net) == expected
+
+
+@pytest.mark.only("reference")
+def test_probabilities_that_a_loss_passes_over_have_no_gradient(handler):
+    net = gn.Network.chain((1,), [L.Dense(1, bias=False, init=1.0), L.Sigmoid()], handler=handler)
+
+    @compiled
+    def step(s, x, of_input):
+        y = s(net, x)
+        return s.grad(s(gn.losses.BinaryCrossEntropy(), y, 1) + total(y), y if of_input is None else x)
+
+    assert float(step(0 * ONE, 1)) == -0.5 + 0.25
+    with pytest.raises(gn.ConfigError, match="reads the logits"):
+        step(ONE, None)

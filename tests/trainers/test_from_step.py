@@ -210,3 +210,17 @@ def test_a_command_takes_the_folder_for_its_one_network_or_asks_which(handler, g
     one, two = (gocunets("profile", name, "--backend", "reference") for name in ("one", "two"))
     assert (one.status, two.status) == (0, 2)
     assert "best-net.safetensors" in one.err and "net.safetensors, other.safetensors" in two.err
+
+
+@pytest.mark.only("reference")
+def test_a_larger_picture_as_the_target_moves_with_its_sample(handler):
+    net = gn.Network.chain((1, 2, 3), [L.Conv(1, 1, bias=False, init=1.0), L.Upsample(2)], handler=handler)
+
+    def step(s, x, y):
+        error = mean(abs(s(net, x) - y))
+        s.update(SGD(0), s.grad(error, net))
+        return {"error": error}
+
+    x = np.random.default_rng(0).random((16, 1, 2, 3), np.float32)
+    trainer = gn.Trainer.from_step(step, {"net": net}, augment=[gn.augment.Flip(), gn.augment.Crop(1)])
+    assert float(trainer.step(x, x.repeat(2, 2).repeat(2, 3))["error"]) == 0

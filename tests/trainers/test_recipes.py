@@ -282,3 +282,64 @@ def test_balanced_sampling_gives_each_class_an_equal_share(handler):
 def test_wrong_weights_and_sampling(handler, options, text):
     with pytest.raises(gn.Error, match=text):
         line(handler, SGD(1)).fit((ONES, ONES / 2), epochs=1, **options)
+
+
+class Times(gn.losses.Loss):
+    factor = 1
+
+    def apply(self, ctx, y, target):
+        return self.factor * y
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize("joined", [lambda x: x, lambda x: 1 * (x + 0 * gn.losses.MSE(ignore_index=9))])
+def test_a_loss_follows_its_attributes(handler, joined):
+    loss = joined(own := Times())
+    trainer, y = line(handler, SGD(0), loss=loss), gn.Volume.from_numpy(handler, ONES)
+    for own.factor in (2, 3):
+        assert float(trainer.step(ONES, ONES)) == float(loss.value_and_grad(handler, y, ONES)[0]) == own.factor
+
+
+@pytest.mark.only("reference")
+def test_the_parts_of_a_recipe_follow_their_attributes(handler):
+    class Brighter(gn.augment.Augmentation):
+        traces = 0
+
+        def apply(self, ctx, x, y):
+            self.traces += 1
+            return x * self.factor, y
+
+    class Adding(gn.optimizers.Optimizer):
+        def apply(self, ctx, weight, gradient):
+            return weight + self.amount
+
+    class Fixed(gn.metrics.Metric):
+        def apply(self, ctx, y, target):
+            return {"number": self._number}
+
+        def value(self, sums):
+            return sums["number"]
+
+    brighter, adding, fixed = Brighter(), Adding(1), Fixed()
+    brighter.factor, adding.amount, fixed._number = 1, 0, 5
+    trainer = line(handler, adding, loss=Times(), augment=[brighter], metrics=[fixed])
+    for brighter.factor in (1, 2, 2):
+        assert float(trainer.step(ONES, ONES)) == brighter.factor
+    assert brighter.traces == 2
+    adding.amount = 3
+    trainer.step(ONES, ONES)
+    assert weight(trainer.net) == 4
+    for fixed._number in (5, 6):
+        assert trainer.evaluate((ONES, ONES))["fixed"] == fixed._number
+    with pytest.raises(gn.ConfigError, match="SGD has no 'lr'"):
+        SGD(0.1).lr = 0
+
+
+@pytest.mark.only("cpu")
+def test_labels_that_another_library_shares_are_checked_each_time(handler):
+    labels, loss, y = np.int32([0, 1]), gn.losses.CrossEntropy(), gn.Volume.zeros(handler, (2, 2))
+    shared = gn.Volume.from_dlpack(handler, labels)
+    loss.value_and_grad(handler, y, shared)
+    labels[1] = 7
+    with pytest.raises(gn.DataError, match="label 7"):
+        loss.value_and_grad(handler, y, shared)

@@ -1,9 +1,8 @@
 """Random numbers and dropout. The reader gives the first few the shapes of their results."""
 
-import math
 from typing import Any
 
-from ...ir import elementwise as E
+from ...ir import randomness
 from ...ir.elementwise import where, widen
 from ...ir.graph import Value
 from ...ir.markers import stop_gradient
@@ -20,8 +19,7 @@ def uniform(shape: Ints, low: float, high: float, *, ctx: Context) -> Value:
 
 @operator("gaussian")
 def gaussian(shape: Ints, mean: float, deviation: float, *, ctx: Context) -> Value:
-    radius = E.sqrt(E.log1p(-ctx.random(shape)) * -2)
-    return scaled(radius * E.cos(ctx.random(shape) * (2 * math.pi)), deviation) + mean
+    return scaled(randomness.normal(ctx.random(shape), ctx.random(shape)), deviation) + mean
 
 
 @operator("normal")

@@ -135,7 +135,7 @@ class Loader:
     def check(self, traced: Traced, arrival: Arrival) -> None:
         """By the rules that tracing found in a step of the user's."""
         with in_batch(arrival.number, self._what):
-            traced.checks.run(arrival.checked)
+            traced.check(arrival.checked)
 
     def close(self) -> None:
         self._drop_waiting()

@@ -1,6 +1,5 @@
 """A few training samples as the augmentations change them. The host works them out, so the device compiles nothing."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from ...data.columns import Column
 from ...errors import Error
 from ...ir.elementwise import as_value
-from ...ir.graph import Input, Value, ancestors
+from ...ir.graph import Value, evaluated
 from ...network.graph import as_list
 from ...tensor.layout import Shape
 from ...tracing.context import Sketch
@@ -47,7 +46,7 @@ def augmented_batch(recipe: Recipe, columns: Sequence[Column]) -> Callable[[], s
     are_pixels = stored.dtype == np.uint8 and recipe.net._meaning.inputs[0].scale != "numbers"
 
     def html() -> str:
-        samples, *masks = _evaluated(shown)
+        samples, *masks = evaluated(shown)
         if are_pixels and samples.dtype.kind == "f":
             samples = np.rint(samples * (255 / full)).clip(0, 255).astype(np.uint8)
         cards = list(map(picture, samples))
@@ -59,16 +58,3 @@ def augmented_batch(recipe: Recipe, columns: Sequence[Column]) -> Callable[[], s
         return f'{title}<div class="cards">{figures}</div>'
 
     return html
-
-
-def _evaluated(results: list[Value]) -> list[np.ndarray]:
-    values, known = ancestors(results), dict[Value, Any]()
-    readers = Counter([*results, *(each for x in values for each in x.inputs)])
-    with np.errstate(all="ignore"):
-        for x in values:
-            found = x.op.data if isinstance(x.op, Input) else x.op.evaluate(x, *(known[each] for each in x.inputs))
-            known[x] = np.asarray(found, x.dtype)
-            readers.subtract(x.inputs)
-            for each in {each for each in x.inputs if not readers[each]}:
-                del known[each]
-    return [known[x] for x in results]

@@ -116,7 +116,7 @@ class Run:
             parts.insert(0, ("val", table, list(self._steps.evaluations(table, inspect=inspect).values())))
         known = []
         for part, table, traces in parts:
-            traces[0].checks.run([column.array for column in table.columns])
+            traces[0].check([column.array for column in table.columns])
             self._totals = shared_totals(traces)  # in the end, those of training
             known += [f"{part}_{name}" for name in self._recipe.figure_names(self._totals.volumes)]
         optimizers: list[Any] = [optimizer for _, optimizer in self._steps.state.optimizers.values()]
