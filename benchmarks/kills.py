@@ -1,6 +1,8 @@
 """Kill a deterministic run with SIGKILL at random moments, resume it each time, and compare it with an unbroken run.
 
-Checkpoints follow each other so closely that many kills fall inside a write. The exit status is 1 if any bit differs.
+The run keeps an average of its weights, and has groups with optimizers of their own. Its checkpoints, which a thread
+writes while it trains on, follow each other closely, and some kills wait for a write. The exit status is 1 if any
+bit differs.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from safetensors.numpy import load_file
 
 import gocunets_py as gn
 from gocunets_py import layers as L
@@ -31,14 +35,16 @@ def train(args, folder, checkpoint_seconds):
             L.Dropout(0.2),
             L.Dense(10),
         ]
+        groups = {"conv1.weight": gn.optimizers.Muon(0.02), "*.bias": {"weight_decay": 0, "rate_scale": 2}}
         trainer = gn.Trainer(
             gn.Network.chain((1, 28, 28), layers, handler=h),
             gn.losses.CrossEntropy(),
-            gn.optimizers.Adam(gn.schedules.OneCycle(1e-2)),
+            gn.optimizers.AdamW(gn.schedules.OneCycle(1e-2), groups=groups),
             batch_size=BATCH,
             augment=[gn.augment.Flip(), gn.augment.Crop(2)],
             metrics=["accuracy", "balanced_accuracy"],
             accumulate=3,
+            ema=0.99,
             run_dir=folder,
         )
         options = {"resume": True, "checkpoint_seconds": checkpoint_seconds, "progress": False}
@@ -49,14 +55,20 @@ def saved_step(folder):
     return max((int(path.stem.partition("-")[2]) for path in folder.glob("checkpoint-*")), default=-1)
 
 
+def is_writing(folder):
+    return any(folder.glob(".*.tmp"))
+
+
 def outcome(folder):
     history = [json.loads(line) | {"seconds": 0} for line in (folder / "history.jsonl").read_text().splitlines()]
     models = [(folder / name).read_bytes() for name in ("model.safetensors", "best.safetensors")]
-    return sorted(path.name for path in folder.glob("[!c]*")), saved_step(folder), history, models
+    # The models are averages, so the last weights and the optimizers' memory are only here.
+    state = {key: tensor.tobytes() for key, tensor in load_file(max(folder.glob("checkpoint-*"))).items()}
+    return sorted(path.name for path in folder.glob("[!c]*")), saved_step(folder), history, models, state
 
 
 def kill_once(folder, step, chance):
-    """Soon after `step` is saved; or, one time in five, soon after the process starts."""
+    """Soon after the process starts; or once `step` is saved, either soon after or as soon as a write is seen."""
     with subprocess.Popen([sys.executable, *sys.argv, "--child", folder]) as child:
         if chance.random() < 0.2:
             time.sleep(chance.uniform(0, 0.7))
@@ -64,11 +76,16 @@ def kill_once(folder, step, chance):
             step = min(max(step, saved_step(folder) + 1), EPOCHS * args.steps)
             while child.poll() is None and saved_step(folder) < step:
                 time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.01))
+            if chance.random() < 0.5:
+                time.sleep(chance.uniform(0, 0.01))
+            else:
+                last = min(step + 20, EPOCHS * args.steps)
+                while child.poll() is None and saved_step(folder) < last and not is_writing(folder):
+                    time.sleep(0.0001)
         child.kill()
     if child.returncode != -signal.SIGKILL:
         sys.exit(f"The run ended with status {child.returncode} before it could be killed.")
-    inside = ", inside a write" if any(folder.glob(".*.tmp")) else ""
+    inside = ", inside a write" if is_writing(folder) else ""
     print(f"killed with step {saved_step(folder)} of {EPOCHS * args.steps} saved{inside}", flush=True)
 
 
@@ -93,4 +110,4 @@ with tempfile.TemporaryDirectory() as root:
     train(args, broken, checkpoint_seconds=600)
     if outcome(broken) != outcome(whole):
         sys.exit(f"After {args.kills} kills the run differs from an unbroken one.")
-    print(f"After {args.kills} kills, both models and the history match an unbroken run's in every bit.")
+    print(f"After {args.kills} kills, the models, history and last checkpoint match an unbroken run's in every bit.")
