@@ -32,7 +32,7 @@ def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
         "folder of IDX or npy files, fashion-mnist or fashion-mnist-sample",
     )
     group.add_argument("--task", choices=TASKS, help="what the targets are for, where they could be for several")
-    group.add_argument("--masks", metavar="FOLDER", help="the masks, where their folder's name does not tell")
+    group.add_argument("--masks", metavar="NAME", help="the masks' folder, or a part of their names, if in doubt")
     add_reading(group)
     if training:
         group.add_argument("--validation", metavar="PATH", help="validation data that lies apart from --data")
@@ -140,5 +140,6 @@ def absolute_paths(args: argparse.Namespace) -> dict[str, str]:
     """For a run that may be resumed from another folder."""
     paths = {"data": args.data, "validation": args.validation}
     beside = args.data if os.path.isdir(args.data) else os.path.dirname(args.data)
-    paths |= {flag: x for flag in ("images", "masks") if (x := getattr(args, flag)) and not _lies_in(beside, x)}
+    folders = {flag: x for flag in ("images", "masks") if (x := getattr(args, flag)) and os.path.isdir(x)}
+    paths |= {flag: x for flag, x in folders.items() if not _lies_in(beside, x)}
     return {flag: os.path.abspath(path) for flag, path in paths.items() if path and path not in loading.NAMED}

@@ -6,8 +6,9 @@ import warnings
 
 from ..errors import DataError
 from .folders import entries, has_own_pictures, is_picture, mention, walk
+from .mask_layouts import masks_among
 from .mask_pairs import Folders, pair
-from .pictures import MASK_WORDS, PICTURE_WORDS, Pictures, part_named, words
+from .pictures import Pictures, mask_words, part_named
 from .source import PART_NAMES
 from .targets import Targets, listed
 
@@ -43,6 +44,9 @@ class ClassFolders(Pictures):
         if part not in self._listings:
             (folders, files), others = entries(self.parts[part]), list[str]()
             images = {os.path.basename(folder): list(walk(folder, others)) for folder in folders}
+            if masks := {x for folder, paths in zip(folders, images.values()) for x in masks_among(folder, paths)}:
+                images = {name: [x for x in paths if x not in masks] for name, paths in images.items()}
+                warnings.warn(f"Left out {len(masks):,} mask(s): {listed(sorted(masks))}.", stacklevel=5)
             if loose := list(filter(is_picture, files)):
                 warnings.warn(
                     f"Left out {len(loose):,} image(s) that are in no class's folder: {listed(loose)}.", stacklevel=5
@@ -59,17 +63,10 @@ class ClassFolders(Pictures):
 
 def _doubt(folder: str, names: list[str]) -> str | None:
     """Why these folders may be something other than classes."""
-    pictures, masks = (
-        [name for name in names if any(map(kind.fullmatch, words(name)))] for kind in (PICTURE_WORDS, MASK_WORDS)
-    )
-    if masks and (pictures := [name for name in pictures if name not in masks]):
-        return (
-            f"'{folder}' has {pictures[0]!r} beside {masks[0]!r}, as a segmentation set does, but no picture has "
-            "a mask of its own name."
-        )
+    masks = list(filter(mask_words, names))
     if len(masks) == 1 and len(names) == 2:
         (other,) = {*names} - {*masks}
-        if not pair(Folders(os.path.join(folder, other), os.path.join(folder, masks[0]))).faults:
+        if not pair([Folders(os.path.join(folder, other), os.path.join(folder, masks[0]))]).faults:
             return (
                 f"'{folder}' has {other!r} beside {masks[0]!r}, with files of the same names. If those are pictures "
                 f"and their masks, name the first with --images (images= in Python)."

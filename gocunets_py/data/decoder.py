@@ -333,7 +333,7 @@ def _read_tiff(file: IO[bytes], target: Target | None) -> tuple[Header, tuple[by
         if (pages := sum(x.size for x in tiff.series if not x.keyframe.is_reduced) // (math.prod(size) * bands)) > 1:
             raise ValueError(f"it is a TIFF of {pages} pages. {_AS_ARRAY}")
         orientation = int(page.tags.valueof(_ORIENTATION, 1))
-        header = Header(bands < 3, *size[:: -1 if orientation > 4 else 1], depth)
+        header = Header(bands < 3, size[orientation > 4], size[orientation <= 4], depth)
         if not target:
             return header, None
         values = np.moveaxis(page.asarray(), page.axes.find("S"), -1).reshape(*size, bands).astype(np.float32)

@@ -40,6 +40,15 @@ def entries(folder: str) -> tuple[list[str], list[str]]:
         raise DataError(f"Cannot read '{error.filename}': {error.strerror}.") from error
 
 
+def named_folder(base: str, name: str) -> str | None:
+    """One that the user has named, counting from `base` or from the working folder."""
+    return next(filter(os.path.isdir, map(os.path.normpath, (os.path.join(base, name), name))), None)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{os.path.realpath(path)}{os.sep}".startswith(f"{os.path.realpath(folder)}{os.sep}")
+
+
 def has_own_pictures(folder: str) -> bool:
     return any(map(is_picture, entries(folder)[1]))
 

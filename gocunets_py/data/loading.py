@@ -9,13 +9,14 @@ from pathlib import Path
 
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape, as_shape
-from . import array_sets, mask_pairs
+from . import array_sets, mask_layouts
 from .array_files import is_table, kind_of
 from .class_folders import ClassFolders, has_classes
 from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
 from .file_table import FileTable, FileTables, open_table, open_tables
+from .folders import named_folder
 from .mask_folders import MaskFolders
 from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
@@ -54,7 +55,8 @@ def load(
             takes several, with commas.
         ignore_index: A label that stands for no class, such as 255 in a mask. Give the loss the same.
         images, masks: The folders of the pictures and of the masks, where their names and places do not tell. They
-            count from `path` or from the working folder.
+            count from `path` or from the working folder, or are a name that each part has. `masks` may also be a
+            part of the files' names, such as "labelIds".
 
     >>> gn.data.load("fashion-mnist-sample", part="test", preprocess=gn.Preprocess(14)).x.shape
     (1000, 1, 14, 14)
@@ -152,6 +154,7 @@ def open_source(
     images: str | os.PathLike[str] | None = None,
     masks: str | os.PathLike[str] | None = None,
 ) -> Source | MaskFolders:
+    images, masks = _as_name(images), _as_name(masks)
     if not isinstance(path, str | os.PathLike):
         problem = f"A {type(path).__name__} is not a path"
     elif not os.path.exists(path) and not (isinstance(path, str) and path in NAMED):
@@ -160,7 +163,7 @@ def open_source(
         named = None if preprocess and preprocess.columns else open_table(Path(path), label, _folder(path, images))
         return named or CsvFile(Path(path), label, preprocess)
     elif os.path.isdir(path) and not (isinstance(path, str) and path in NAMED):
-        return _open_folder(os.fspath(path), label, task, _folder(path, images), _folder(path, masks))
+        return _open_folder(os.fspath(path), label, task, images, masks)
     elif images or masks:
         raise ConfigError(f"Folders of pictures or masks were named, but '{path}' is not a folder that holds them.")
     elif label is not None:
@@ -180,24 +183,28 @@ def open_source(
     )
 
 
-def _folder(data: str | os.PathLike[str], name: str | os.PathLike[str] | None) -> str | None:
-    if name is None:
-        return None
-    if not isinstance(name, str | os.PathLike):
+def _as_name(name: str | os.PathLike[str] | None) -> str | None:
+    if not isinstance(name, str | os.PathLike | None):
         raise ConfigError(f"images and masks must be folders' paths, not {name!r}.")
-    base = data if os.path.isdir(data) else os.path.dirname(data)
-    places = list(dict.fromkeys(map(os.path.normpath, (os.path.join(base, name), name))))
-    if not (found := next(filter(os.path.isdir, places), None)):
-        raise DataError(f"There is no folder {' or '.join(map(repr, places))}.")
-    return found
+    return None if name is None else os.fspath(name)
+
+
+def _folder(data: str | os.PathLike[str], name: str | None) -> str | None:
+    base = os.fspath(data) if os.path.isdir(data) else os.path.dirname(data)
+    if name and not named_folder(base, name):
+        raise DataError(f"There is no folder {name!r}, in '{base or '.'}' or in the working folder.")
+    return name and named_folder(base, name)
 
 
 def _open_folder(
     path: str, label: str | int | None, task: Wanted, images: str | None, masks: str | None
 ) -> Source | MaskFolders:
     source: Source | MaskFolders | None = None if images or masks else array_sets.open_folder(Path(path))
-    if not source and (masks or task != "classify") and (parts := mask_pairs.find_parts(path, images, masks)):
-        source = MaskFolders(parts)
+    could_segment = masks or (task != "classify" and label is None)
+    if not source and could_segment and (parts := mask_layouts.find_parts(path, images, masks)):
+        source = MaskFolders(parts, has_classes=task == "segment")
+    if not source:
+        images, masks = _folder(path, images), _folder(path, masks)
     if not source and (masks or task == "segment"):
         raise DataError(
             f"'{path}' holds no pictures with masks of the same names. Those go in folders such as images and masks, "

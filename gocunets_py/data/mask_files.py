@@ -17,10 +17,11 @@ from .decoder import Target
 from .image_files import lines
 from .preprocess import COLOUR, MASK_VALUE, Preprocess
 from .storage import MAX_THREADS, collect, release
-from .targets import FEW, UnknownClass, listed
+from .targets import FEW, UnknownClass, flag, listed
 
 VOID = 255  # among small labels, it marks cells with none
 MAX_VALUES, MAX_SHADES = 4096, 200  # in one mask; and in 8-bit masks that are no pictures
+MOST_OVERLAP = 1.25  # the cells of a picture's objects, over those of their union
 _COLOURED = 1 << 24  # added to 0xRRGGBB, so that greys and colours are all codes of one kind
 
 
@@ -42,20 +43,23 @@ class _Found(NamedTuple):
 
 
 def read_masks(
-    paths: Sequence[str],
+    files: Sequence[Sequence[str]],
     target: Target,
     classes: list[str] | None,
     rules: Preprocess,
     ignored: int | None,
     *,
     ignores_bars: bool,
+    has_classes: bool,
 ) -> Labels:
     """Framed as their pictures are, by nearest cell. Bars get the ignored label if there is one, and else class 0."""
-    found: list[_Found] = []
-    places = collect(_framed(paths, target._replace(interpolation="nearest"), found), np.uint16, target[1:3])
+    found, paths = list[_Found](), [own[0] for own in files]
+    places = collect(_framed(files, target._replace(interpolation="nearest"), found), np.uint16, target[1:3])
     known = _known_values(classes, rules)
     codes, palette = _common_codes(found, known, rules.palette if classes else None)
     codes = _sharpened(codes, found, paths)
+    if not (classes or has_classes):
+        _require_classes(codes, paths[0])
     used = sorted({code for own in codes for code in own})
     values = known or _values([code for code in used if code != ignored], ignored, len(classes or ()))
     has_void = VOID in used and VOID not in values and ignored is None and _are_small(values)
@@ -88,7 +92,7 @@ def read_masks(
 # ---- Reading
 
 
-def _framed(paths: Sequence[str], target: Target, found: list[_Found]) -> Iterator[np.ndarray]:
+def _framed(paths: Sequence[Sequence[str]], target: Target, found: list[_Found]) -> Iterator[np.ndarray]:
     faults, count = [], min(usable_cores(), MAX_THREADS)
     with ThreadPoolExecutor(count) as threads, warnings.catch_warnings(action="ignore"):
         for first in range(0, len(paths), 4 * count):
@@ -102,19 +106,46 @@ def _framed(paths: Sequence[str], target: Target, found: list[_Found]) -> Iterat
         raise DataError(f"Cannot use {len(faults):,} mask(s):{lines(faults)}")
 
 
-def _read(path: str, target: Target) -> tuple[np.ndarray, _Found] | str:
+def _read(paths: Sequence[str], target: Target) -> tuple[np.ndarray, _Found] | str:
     """Each cell's place among the file's codes, counted from 1, with 0 for bars; or else the fault."""
     from PIL import Image
 
     try:
-        with open(path, "rb") as file, decoder.opened(file) as stored:
-            is_lossy, image = stored.format == "JPEG", _opaque(decoder.upright(stored))
-            found = _count(image, is_lossy)
-            cells = np.asarray(decoder.fitted(image, target, image.size))
-            inside = np.asarray(decoder.fitted(Image.new("L", image.size, 1), target, image.size))
+        image, is_lossy = _opened(paths[0])
+        image = _joined(paths) if len(paths) > 1 else image
+        found = _count(image, is_lossy)
+        cells = np.asarray(decoder.fitted(image, target, image.size))
+        inside = np.asarray(decoder.fitted(Image.new("L", image.size, 1), target, image.size))
     except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
-        return f"'{path}': {decoder.reason(error)}"
+        return f"{listed(paths)}: {decoder.reason(error)}"
     return (np.searchsorted(found.codes, _codes(cells) if cells.ndim == 3 else cells) + 1) * inside, found
+
+
+def _opened(path: str) -> tuple[Any, bool]:
+    """And whether its format is lossy."""
+    with open(path, "rb") as file, decoder.opened(file) as stored:
+        return _opaque(decoder.upright(stored)).copy(), stored.format == "JPEG"
+
+
+def _joined(paths: Sequence[str]) -> Any:
+    """From a mask for each object."""
+    from PIL import Image
+
+    whole, cells = np.zeros((), np.uint8), 0
+    for path in paths:
+        own = np.asarray(_opened(path)[0].convert("L"))
+        whole, cells = np.maximum(whole, own), cells + int(np.count_nonzero(own))
+    if len(np.unique(whole)) > 2 or cells > MOST_OVERLAP * np.count_nonzero(whole):
+        raise ValueError("they overlap or differ in shade, so they are not one object each, on black")
+    return Image.fromarray(whole)
+
+
+def shades(path: str) -> int:
+    """How many colours a file has, up to a limit that a photograph reaches. So does an unreadable file."""
+    try:
+        return len(_opened(path)[0].getcolors(MAX_VALUES))
+    except Exception:
+        return MAX_VALUES
 
 
 def _opaque(image: Any) -> Any:
@@ -218,6 +249,16 @@ def _sharpened(codes: list[list[int]], found: list[_Found], paths: Sequence[str]
             "A mask has one value for each class. Pictures as targets are read from arrays, in an npz file."
         )
     return codes
+
+
+def _require_classes(codes: list[list[int]], example: str) -> None:
+    """Where each mask counts from 1, and some further than others, the numbers are those of objects."""
+    counts = {max(own) for own in codes}
+    if len(counts - {0}) > 2 and max(counts) > 4 and all(len({0, *own}) > max(own) for own in codes):
+        raise DataError(
+            f"The masks around '{example}' seem to number their objects, from 1 to as many as {max(counts)}. Save "
+            f"them with one value for each class. If those are classes, pass {flag('segment')}."
+        )
 
 
 def _are_small(values: Sequence[int]) -> bool:

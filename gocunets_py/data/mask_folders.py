@@ -11,7 +11,7 @@ from .dataset import Dataset
 from .decoder import Target
 from .image_files import channels_first, lines, sizes_of
 from .mask_files import Labels, read_masks
-from .mask_pairs import Folders, pair
+from .mask_pairs import CHOOSE, Folders, pair
 from .pictures import Pictures
 from .preprocess import Preprocess
 from .targets import listed
@@ -20,15 +20,16 @@ MAX_DEFAULT_SIDE = 512
 
 
 class _Listing(NamedTuple):
-    masks: dict[str, str]  # by picture
+    masks: dict[str, tuple[str, ...]]  # by picture
     sizes: list[tuple[int, int]]
 
 
 class MaskFolders(Pictures):
-    parts: dict[str, Folders]
+    parts: dict[str, list[Folders]]
 
-    def __init__(self, parts: dict[str, Folders]) -> None:
-        self.parts, self._listings = parts, dict[str, _Listing]()
+    def __init__(self, parts: dict[str, list[Folders]], *, has_classes: bool) -> None:
+        """`has_classes` says that the masks' numbers are classes, even if they seem to count objects."""
+        self.parts, self._listings, self._has_classes = parts, dict[str, _Listing](), has_classes
         self.side_step = 1  # of which the sides are multiples, unless a size is given
         self.ignores_bars = False  # also where the masks have no label for that
 
@@ -73,7 +74,8 @@ class MaskFolders(Pictures):
         """For pictures that were read at `shape`."""
         masks, (_, height, width) = self._listing(part).masks, channels_first(shape) or ()
         target = Target(1, height, width, rules.crop, resize=rules.resize)
-        return read_masks([masks[x] for x in pictures], target, classes, rules, ignored, ignores_bars=self.ignores_bars)
+        options = {"ignores_bars": self.ignores_bars, "has_classes": self._has_classes}
+        return read_masks([masks[x] for x in pictures], target, classes, rules, ignored, **options)
 
     def _default_size(self, sizes: list[tuple[int, int]]) -> tuple[int, int]:
         """A mask's fine lines need the picture's own size, within what a batch can bear."""
@@ -85,18 +87,24 @@ class MaskFolders(Pictures):
     def _listing(self, part: str) -> _Listing:
         if part not in self._listings:
             masks, faults, spare = pair(self.parts[part])
-            sizes = sizes_of(list(masks))
-            for (picture, mask), size, other in zip(masks.items(), sizes, sizes_of(list(masks.values()))):
-                if size and other and size != other:
-                    turned = ", once each is turned as its EXIF data says" * (size == other[::-1])
-                    both = f"it is {size[1]}x{size[0]}, but its mask '{mask}' is {other[1]}x{other[0]}"
-                    faults.append(f"'{picture}': {both}{turned}")
+            sizes = dict(zip(masks, sizes_of(list(masks))))
+            for picture, size in sizes.items():
+                for mask, other in zip(masks[picture], sizes_of(masks[picture])):
+                    if size and other and size != other:
+                        turned = ", once each is turned as its EXIF data says" * (size == other[::-1])
+                        both = f"it is {size[1]}x{size[0]}, but its mask '{mask}' is {other[1]}x{other[0]}"
+                        faults.append(f"'{picture}': {both}{turned}")
+            several = sum(len(own) > 1 for own in masks.values())
             if faults:
+                others = f"\nThese masks have no picture: {listed(spare)}." * bool(spare)
+                advice = f"\n{CHOOSE}" * (len(spare) > len(faults) or several > 0)
                 raise DataError(
-                    f"Each picture needs one mask of its own size, but {len(faults):,} of those in "
-                    f"'{self.parts[part].pictures}' lack that:{lines(faults)}"
+                    f"Each picture needs one mask of its own size, but {len(faults):,} lack that:{lines(faults)}"
+                    f"{others}{advice}"
                 )
+            if several:
+                warnings.warn(f"{several:,} picture(s) have a mask for each object. Those are joined.", stacklevel=5)
             if spare:
                 warnings.warn(f"Left out {len(spare):,} mask(s) of no picture: {listed(spare)}.", stacklevel=5)
-            self._listings[part] = _Listing(masks, list(filter(None, sizes)))
+            self._listings[part] = _Listing(masks, list(filter(None, sizes.values())))
         return self._listings[part]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import DataError
 from .folders import entries, is_picture, walk, without_ending
-from .pictures import MASK_WORDS, PICTURE_WORDS, part_named, words
+from .pictures import MASK_WORDS, PICTURE_WORDS, mask_words, part_named, words
 from .targets import listed
 
 _ENDING = re.compile(r"\.[A-Za-z]{3,5}$")
@@ -46,13 +46,13 @@ class PictureIndex:
         keys += [f"#{int(key)}"] if key.isascii() and key.isdecimal() and len(key) < 20 else []
         found = next((self._paths[key] for key in keys if key in self._paths), [])
         if not (found or exact) and (stem := _ENDING.sub("", name)) != name:  # the pictures have been converted
-            return [x for x in self.find(stem, exact=True) if not any(map(MASK_WORDS.fullmatch, self._way(x)))]
+            return [x for x in self.find(stem, exact=True) if not mask_words(self._way(x))]
         if found and (parent := _parent(name)) and parent in self._folder_names:
             found = [x for x in found if parent in _key(x).split("/")]  # cat/1.png never stands in for dog/1.png
         return [x for x in found if f"/{keys[0]}".endswith(f"/{self._relative(x)}")][:1] or found
 
-    def _way(self, path: str) -> list[str]:
-        return words(f"{os.path.basename(self.folder)}/{os.path.dirname(self._relative(path))}")
+    def _way(self, path: str) -> str:
+        return f"{os.path.basename(self.folder)}/{os.path.dirname(self._relative(path))}"
 
     def _relative(self, path: str) -> str:
         return _key(path.removeprefix(self.folder).lstrip(os.sep))

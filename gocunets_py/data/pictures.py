@@ -21,6 +21,10 @@ def words(name: str) -> list[str]:
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def mask_words(name: str) -> int:
+    return sum(1 for word in words(name) if MASK_WORDS.fullmatch(word))
+
+
 def part_named(name: str) -> str | None:
     """Of a folder or a table, such as train_images, trainannot, imagesTr or labels_val.csv."""
     known = PART_NAMES | {"tr": "train", "ts": "test"}

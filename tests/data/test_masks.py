@@ -45,6 +45,19 @@ def with_palette(indices, colours):
         ("train_images/{}.png", "train_masks/{}.png"),
         ("train/f{}.png", "trainannot/f{}_L.png"),
         ("unzipped/images/town{}/a.png", "unzipped/gt/town{}/a.png"),
+        ("01/t00{}.tif", "01_GT/SEG/man_seg00{}.tif"),
+        ("x/{}.png", "x_labels/{}.png"),
+        ("x{}/a.png", "x{}_masks/a.png"),
+        ("patient{}/images/a.png", "patient{}/masks/b.png"),
+        ("train/scan_{}/img/a.png", "train/scan_{}/gt/a.png"),
+        ("p{}/a.png", "p{}/masks/a.png"),
+        ("leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png", "gtFine/train/ulm/ulm_{}_gtFine_labelIds.png"),
+        ("ISIC2018_Training_Input/ISIC_0{}.png", "ISIC2018_Training_GroundTruth/ISIC_0{}_segmentation.png"),
+        ("image_2/um_{}.png", "gt_image_2/um_road_00{}.png"),
+        ("images/{}a.png", "masks/m{}am.png"),
+        ("img_00{}.png", "mask_00{}.png"),
+        ("{}_training.png", "{}_manual1.png"),
+        ("{}_leftImg8bit.png", "{}_gtFine_labelIds.png"),
         ("{}.png", "{}_mask.png"),
         ("benign/scan ({}).png", "benign/scan ({})_mask.png"),
     ],
@@ -129,11 +142,90 @@ def test_what_is_missing_or_of_another_size_is_listed():
 def test_folders_are_named_where_they_are_odd_or_several():
     write("set/a/{}.png", "set/b/{}.png")
     assert load("set", images="a", masks="set/b").y.tolist() == LABELS.tolist()
-    write("voc/images/{}.png", "voc/SegmentationClass/{}.png")
-    write("voc/images/{}.png", "voc/SegmentationObject/{}.png", LABELS // 2)
+    for part in "training", "test":
+        write(f"drive/{part}/images/{{}}_{part}.png", f"drive/{part}/1st_manual/{{}}_manual1.png")
+        write(f"drive/{part}/images/{{}}_{part}.png", f"drive/{part}/mask/{{}}_{part}_mask.png", LABELS // 2)
+        write(f"odd/{part}/ct/{{}}.png", f"odd/{part}/lungs/{{}}.png")
     with pytest.raises(gn.DataError, match=r"Several folders.*--masks"):
-        load("voc")
-    assert load("voc", masks="SegmentationClass").y.tolist() == LABELS.tolist()
+        load("drive")
+    assert load("drive", masks="1st_manual", part="test").y.tolist() == LABELS.tolist()
+    assert load("odd", images="ct", masks="lungs", part="test").paths[0] == "odd/test/ct/0.png"
+
+
+def test_pascal_voc_takes_its_parts_from_its_lists():
+    write("voc/JPEGImages/{}.png", "voc/SegmentationClass/{}.png")
+    write("voc/JPEGImages/{}.png", "voc/SegmentationObject/{}.png", LABELS // 2)
+    save("voc/JPEGImages/for_detection.png", LABELS[0])
+    Path("voc/ImageSets/Segmentation").mkdir(parents=True)
+    for part, names in ("train", "0\r\n1\r\n3\r\n"), ("val", "2"):
+        Path(f"voc/ImageSets/Segmentation/{part}.txt").write_text(names)
+    assert [load("voc", part=part).y.tolist() for part in ("train", "val")] == [
+        LABELS[rows].tolist() for rows in ([0, 1, 3], [2])
+    ]
+
+
+def test_masks_of_several_kinds_are_chosen_by_a_part_of_their_names():
+    write(mask="set/masks/{}_gtFine_labelIds.png")
+    for kind in "color", "instanceIds":
+        write(mask=f"set/masks/{{}}_gtFine_{kind}.png", masks=LABELS // 2)
+    assert load("set").y.tolist() == LABELS.tolist()
+    for number, cells in enumerate(LABELS):  # only their content says that these are masks
+        save(f"eyes/{number}L.png", np.arange(48, dtype=np.uint8).reshape(6, 8))
+        save(f"eyes/{number}L_1stHO.png", cells)
+        save(f"eyes/{number}L_2ndHO.png", cells // 2)
+    with pytest.raises(gn.DataError, match=r"0L_2ndHO(.|\n)*--masks"):
+        load("eyes")
+    assert load("eyes", masks="1stHO").y.tolist() == LABELS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [
+        ("set/{0}/images/{0}.png", "set/{0}/masks/{0}{1}a0b1c2d3e4f5a6b7.png"),
+        ("set/{0}/images/a.png", "set/{0}/masks/cell_{1}.png"),
+        ("set/benign/scan ({0}).png", "set/benign/scan ({0})_mask_{1}.png"),
+    ],
+)
+def test_a_mask_for_each_object_is_joined(picture, mask):
+    for number, cells in enumerate(LABELS):
+        save(picture.format(number), cells)
+        for value in (1, 2)[: 1 + number % 2]:
+            save(mask.format(number, value), cells == value)
+    with pytest.warns(UserWarning, match="2 picture.* joined"):
+        assert load("set").y.tolist() == [(x > 0 if n % 2 else x == 1).tolist() for n, x in enumerate(LABELS)]
+    save(mask.format(0, 2), LABELS[0] == 1)
+    with pytest.raises(gn.DataError, match="they overlap"), pytest.warns(UserWarning, match="joined"):
+        load("set")
+
+
+@pytest.mark.parametrize("names", [("liver", "tumour"), ("1", "2")])
+def test_a_mask_for_each_class_is_not_joined(names):
+    for value, name in enumerate(names, 1):
+        write("set/{}/images/a.png", f"set/{{}}/masks/{name}.png", value == LABELS)
+    with pytest.raises(gn.DataError, match=rf"0/masks/{names[1]}\.png' may be classes"):
+        load("set")
+
+
+def test_numbered_objects_are_not_taken_for_classes():
+    write(masks=[np.arange(48, dtype=np.uint16).reshape(6, 8) % count for count in (3, 9, 5, 6)])
+    with pytest.raises(gn.DataError, match=r"number their objects.*--task segment"):
+        load("set")
+    assert len(load("set", task="segment").classes) == 9
+
+
+@pytest.mark.parametrize(("picture", "mask"), [("images/{}.png", "masks/{}.png"), ("{}.png", "{}_mask.png")])
+def test_masks_in_class_folders_are_no_samples(picture, mask):
+    for name in "ill", "well":
+        write(f"set/{name}/{picture}", f"set/{name}/{mask}")
+    assert load("set").y.shape == (8, 6, 8)
+    with pytest.warns(UserWarning, match="Left out 8 mask"):
+        assert load("set", task="classify").y.tolist() == [0] * 4 + [1] * 4
+
+
+def test_a_namesake_with_other_files_is_asked_about():
+    write("set/face/{}.png", "set/face_mask/x1{}.png")
+    with pytest.raises(gn.DataError, match=r"'set/face' lies beside 'set/face_mask'.*--task classify"):
+        load("set")
 
 
 def test_faces_with_and_without_masks_are_classes():
