@@ -25,8 +25,18 @@ def function(name: str, *operands: Register) -> Register:
 def sigmoid(x: Register) -> Register:
     if x.kind != "float" or x.lanes == 1:
         return 1 / (1 + function("exp", -x))
-    biased, r = _reduced(_clamped(-x, -87, 89), 127)  # at the upper end the power is infinite, and the result 0
-    return 1 / _fma(_polynomial(r, [1 / math.factorial(k) for k in range(7)]), _power_of_two(biased), 1)
+    x = _clamped(x, -89, 87)  # at the lower end the power is infinite, and the result 0
+    shifted = _fma(x, -1 / math.log(2), _ROUNDER + 127)
+    fraction = _fma(x, -1 / math.log(2), _ROUNDER + 127 - shifted)
+    power = _power_of_two(shifted.cast("bitcast", "i32"))
+    return 1 / _fma(_polynomial(fraction, [1, *_exp2_coefficients(4)]), power, 1)
+
+
+@functools.cache
+def _exp2_coefficients(degree: int) -> list[float]:
+    """Of the p for which 2**x is 1 + x * p(x) between -1/2 and 1/2."""
+    x = np.polynomial.chebyshev.chebpts1(64) / 2
+    return np.polynomial.polynomial.polyfit(x, np.expm1(x * math.log(2)) / x, degree).tolist()
 
 
 def _fma(a: Register, b: Register | float, c: Register | float) -> Register:
@@ -112,15 +122,19 @@ def _log1p(x: Register) -> Register:
 
 @functools.cache
 def _erf_coefficients() -> list[float]:
-    """Of the q for which erfc(x) is exp(x * q(x))."""
-    q = np.vectorize(lambda x: math.log(math.erfc(x)) / x)
-    fit = np.polynomial.Chebyshev.interpolate(q, 11, [0, _ERF_REACH])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.real.tolist()
+    """Of the q for which erfc(x) is 2**(x * q(x)). It need only be close where erf shows it."""
+    x = (np.polynomial.chebyshev.chebpts1(64) + 1) * (_ERF_REACH / 2)
+    erfc = np.vectorize(math.erfc)(x)
+    return np.polynomial.polynomial.polyfit(x, np.log2(erfc) / x, 7, w=x * erfc / (1 - erfc)).tolist()
 
 
 def _erf(x: Register) -> Register:
     size = _size(x, _ERF_REACH)
-    return x.code.intrinsic("copysign", _moderate_expm1(size * _polynomial(size, _erf_coefficients())), x)
+    exponent = size * _polynomial(size, _erf_coefficients())
+    shifted = exponent + (_ROUNDER + 127)
+    fraction, power = exponent - (shifted - (_ROUNDER + 127)), _power_of_two(shifted.cast("bitcast", "i32"))
+    small = fraction * _polynomial(fraction, _exp2_coefficients(5))
+    return x.code.intrinsic("copysign", _fma(small, power, power - 1), x)
 
 
 _VECTORISED = {

@@ -105,6 +105,14 @@ def test_polynomials_are_within_four_units_in_the_last_place(name):
     assert (abs(got[finite] - exact[finite]) / np.spacing(abs(want[finite]))).max() <= 4
 
 
+def test_the_sigmoid_errs_less_than_rounding_its_operand_would():
+    x = np.concatenate([np.linspace(-87, 110, 99_999), np.linspace(-6, 6, 99_999)]).astype(np.float32)
+    exact, got = 1 / (1 + np.exp(-x.astype(float))), evaluate(Handler("cpu"), ops.sigmoid, x)
+    assert (abs(got - exact) / np.spacing(exact.astype(np.float32)) <= 4 + np.maximum(-x, 0) / 3).all()
+    ends = np.tile(np.array([-np.inf, -1e9, -89, 0, 1e9, np.inf, np.nan], np.float32), 20_000)
+    np.testing.assert_array_equal(evaluate(Handler("cpu"), ops.sigmoid, ends)[:7], [0, 0, 0, 0.5, 1, 1, np.nan])
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((3_000_001,), 0), ((300_001, 9), 0), ((3, 1_000_001), 1), ((2001, 9), 0)])
 def test_long_float32_sums_stay_accurate(shape, axis):
     """A plain float32 loop is off by several percent on the longest."""
