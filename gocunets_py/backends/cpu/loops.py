@@ -15,6 +15,7 @@ from .machine import BYTES_PER_CYCLE, Machine
 from .running import FLOAT32_STEPS, State, held_types
 from .scalars import register_kind
 from .stages import SCRATCH, Kernel, Source, Stage
+from .tables import Table
 from .terms import Scope
 
 ITEM_CELLS = 4096
@@ -77,6 +78,10 @@ class LoopCode:
         self._chunks = Chunks(self._positions, room if shared or machine.is_worth_cutting(traffic) else positions)
         self._merges = Chunks(self._positions, max(1, ITEM_CELLS // self._splits.count))
 
+        self._stored = [store.term for store, _ in nest.stores]
+        by_rows = across > 1 and (splits or not self._reduced)
+        wanted = self._swept_roots(0) if splits else self._stored
+        self._table = Table(nest, nest.body.live(wanted) if by_rows else [], width)
         self._partial_types = held_types(self._reductions, self._split_steps)
         self._partial_lanes = 1 if nest.lane.reduced else width
         self._record_bytes = sum(max(dtype.itemsize, 8) for dtype in self._partial_types) * self._partial_lanes
@@ -100,8 +105,10 @@ class LoopCode:
 
     def stages(self, operands: Sequence[tuple[int, int]]) -> list[Stage]:
         if self._splits.count == 1:
-            return [Stage(Source(self._whole), operands, self._cycles, self._chunks.count)]
-        first = Stage(Source(self._partial), operands, self._cycles, self._chunks.count * self._splits.count)
+            return [Stage(Source(self._whole), operands, self._cycles, self._chunks.count, self._table.nbytes)]
+        first = Stage(
+            Source(self._partial), operands, self._cycles, self._chunks.count * self._splits.count, self._table.nbytes
+        )
         merging = self.scratch_bytes / BYTES_PER_CYCLE
         return [first, Stage(Source(self._merge), operands, merging, self._merges.count)]
 
@@ -109,7 +116,8 @@ class LoopCode:
 
     def _whole(self) -> str:
         code, phases = Code(), self._nest.body.phases
-        for scope, _ in self._each_position(code, self._chunks.spans(code, code.item), self._nest.live):
+        positions, tabled = self._chunks.spans(code, code.item), self._table.rows(code, self._slots)
+        for scope, _ in self._each_position(code, positions, self._stored, tabled):
             for phase in range(max(phases[n] for n in self._nest.live) + 1 if self._reduced else 0):
                 state = self._state(code, scope, phase)
                 self._sweep(code, scope, phase, self._sweeps.spans(code, 0), state)
@@ -121,10 +129,10 @@ class LoopCode:
         code = Code()
         split, chunk = unflatten(code.item, [self._splits.count, self._chunks.count])
         scratch, (sweeps,) = code.operand(len(self._slots), "i8"), self._splits.spans(code, split)
-        positions = self._chunks.spans(code, chunk)
+        positions, tabled = self._chunks.spans(code, chunk), self._table.rows(code, self._slots)
         for sweep in code.loop(*sweeps):
             spans, first = self._sweeps.spans(code, sweep), code.same(sweep, sweeps[0])
-            for scope, position in self._each_position(code, positions, self._swept_terms(0)):
+            for scope, position in self._each_position(code, positions, self._swept_roots(0), tabled):
                 places, state = self._record(scratch, position, split), self._state(code, scope, 0)
                 for _ in code.unless(first, state.registers):
                     state.registers[:] = [place.load(scope.lanes) for place in places]
@@ -136,7 +144,7 @@ class LoopCode:
     def _merge(self) -> str:
         code = Code()
         scratch = code.operand(len(self._slots), "i8")
-        for scope, position in self._each_position(code, self._merges.spans(code, code.item), self._nest.live):
+        for scope, position in self._each_position(code, self._merges.spans(code, code.item), self._stored):
             state = State(code, self._reductions, scope.lanes, math.prod(self._steps) + FLOAT32_STEPS)
             for split in code.loop(0, self._splits.count, state.registers):
                 places = self._record(scratch, position, split)
@@ -147,12 +155,14 @@ class LoopCode:
 
     # ---- Their parts
 
-    def _each_position(self, code: Code, spans: list[Span], terms: list[int]) -> Iterator[tuple[Scope, Int]]:
+    def _each_position(
+        self, code: Code, spans: list[Span], terms: list[int], tabled: Mapping[int, Pointer] | None = None
+    ) -> Iterator[tuple[Scope, Int]]:
         strides = [math.prod(self._positions[axis + 1 :]) for axis in range(len(spans))]
         kept, spans = list(self._kept), list(spans)
         if self._hoists_from_lane():
             kept[-2:], spans[-2:], strides[-2:] = kept[:-3:-1], spans[:-3:-1], strides[:-3:-1]
-        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms), kept, spans):
+        for scope, indices in self._walk(code, Scope(code, self._nest, self._slots, terms, tabled), kept, spans):
             yield scope, dot(indices, strides) if self._splits.count > 1 else 0
 
     def _hoists_from_lane(self) -> bool:
@@ -191,16 +201,16 @@ class LoopCode:
         phases = self._nest.body.phases
         return [(s.term, access) for s, access in self._nest.stores if s.per_cell and phases[s.term] == phase]
 
-    def _swept_terms(self, phase: int) -> list[int]:
+    def _swept_roots(self, phase: int) -> list[int]:
         operands = [r.operand for r in self._reductions if r.phase == phase]
-        return self._nest.body.live([*operands, *(term for term, _ in self._swept_stores(phase))])
+        return [*operands, *(term for term, _ in self._swept_stores(phase))]
 
     def _state(self, code: Code, scope: Scope, phase: int) -> State:
         lanes = self._width if self._nest.lane.reduced else scope.lanes
         return State(code, [r for r in self._reductions if r.phase == phase], lanes, self._split_steps)
 
     def _sweep(self, code: Code, scope: Scope, phase: int, spans: list[Span], state: State) -> None:
-        if terms := self._swept_terms(phase):
+        if terms := self._nest.body.live(self._swept_roots(phase)):
             unroll = 1 if self._quick else min(9, UNROLLED_TERMS // len(terms))
             start = scope.inside({}, only=terms)
             for inner, _ in self._walk(code, start, self._reduced, spans, state.registers, unroll):

@@ -35,11 +35,20 @@ def _gathered_tables(nest: Nest) -> list[tuple[int, Value, int]]:
 class Scope:
     """The counters and the terms that are known at one depth of a loop. A term is computed as far out as it can be."""
 
-    def __init__(self, code: Code, nest: Nest, slots: Mapping[Value, int], wanted: Iterable[int]) -> None:
+    def __init__(
+        self,
+        code: Code,
+        nest: Nest,
+        slots: Mapping[Value, int],
+        wanted: Iterable[int],
+        tabled: Mapping[int, Pointer] | None = None,
+    ) -> None:
+        """It computes `wanted` and what they need. A `tabled` term is loaded from its row, at the lane's counter."""
         self._code, self._nest, self._terms = code, nest, nest.body.terms
         self._buffers = {x: code.operand(slot, stored_kind(x.dtype)) for x, slot in slots.items()}
         self._counters: dict[int, Int] = {}
-        self._waiting = list(wanted)
+        self._tabled = tabled or {}
+        self._waiting = nest.body.live(wanted, known=self._tabled)
         self._tables = _gathered_tables(nest)
         self.values: dict[int, Register] = {}
         self.lanes = 1
@@ -65,8 +74,10 @@ class Scope:
         unknown, waiting = self._nest.counters - self._counters.keys(), []
         for number in self._waiting:
             term = self._terms[number]
-            ready = unknown.isdisjoint(self._nest.body.axes[number]) and all(n in self.values for n in term.needs)
-            if ready and term.kind != "reduce":
+            placed = unknown.isdisjoint(self._nest.body.axes[number])
+            if placed and number in self._tabled:
+                self.values[number] = (self._tabled[number] + self._counters[self._nest.lane.axis]).load(self.lanes)
+            elif placed and term.kind != "reduce" and all(n in self.values for n in term.needs):
                 self.values[number] = self._compute(number)
             else:
                 waiting.append(number)

@@ -126,10 +126,10 @@ class Body:
                 number = self.add(Term("map", value.dtype, "where", (guard, number, fill)))
         return number
 
-    def live(self, roots: Iterable[int], *, past_reductions: bool = True) -> list[int]:
-        """The terms that `roots` need, in order."""
+    def live(self, roots: Iterable[int], *, past_reductions: bool = True, known: Container[int] = ()) -> list[int]:
+        """The terms that `roots` need, in order. One that is `known` needs none."""
         needed = set(roots)
         for number in reversed(range(len(self.terms))):
-            if number in needed and (past_reductions or self.terms[number].kind != "reduce"):
+            if number in needed and number not in known and (past_reductions or self.terms[number].kind != "reduce"):
                 needed.update(self.terms[number].needs)
         return sorted(needed)
