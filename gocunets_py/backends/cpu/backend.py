@@ -83,7 +83,7 @@ class CpuBackend(HostMemory):
         if isinstance(node.op, Matmul) and (machine.quick or node.op.multiply_adds(node) <= SMALL_PRODUCT):
             return as_loops(node)
         if isinstance(node.op, Conv) and not machine.quick and self._options.workspace_limit is None:
-            return padded_early(node)
+            return padded_early(node, machine)
         return None
 
     def with_steady_weights(self, node: Value) -> Value | None:

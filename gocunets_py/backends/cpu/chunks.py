@@ -45,12 +45,12 @@ class Chunks:
 
     def first(self, spans: Sequence[Span]) -> Int:
         """The row-major position of a chunk's first cell."""
-        return _flatten([start for start, _ in spans], self._extents)
+        return flatten([start for start, _ in spans], self._extents)
 
     def position(self, indices: Sequence[Int], spans: Sequence[Span]) -> Int:
         """Of a cell within its chunk."""
-        return _flatten([index - start for index, (start, _) in zip(indices, spans)], self.shape)
+        return flatten([index - start for index, (start, _) in zip(indices, spans)], self.shape)
 
 
-def _flatten(indices: Sequence[Int], extents: Sequence[int]) -> Int:
+def flatten(indices: Sequence[Int], extents: Sequence[int]) -> Int:
     return dot(indices, (math.prod(extents[axis + 1 :]) for axis in range(len(extents))))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,9 +12,11 @@ from ...ir.movement import pad
 from ...ir.reduction import fold
 from ...ir.reshaping import reshape
 from ...ir.windows import overlap_add, windows
+from ...tensor.dtypes import wide
 from ...tensor.layout import Shape, dense_strides, is_dense, memory_order
 from .blocking import Axis
 from .contraction import Contract, Part, contract
+from .depthwise import depthwise, is_narrow
 from .machine import Machine
 
 MAX_PHASES = 1024
@@ -68,10 +69,9 @@ def _from_windows(op: Conv, x: Value, x_strides: Shape, other: Value, machine: M
 
 def direct(op: Conv, a: Value, b: Value, machine: Machine) -> Value | None:
     g = op.geometry
+    if is_narrow(g, machine.lanes(a.dtype)):
+        return depthwise(op, a, b, machine)
     if op.direction == "backward_data":
-        whole = not any(map(operator.mod, g.x[2:], g.stride)) and max(g.dilation) == 1 < max(g.stride)
-        if whole and g.w[:2] == (g.groups, 1):
-            return _all_phases(g, a, b)
         return _by_phases(g, a, b) if math.prod(g.stride) <= MAX_PHASES else None
     return _from_windows(op, pad(a, g.padding), _window_strides(g), b, machine)
 
@@ -86,15 +86,16 @@ def forward_axes(g: Geometry) -> tuple[Axis, ...]:
     return tuple(_axes(g, _window_strides(g), strides(g.w)))
 
 
-def padded_early(node: Value) -> Value | None:
-    """A depthwise or a first convolution, with its padding left to the loop that makes its input.
+def padded_early(node: Value, machine: Machine) -> Value | None:
+    """A convolution of few channels, with its padding left to the loop that makes its input.
 
-    These do so little with each cell that a padded copy in two passes would show.
+    It does so little with each cell that a padded copy in two passes would show.
     """
     assert isinstance(node.op, Conv)
     op, g, (x, other) = node.op, node.op.geometry, node.inputs
     ready = isinstance(x.op, Input) and is_dense(x.shape, x.op.form.strides, "channels_last")
-    if op.direction == "backward_data" or any(op.pins) or g.w[1] > FEW_CHANNELS or ready or g.padded == g.x:
+    pads = g.padded != g.x and not is_narrow(g, machine.lanes(wide(x.dtype)))
+    if op.direction == "backward_data" or any(op.pins) or g.w[1] > FEW_CHANNELS or ready or not pads:
         return None
     plain = replace(g, x=g.padded, padding=((0, 0),) * len(g.kernel))
     return Conv(op.direction, plain)(pad(x, g.padding), other)
@@ -140,24 +141,3 @@ def _by_phases(g: Geometry, dy: Value, weights: Value) -> Value:
             starts = [start + move for start, move in zip(starts, moves)]
         parts.append(Part((*axes, Axis(outs, 1, w[0], 0)), (starts[0], starts[1], starts[2])))
     return Contract(tuple(parts), g.x)(dy, weights)
-
-
-def _all_phases(g: Geometry, dy: Value, weights: Value) -> Value:
-    """A strided depthwise convolution's data gradient. Taps of zero give each phase as many as the fullest.
-
-    It is bound by memory, and so gains more from writing its result in one pass than it loses by those taps.
-    """
-    around, extra, reaches = [], [], []
-    for n, made, k, s, (before, _) in zip(g.x[2:], g.y[2:], g.kernel, g.stride, g.padding):
-        # Cell s * j + phase meets dy[j + m] through the tap before + phase - s * m.
-        low, high = -((k - 1 - before) // s), (s - 1 + before) // s
-        around.append((-low, n // s + high - made))
-        extra.append((s * high - before, before + s - s * low - k))
-        reaches.append(high - low + 1)
-    dy, weights = pad(dy, around), pad(weights, extra)
-    x, w, y = strides(g.x), strides(weights.shape), strides(dy.shape)
-    axes, start = [Axis(g.x[0], y[0], 0, x[0]), Axis(g.groups, 1, w[0], 1)], 0
-    for i, (s, taps) in enumerate(zip(g.stride, reaches), 2):
-        axes += [Axis(g.x[i] // s, y[i], 0, s * x[i]), Axis(s, 0, w[i], x[i]), Axis(taps, y[i], -s * w[i], 0)]
-        start += (taps - 1) * s * w[i]
-    return Contract((Part(tuple(axes), (0, start, 0)),), g.x)(dy, weights)

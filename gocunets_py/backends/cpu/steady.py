@@ -19,6 +19,7 @@ from ...tensor.dtypes import FLOAT32
 from .blocking import Axis, Blocking
 from .chunks import ceil_div
 from .contraction import Contract, Part
+from .depthwise import depthwise, is_narrow
 from .direct import forward_axes
 from .machine import Machine
 from .winograd import Winograd, serves, stacked
@@ -40,6 +41,8 @@ def with_packed_weights(node: Value, machine: Machine) -> Value | None:
         return Contract((Part(axes),), node.shape, packed=True)(x, _panels(w, 1, width)) if n > 1 else None
     if not isinstance(op, Conv) or op.direction != "forward" or op.pin or node.shape[1] == 1:
         return None
+    if is_narrow(op.geometry, machine.lanes(FLOAT32)):
+        return depthwise(op, x, w, machine)
     return _convolution(op, x, w, machine) if math.prod(op.geometry.kernel) <= MAX_TAPS else None
 
 

@@ -104,6 +104,28 @@ def test_each_algorithm_agrees_with_plain_loops(monkeypatch, name, seed):
     check(h, random_geometry(random, plain=name.startswith("winograd")), name, dtype)
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_narrow_groups_agree_with_plain_loops(monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    members, groups, rank = (
+        [1, 1, 2, 1, 4, 1, 8, 2][seed % 8],
+        int(random.choice([3, 19, 150])),
+        [2, 1, 2, 3, 2][seed % 5],
+    )
+    kernel, stride, dilation = (
+        tuple(random.integers(1, top, rank).tolist()) for top in (12 // (rank + members // 4) + 1, 4, 3)
+    )
+    padding = tuple(tuple(random.integers(k + 1, size=2).tolist()) for k in kernel)
+    cells = [
+        max(1, (k - 1) * d + 1 - sum(pair)) + int(random.integers(3)) for k, d, pair in zip(kernel, dilation, padding)
+    ]
+    cells[-1] += int(random.integers(40 // rank))
+    channels = members * (groups if members * rank < 3 else min(groups, 19))
+    g = Geometry((2, channels, *cells), (channels, members, *kernel), stride, padding, dilation, channels // members)
+    h = strict_handler(monkeypatch, list(SHAPES)[seed % 3], at_end=seed % 7 < 5)
+    check(h, g, "direct", "float64" if seed % 11 == 10 else "float32")
+
+
 def square(n, ins, outs, side, taps, stride=1, groups=1):
     padding = ((taps // 2, taps // 2),) * 2
     return Geometry((n, ins, side, side), (outs, ins // groups, taps, taps), (stride,) * 2, padding, (1, 1), groups)
@@ -148,7 +170,8 @@ STEADY = {
     "one cell": ("contract", square(1, 531, 70, 1, 1)),
     "a sum in several chunks": ("contract", square(1, 131, 101, 4, 3, 2)),
     "many rows": ("contract", square(3, 19, 150, 23, 1)),
-    "depthwise": ("contract", square(2, 75, 75, 9, 5, 2, 75)),
+    "depthwise": ("depthwise", square(2, 75, 75, 9, 5, 2, 75)),
+    "depthwise, with many taps": ("contract", square(1, 19, 19, 9, 9, 1, 19)),
     "grouped": ("contract", square(1, 40, 35, 7, 3, 1, 5)),
     "wide groups": ("contract", square(1, 6, 154, 5, 3, 1, 2)),
     "one block of tiles": ("winograd", square(1, 53, 101, 12, 3)),
