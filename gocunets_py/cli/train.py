@@ -96,8 +96,8 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     settings = Settings(configure)
     args, saved = _all_flags(typed, settings, ranks)
     transfer_options.check(args)
-    if not saved and ranks.rank == 0:
-        _check_out(args.out, overwrite=args.overwrite)
+    if not saved:
+        ranks.from_first("--out", lambda: _check_out(args.out, overwrite=args.overwrite))
     with options.open_handler(args, args.seed) as h:
         net, data, reading = _resumed(args, saved, h) if saved else _begun(args, h)
         if args.freeze:

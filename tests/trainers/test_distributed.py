@@ -39,6 +39,12 @@ ENDING_WELL = [
     "a_late_rank_is_waited_for",
     "rank_0_may_work_on_alone",
 ]
+SLOW_TO_READ = """
+import time
+from gocunets_py.cli import train
+from gocunets_py.trainers.distributed import mpi
+mpi.SECONDS_TO_HEAR_A_FAILURE, train._begun = 2, lambda *_: time.sleep(4)
+"""
 
 
 def launch(count, folder, *words):
@@ -129,7 +135,8 @@ def test_the_command_trains_resumes_and_refuses_once(backend, tmp_path):
         job = launch(count, tmp_path, *words, "--epochs", str(epochs))
         assert job.returncode == 0 and json.loads(job.stdout)["epochs"] == epochs, job.stderr
         assert job.stderr.count(f"on {count} rank(s)") == job.stderr.count(f"epoch {epochs}/{epochs}") == 1
-    job = launch(2, tmp_path, *start)
+    (tmp_path / "slow.py").write_text(SLOW_TO_READ)
+    job = launch(2, tmp_path, *start, "--import", "slow.py")
     assert (job.returncode, job.stdout, job.stderr.count("\n")) == (2, "", 1) and "already holds" in job.stderr
 
 
