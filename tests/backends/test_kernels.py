@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from gocunets_py import ops
+from gocunets_py.backends.gpu.backend import GpuExecutable
 from gocunets_py.backends.gpu.direct import DirectKernel
 from gocunets_py.backends.handler import BACKENDS, Handler
 from gocunets_py.errors import ShapeError
@@ -25,6 +26,8 @@ from gocunets_py.ops.normalization import moments, normalize, softmax
 from gocunets_py.ops.pooling import window_maxima, window_means
 from gocunets_py.planner.lower import as_loops, is_product
 from gocunets_py.planner.rewrite import rewrite
+from gocunets_py.planner.scheduling.bind import Task
+from gocunets_py.planner.scheduling.streams import Turn
 from gocunets_py.tensor.volume import Volume
 from tests.emulator import EmulatedBackend, compiler
 from tests.support.programs import FLOATS, INTEGERS, LAYOUTS, assert_agrees, random_graph, random_pooling, random_shape
@@ -306,3 +309,16 @@ def test_kernels_compile_for_a_gpu_without_bfloat16(monkeypatch, seed):
     monkeypatch.setattr(compiler, "ARCHITECTURES", ["sm_75"])
     for test in (test_functions_of_floats, test_extremes_with_ties_and_nan, test_softmax_and_normalize):
         test(Handler("emulated"), seed)
+
+
+@pytest.mark.only("emulated")
+def test_a_launch_of_a_side_stream_meets_the_main_one_before_its_profile_is_captured(handler):
+    backend, streams = handler._backend, {1}
+
+    class Library:
+        def launch(self, pointers, scratch, stream):
+            if stream not in streams:
+                backend.allocate(1)
+                streams.add(stream)
+
+    assert len(GpuExecutable(backend, [Task(Library(), Turn(1, stream=1), ())], 0).profile([], 0)) == 1

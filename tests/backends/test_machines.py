@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
+from gocunets_py.backends.amd import backend as amd
 from gocunets_py.backends.cpu import backend, machine
 from gocunets_py.support import quota
 from tests.support.processes import child_environment
@@ -115,3 +117,12 @@ def test_windows_is_told_to_use_wsl():
     program = "import sys; sys.platform = 'win32'; import gocunets_py"
     result = subprocess.run([sys.executable, "-c", program], env=child_environment(), capture_output=True, text=True)
     assert "ImportError" in result.stderr and "WSL" in result.stderr
+
+
+def test_an_upload_to_an_amd_gpu_has_read_its_source_when_it_returns(monkeypatch):
+    monkeypatch.setattr(amd, "bindings", mock.Mock())
+    monkeypatch.setattr(amd, "hip", hip := mock.Mock())
+    device = amd.MiopenBackend.__new__(amd.MiopenBackend)
+    device._stream = mock.Mock()
+    device.upload(256, np.zeros(4, np.uint8))
+    assert [call.args[0] for call in hip.call_args_list] == ["hipMemcpyAsync", "hipStreamSynchronize"]

@@ -94,6 +94,7 @@ class MiopenBackend(GpuBackend):
 
     def upload(self, pointer: int, data: np.ndarray) -> None:
         self._copy(pointer, data.ctypes.data, data.nbytes, bindings().hipMemcpyKind.hipMemcpyHostToDevice)
+        self.synchronize()  # a caller's pinned memory, such as a DataLoader's, would be read after it has changed
 
     def download(self, pointer: int, nbytes: int) -> np.ndarray:
         data = np.empty(nbytes, np.uint8)

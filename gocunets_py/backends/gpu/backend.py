@@ -233,6 +233,7 @@ class GpuExecutable:
             for _ in range(PROFILE_REPEATS):
                 task.launch(bases, 0)
 
+        task.launch(bases, 0)  # a library sets a stream up at its first use, which no capture allows
         replay, seconds = self._backend.capture(launches), []
         for _ in range(3):
             self._backend.synchronize()
