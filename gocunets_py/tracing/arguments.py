@@ -27,6 +27,7 @@ def as_argument(h: Handler, given: Any) -> Argument:
             )
         return given
     if not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__"):
+        given = given.detach() if hasattr(given, "detach") else given
         on_host = given.__dlpack_device__()[0] in (CPU, PINNED)
         if on_host == h._backend.is_host:
             return Volume.from_dlpack(h, given)

@@ -115,7 +115,11 @@ CASES = {
     ],
     "resizing": lambda x: [
         *(F.interpolate(x, (9, 5), mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area")),
-        *(F.interpolate(x, scale_factor=scale, mode=mode) for scale in (2, 1.7) for mode in ("nearest", "bilinear")),
+        *(
+            F.interpolate(x, scale_factor=scale, mode=mode)
+            for scale in (2, 1.7, 1.05, 2.05)
+            for mode in ("nearest", "bilinear")
+        ),
         *(F.interpolate(x, (3, 5), mode="bilinear", antialias=True), F.interpolate(x[:, 0], 16, mode="linear")),
         F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
         *(F.grid_sample(x, x[:, :2].movedim(1, -1), mode, "border", True) for mode in ("bilinear", "nearest")),

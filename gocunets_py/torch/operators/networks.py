@@ -116,6 +116,10 @@ def interpolate(x: Value, size: Ints | None, *options: Any, op: str) -> Value:
     factors = scales[0] if isinstance(scales[0], list) else None if None in scales else scales
     size = size or [math.floor(n * factor) for n, factor in zip(x.shape[2:], factors or (), strict=True)]
     ratios = [m / n for n, m in zip(x.shape[2:], size)]
+    if factors:  # PyTorch's CPU kernels pass over a factor that was rounded away to one of these
+        small = op == "upsample_nearest2d" and sum(size) <= 128
+        exact = (1, 2) if small else (1,) if mode == "linear" or antialias else ()
+        factors = [ratio if ratio in exact else factor for ratio, factor in zip(ratios, factors)]
     whole = all(ratio.is_integer() for ratio in ratios) and factors in (None, ratios)
     if whole and mode in ("nearest", "linear") and not (aligned or antialias):
         return resampling.upsample(x, tuple(map(int, ratios)), mode=mode)
