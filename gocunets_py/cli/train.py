@@ -18,6 +18,7 @@ from typing import Any
 
 from ..backends.handler import Handler
 from ..callbacks import TensorBoard
+from ..data.class_folders import LAYOUTS, ClassFolders
 from ..data.dataset import Dataset
 from ..data.file_table import FileTable, FileTables
 from ..data.held_out import Seen
@@ -264,7 +265,10 @@ def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Readin
         task = recipe_options.task(args) if isinstance(source, Pictures) else reading.task
         train = dataclasses.replace(reading, classes=None, task=task).load(path, "train", enlarged)
     if train.classes and len(train.classes) < 2 and train.task != "multilabel":
-        raise DataError(f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.")
+        advice = f" {LAYOUTS}" * isinstance(source, ClassFolders)
+        raise DataError(
+            f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.{advice}"
+        )
     args.model = args.model or ("unet" if train.task == "segment" else named if weights else "fashion-cnn")
     begun = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
     if isinstance(source, MaskFolders) and len(begun._graph.outputs[0].shape) < 3:

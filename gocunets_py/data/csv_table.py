@@ -183,20 +183,17 @@ class Table:
             raise DataError(f"Line {line} of {self.origin} cannot be read: {error}. Is a quote left open?") from None
 
     def _find_separator(self) -> str:
-        """Excel's `sep=` line, else the one that yields the most numbers."""
+        """Excel's `sep=` line, if there is one."""
         lines = [text for _, (text,) in head_of((0, [text]) for text in self._lines() if text.strip())]
-        if stated := self._stated_separator(lines):
-            return stated
+        stated = re.fullmatch(rf'"?sep=([{_SEPARATORS}])"?\s*', "".join(lines[:1]))
+        return stated[1] if stated else self._likeliest_separator(lines)
 
+    def _likeliest_separator(self, lines: list[str]) -> str:
         def numbers(separator: str) -> int:
             cells = (cell.strip('"') for text in lines for cell in text.rstrip("\r\n").split(separator))
             return sum(map(is_formatted_number, cells))
 
         return max(_SEPARATORS, key=numbers)
-
-    def _stated_separator(self, lines: list[str]) -> str | None:
-        stated = re.fullmatch(rf'"?sep=([{_SEPARATORS}])"?\s*', "".join(lines[:1]))
-        return stated[1] if stated else None
 
     def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
         """The header, if there is one, and the first line of data."""

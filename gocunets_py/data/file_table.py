@@ -1,5 +1,6 @@
 """A table with a column of pictures' file names, whose other columns are a label, several labels or numbers."""
 
+import contextlib
 import csv
 import functools
 import os
@@ -15,13 +16,13 @@ from ..errors import ConfigError, DataError
 from .csv_file import label_targets
 from .csv_numbers import is_number
 from .csv_table import LABEL_NAMES, MISSING, Row, Table, encoding_advice, filled, head_of, plain_name
-from .folders import entries, without_ending
+from .folders import entries, table_files, without_ending
 from .image_files import lines
 from .label_lists import as_lists
 from .picture_index import PictureIndex, best_place, places
-from .pictures import PICTURE_WORDS, Pictures, part_named, words
+from .pictures import PICTURE_WORDS, Pictures, mask_words, part_named, words
 from .source import PART_NAMES
-from .targets import Targets, Wanted, listed
+from .targets import Targets, Wanted, flag, listed
 
 MAX_WIDTH_UNNAMED = 16  # of a table with a label, beyond which its numbers are the inputs, wherever they came from
 _FILE_WORDS = re.compile(f"{PICTURE_WORDS.pattern}|(file|image|img)(s|names?|paths?|ids?)?|fname|paths?")
@@ -45,10 +46,8 @@ class _NameTable(Table):
         rows = head_of(row for row in self._all_rows() if row[0] >= self._first_line)
         self._head = [cells for _, cells in rows if len(cells) >= self._width]
 
-    def _find_separator(self) -> str:
-        texts = [text for _, (text,) in head_of((0, [text]) for text in self._lines() if text.strip())]
-        if stated := self._stated_separator(texts):
-            return stated
+    def _likeliest_separator(self, lines: list[str]) -> str:
+        texts = [text for text in lines if not text.startswith("#")] or lines
 
         def evidence(separator: str) -> tuple[bool, int, int]:
             """Labels in one cell may have a separator of their own, which the header then lacks."""
@@ -64,7 +63,8 @@ class _NameTable(Table):
             return ","
 
     def _find_start(self, head: list[Row]) -> tuple[list[str], int]:
-        wide = [(line, cells) for line, cells in head if not cells[0].lower().startswith("sep=")]
+        remarks = ("sep=", "#") if self.separator == " " and sum(x[0].startswith("#") for _, x in head) > 1 else "sep="
+        wide = [(line, cells) for line, cells in head if not cells[0].lower().startswith(remarks)]
         width = Counter(map(len, (cells for _, cells in wide))).most_common(1)[0][0] if wide else 0
         if not (width and any(map(filled, (cells for _, cells in wide)))):
             raise DataError(f"{self.origin} is empty.")
@@ -115,7 +115,8 @@ def open_table(path: Path, label: str | int | None, images: str | None) -> "File
     by_name = [i for i in columns if i not in labelled and any(map(_FILE_WORDS.fullmatch, words(names[i])))]
     if not images and features >= MAX_WIDTH_UNNAMED:
         return None
-    by_place = [i for i in columns[:3] if i not in labelled and (images or not features) and _all_differ(table, i)]
+    by_place = [i for i in columns[:3] if i not in labelled and _all_differ(table, i)]
+    by_place = [i for i in by_place if images or not (features and all(map(is_number, table.cells(i))))]
     if not images and len(columns) > 2:
         by_place = [i for i in by_place if names[i] == "id" or not all(map(is_number, table.cells(i)))]
     # A column with no name counts the rows, and so may a first one that another rivals.
@@ -199,6 +200,15 @@ class FileTable(Pictures):
             cell for _, cells in self._all for i, cell in enumerate(cells) if i not in (self._column, self._split)
         )
 
+    def lacks_targets_of(self, other: "FileTable") -> bool:
+        is_named = self._names and other._names and not {*self._names} & {*LABEL_NAMES}
+        return bool(is_named) and not {other._names[i] for i in other._labels} <= {*self._names}
+
+    def divides_folders(self) -> bool:
+        named = [i for i, name in enumerate(self._names) if name in LABEL_NAMES][:1]
+        pairs = {(os.path.dirname(x), row[i]) for i in named for x, (_, row) in zip(self.every_file(), self._all)}
+        return len(pairs) > len(dict(pairs))
+
     def every_file(self) -> list[str]:
         """In the table's order."""
         files = {line: path for part in self.parts for (line, _), path in zip(self._rows[part], self.files(part))}
@@ -212,6 +222,10 @@ class FileTable(Pictures):
         if len(columns) > 1:
             values = [[table._number(line, i, _TRUTHS.get(x[i].lower(), x[i])) for i in columns] for line, x in rows]
             numbers = np.array(values, np.float32)
+            binary = np.isin(numbers, (-1, 0, 1)).all(0)
+            could_be_labels = binary.any() if names else (numbers % 1 == 0).all()
+            if could_be_labels and not (binary.all() or task or classes or self._asked):
+                raise self._either(columns, f" If all are numbers to predict, pass {flag('regress')}.")
             are_signs = task != "regress" and (abs(numbers) == 1).all()  # -1 for no, as in CelebA
             return targets._replace(values=numbers.clip(0) if are_signs else numbers, names=names)
         cells, every = ([cells[columns[0]] for _, cells in each] for each in (rows, self._all))
@@ -250,13 +264,16 @@ class FileTable(Pictures):
         aside = [i for i in free if self._names and _REMARKS.fullmatch(self._names[i])]
         free, every = [i for i in free if i not in aside] or free, free
         if len(chosen) > 1 or not (chosen or len(free) == 1 or all(map(is_numeric, free))):
-            raise DataError(
-                f"In {table.origin}, the targets could be {' or '.join(map(table.describe, (chosen or free)[:12]))}. "
-                "Name their column, or several with commas, with --label (label= in Python)."
-            )
+            raise self._either(chosen or free)
         if left := [i for i in every if i not in (chosen or free)]:
             warnings.warn(f"Left out of {table.origin}: {', '.join(map(table.describe, left[:12]))}.", stacklevel=2)
         return chosen or free
+
+    def _either(self, columns: list[int], advice: str = "") -> DataError:
+        return DataError(
+            f"In {self._table.origin}, the targets could be {' or '.join(map(self._table.describe, columns[:12]))}. "
+            f"Name their column, or several with commas, with --label (label= in Python).{advice}"
+        )
 
     def _find(self, name: str, free: list[int]) -> int:
         known = {str(i + 1): i for i in free} | ({"first": free[0], "last": free[-1]} if free else {})
@@ -283,21 +300,37 @@ class FileTables(Pictures):
 
 
 def open_tables(folder: Path, label: str | int | None, images: str | None) -> FileTable | FileTables | None:
-    """Those that lie in `folder`, or else in its parts' folders.
+    """Those that lie in `folder`, or else in its folders for parts or labels.
 
-    One that only names files, as a competition's test.csv does, is passed over.
+    One that lacks the targets, as a competition's test.csv does, is passed over.
     """
 
     def tables_in(place: str) -> dict[Path, FileTable]:
-        paths = [Path(path) for path in entries(place)[1] if path.lower().endswith((".csv", ".tsv"))]
-        paths = [path for path in paths if "submission" not in path.name.lower()]
-        return {path: table for path in paths if (table := open_table(path, label, images)) and table.has_targets}
+        opened = {path: open_table(path, label, images) for path in table_files(place)}
+        return {path: table for path, table in opened.items() if table and table.has_targets}
 
-    inner = [path for path in entries(str(folder))[0] if part_named(os.path.basename(path))]
+    inner = [x for x in entries(str(folder))[0] if part_named(name := os.path.basename(x)) or mask_words(name)]
     tables = tables_in(str(folder)) or {path: table for place in inner for path, table in tables_in(place).items()}
     parts = {
-        part_named(path.stem if path.parent == folder else path.parent.name) or "train": tables[path] for path in tables
+        (path.parent != folder and part_named(path.parent.name)) or part_named(path.stem) or "train": table
+        for path, table in tables.items()
     }
     if len(parts) < len(tables) or (len(parts) > 1 and any(len(table.parts) > 1 for table in tables.values())):
         raise DataError(f"'{folder}' holds several tables of pictures: {listed(list(map(str, tables)))}. Name one.")
+    if "train" not in parts and (unread := [x for x in table_files(str(folder)) if part_named(x.stem) == "train"]):
+        raise DataError(
+            f"'{unread[0]}' has no column that names pictures around it, with labels beside that. Name their folder "
+            "with --images (images= in Python). A table of numbers is given by its own path."
+        )
+    if {"train", "test"} <= {*parts} and parts["test"].lacks_targets_of(parts["train"]):
+        del parts["test"]
     return FileTables(parts) if len(parts) > 1 else next(iter(parts.values()), None)
+
+
+def open_tables_over_folders(folder: Path) -> FileTable | None:
+    """Folders are no classes if a table beside them gives the pictures of one several labels."""
+    for path in table_files(str(folder)):
+        with contextlib.suppress(DataError):  # it may be about anything
+            if (table := open_table(path, None, None)) and table.divides_folders():
+                return table
+    return None

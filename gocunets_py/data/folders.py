@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..errors import DataError
 from . import decoder
@@ -43,6 +44,18 @@ def entries(folder: str) -> tuple[list[str], list[str]]:
 def named_folder(base: str, name: str) -> str | None:
     """One that the user has named, counting from `base` or from the working folder."""
     return next(filter(os.path.isdir, map(os.path.normpath, (os.path.join(base, name), name))), None)
+
+
+def table_files(folder: str) -> list[Path]:
+    """Without a competition's sample of answers."""
+    paths = [Path(path) for path in entries(folder)[1] if path.lower().endswith((".csv", ".tsv"))]
+    return [path for path in paths if "submission" not in path.name.lower()]
+
+
+def unwrapped(folder: str) -> str:
+    """Unzipping often adds a level."""
+    is_bare = len(inner := entries(folder)[0]) == 1 and not (table_files(folder) or has_own_pictures(folder))
+    return unwrapped(inner[0]) if is_bare and not is_within(folder, inner[0]) else folder
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -52,7 +52,9 @@ def as_lists(
     if task is None and not (bracketed or numeric):
         uses, alone = Counter(item for own in lists for item in set(own)), {own[0] for own in lists if len(own) == 1}
         recombined = [own for own in several if all(uses[item] > 1 for item in own)]
-        is_plain = sign in ";|" or len(lists) > len(uses) or any(set(own) <= alone for own in several)
+        is_plain = (
+            sign in ";|" or heading == "tags" or len(lists) > len(uses) or any(set(own) <= alone for own in several)
+        )
         if not is_plain and not (recombined and heading in _PLURALS):
             if not recombined:  # as "golden retriever" is beside "labrador retriever"
                 return targets

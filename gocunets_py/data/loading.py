@@ -15,8 +15,8 @@ from .class_folders import ClassFolders, has_classes
 from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
-from .file_table import FileTable, FileTables, open_table, open_tables
-from .folders import named_folder
+from .file_table import FileTable, FileTables, open_table, open_tables, open_tables_over_folders
+from .folders import named_folder, unwrapped
 from .mask_folders import MaskFolders
 from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
@@ -172,6 +172,8 @@ def open_source(
         return NAMED[path]
     elif Path(path).suffix.lower() in (".xls", ".xlsx", ".ods"):
         raise DataError(f"'{path}' is a workbook. Save its sheet as CSV.")
+    elif Path(path).suffix.lower() in (".zip", ".tar", ".tgz", ".7z", ".rar") or str(path).endswith(".tar.gz"):
+        raise DataError(f"'{path}' is an archive. Unpack it, and give the folder.")
     elif Path(path).suffix.lower() == ".npz" or (not Path(path).suffix and kind_of(Path(path)) == "zip"):
         return array_sets.open_npz(Path(path))
     else:
@@ -210,11 +212,14 @@ def _open_folder(
             f"'{path}' holds no pictures with masks of the same names. Those go in folders such as images and masks, "
             "or are named with --images and --masks (images= and masks= in Python)."
         )
-    if not source and (label is not None or images or not has_classes(path)):
-        if tables := open_tables(Path(path), label, images):
+    inside = unwrapped(path)
+    if not source and (label is not None or images or not has_classes(inside)):
+        if tables := open_tables(Path(inside), label, images):
             return tables
         if images:
             raise DataError(f"'{path}' holds no masks and no table for the pictures in '{images}'.")
+    elif not source and (tables := open_tables_over_folders(Path(inside))):
+        return tables
     if label is not None:
         raise ConfigError(f"A label column, {label!r}, was named, but '{path}' is not a CSV file.")
     return source or ClassFolders(path)

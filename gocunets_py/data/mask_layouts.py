@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import DataError
-from .folders import entries, has_own_pictures, is_within, named_folder, walk, without_ending
+from .folders import entries, has_own_pictures, is_within, named_folder, unwrapped, walk, without_ending
 from .mask_files import shades
 from .mask_pairs import CHOOSE, Folders, apart, is_companion, pair, paired
 from .pictures import MASK_WORDS, PICTURE_WORDS, mask_words, part_named, words
@@ -36,21 +36,24 @@ def find_parts(root: str, images: str | None, masks: str | None) -> dict[str, li
         found[role] = [(part or "train", path) for kind, part, path in inside if kind == role]
     if images in called:
         found["pictures"] = [(part, path) for part, path in found["pictures"] if images in Path(path).parts]
-    kind, parts = masks if masks and masks in called else "", defaultdict(list)
+    kind, parts = masks if masks and masks in called else "", dict[str, list[Folders]]()
+    found["masks"] = [(part, path) for part, path in found["masks"] if any(kind in x for x in walk(path))]
     for (part, _), choices in _groups(found["pictures"], found["masks"], kind).items():
         for own_part, folders in _listed_parts(part, _chosen(choices, part)):
-            parts[own_part].append(folders)
-    if not parts:
-        return _mixed_parts(given.get("pictures", root), kind)
-    if "masks" not in given:
+            parts.setdefault(own_part, []).append(folders)
+    if parts and "masks" not in given:
         _require_masks(parts.get("train") or next(iter(parts.values())))
+    if not (parts := parts or _mixed_parts(given.get("pictures", root), kind)):
+        return {}
     used = {folders.pictures for groups in parts.values() for folders in groups}
-    if bare := [path for _, path in found["pictures"] if path not in used]:
+    if bare := [path for _, path in found["pictures"] if used.isdisjoint(map(str, (path, *Path(path).parents)))]:
         warnings.warn(f"Left out folders of pictures that have no masks: {listed(bare)}.", stacklevel=5)
-    return dict(parts)
+    return parts
 
 
-def _role(name: str) -> str | None:
+def _role(name: str, called: Mapping[str, str]) -> str | None:
+    if own := [role for text, role in called.items() if (text in name if role == "masks" else text == name)]:
+        return own[0]
     found = words(re.sub("(?i)^(train|val|test)(?=[a-z]{4})(?!ing|idation)", r"\1_", name))
     if any(map(MASK_WORDS.fullmatch, found)):
         return "masks"
@@ -62,7 +65,7 @@ def _roles(
 ) -> Iterator[tuple[str, str | None, str]]:
     """Each folder of pictures or masks, with its part. Either may be the outer one."""
     names = {path: os.path.basename(path) for path in (entries(folder)[0] if depth < MAX_DEPTH else ())}
-    kinds = {path: called.get(name) or _role(name) for path, name in names.items()}
+    kinds = {path: _role(name, called) for path, name in names.items()}
     namesakes = {_MASK_SUFFIX.sub("", path) for path, kind in kinds.items() if kind == "masks"}  # 01 of 01_GT
     kinds = {path: kind or ("pictures" if path in namesakes else None) for path, kind in kinds.items()}
     parts, roles = {path: part_named(name) for path, name in names.items()}, set(kinds.values())
@@ -130,7 +133,7 @@ def _require_masks(groups: list[Folders]) -> None:
     first, (found, _, spare) = groups[0], pair(groups)
     if not found:
         problem = f"no picture has one mask of its own name{f' among {listed(spare[:3])}' * bool(spare)}"
-    elif not _role(os.path.basename(first.pictures)) and shades(next(iter(found.values()))[0]) > 256:
+    elif not _role(os.path.basename(first.pictures), {}) and shades(next(iter(found.values()))[0]) > 256:
         problem = "the masks have as many colours as photographs"
     else:
         return
@@ -142,20 +145,24 @@ def _require_masks(groups: list[Folders]) -> None:
 
 def _mixed_parts(root: str, kind: str) -> dict[str, list[Folders]]:
     """Masks such as a_mask.png that lie beside a.png. Whole folders are looked at, as img_1 is far from mask_1."""
-    some: list[str] = []
-    for _, paths in itertools.groupby(walk(root), os.path.dirname):
+    some, inner = list[str](), {part_named(os.path.basename(path)): path for path in entries(unwrapped(root))[0]}
+    for _, paths in itertools.groupby(walk(inner.get("train", root)), os.path.dirname):
         if len(some := [*some, *paths]) >= LOOKED_AT:
             break
     pictures, masks = apart(some)
-    if not masks or 2 * len(masks) < len(pictures):
+    masks = [path for path in masks if kind in path]
+    folders = set(map(os.path.dirname, masks))
+    pictures = [path for path in pictures if os.path.dirname(path) in folders]
+    if not pictures or 2 * len(masks) < len(pictures):
         return {}
     # Masks of several kinds pair with nothing until one is chosen, but their names go on from their pictures'.
     several = sum(path.startswith(without_ending(pictures[0])) for path in masks) > 1
     if not several and 2 * len(paired(pictures, masks, Folders(root, root)).masks) < len(pictures):
         return {}
-    inner = {part_named(os.path.basename(path)): path for path in entries(root)[0]}
     parts = {part: [Folders(path, path, kind)] for part, path in inner.items() if part}
-    return parts if "train" in parts else {"train": [Folders(root, root, kind)]}
+    if "train" not in parts:
+        return {"train": [Folders(root, root, kind)]}
+    return {part: groups for part, groups in parts.items() if part == "train" or apart([*walk(groups[0].masks)])[1]}
 
 
 def masks_among(folder: str, paths: list[str]) -> set[str]:

@@ -68,6 +68,7 @@ def _files(folders: Folders) -> tuple[list[str], list[str]]:
         pictures, masks = (
             [x for x in own if without_ending(os.path.basename(x)) in names] for own in (pictures, masks)
         )
+    pictures = [path for path in pictures if not path.endswith("_superpixels.png")]  # ISIC's, beside each photo
     if folders.kind:
         return pictures, [path for path in masks if folders.kind in path]
     plain = [path for path in masks if not is_companion(path)]

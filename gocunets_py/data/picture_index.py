@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ..errors import DataError
-from .folders import entries, is_picture, walk, without_ending
+from .folders import entries, has_own_pictures, is_picture, walk, without_ending
 from .pictures import MASK_WORDS, PICTURE_WORDS, mask_words, part_named, words
 from .targets import listed
 
@@ -85,8 +85,14 @@ def places(table: Path, images: str | None) -> list[PictureIndex]:
     def is_likely(name: str) -> bool:
         return name == table.stem or bool(part_named(name)) or any(map(PICTURE_WORDS.fullmatch, words(name)))
 
-    inner = [os.path.normpath(path) for path in entries(beside)[0] if os.access(path, os.R_OK | os.X_OK)]
+    def folders_in(folder: str) -> list[str]:
+        return [os.path.normpath(path) for path in entries(folder)[0] if os.access(path, os.R_OK | os.X_OK)]
+
+    inner = folders_in(beside)
     likely = [path for path in inner if len(inner) == 1 or is_likely(os.path.basename(path))]
+    if mask_words(table.absolute().parent.name) and not has_own_pictures(beside):  # as annotations is beside images
+        around = [x for x in folders_in(os.path.join(beside, os.pardir)) if not os.path.samefile(x, beside)]
+        likely += [path for path in around if is_likely(os.path.basename(path))]
     likely += [path for outer in likely for path in entries(outer)[0] if part_named(os.path.basename(path))]
     folders = [beside, *likely, *(path for path in inner if path not in likely)]
     return [PictureIndex(path, deep=path in likely, rivals=folders[1:]) for path in folders]

@@ -41,7 +41,7 @@ class Pictures(ABC):
 
     def check(self) -> None:
         """Lists what any part lacks, before the first is decoded."""
-        for part in self.parts:
+        for part in sorted(self.parts, key="train".__ne__):
             self.files(part)
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None, enlarged: float = 1) -> Samples:

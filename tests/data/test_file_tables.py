@@ -192,3 +192,33 @@ def test_a_row_of_units_is_passed_over_or_named():
     Path("a.csv").write_text("speed,heat,kind\nfast,hot,cat\n1.5,2,cat\n3,4,dog\n")
     with pytest.raises(gn.DataError, match=r"line 2 .*'fast'.*units"):
         load("a.csv")
+
+
+@pytest.mark.parametrize("folders", [("images_001", "images_002"), ("site_a", "site_b")])
+def test_a_table_wins_over_folders_that_are_no_classes(folders):
+    for number, path in enumerate(PATHS):
+        Path(f"zip/set/{folders[number // 2]}").mkdir(parents=True, exist_ok=True)
+        Path(path).rename(f"zip/{path.replace('images', folders[number // 2])}")
+    table("file,label", "abab", file="zip/set/data.csv")
+    assert (load("zip").classes, load("zip").y.tolist()) == (["a", "b"], [0, 1, 0, 1])
+
+
+def test_a_table_in_a_folder_of_labels_finds_the_pictures_beside_that():
+    Path("set/annotations").mkdir()
+    file = table("file,label", "abab", file="set/annotations/all.csv")
+    assert load("set").paths == load(file).paths == PATHS
+    table("#Image CLASS SPECIES\n#ID: 1:37 Class ids", ["1 0", "0 0"], "{}", " ", file := "set/annotations/list.txt")
+    assert load(file, label=2).y.tolist() == [1, 0]
+
+
+def test_a_competitions_test_table_has_the_other_columns_only():
+    table("Id,Eyes,Score", ["0,63.5", "1,42.5", "1,28", "0,15"], "{}", file="set/train.csv")
+    table("Id,Eyes", "01", "{}", file="set/test.csv")
+    with pytest.raises(gn.DataError, match=r"'Eyes'.*'Score'.*--label"):
+        load("set/train.csv")
+    assert load("set", label="Score").y.tolist() == [[63.5], [42.5], [28], [15]]
+    with pytest.raises(gn.DataError, match="no test part"):
+        load("set", label="Score", part="test")
+    table("Id,Eyes,label", ["0,a", "1,b"], "other_{}", file="set/train.csv")
+    with pytest.raises(gn.DataError, match=r"train\.csv' has no column that names pictures"):
+        load("set")

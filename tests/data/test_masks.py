@@ -246,3 +246,10 @@ def test_masks_beside_a_folder_of_any_name_are_not_taken_for_a_class():
         load("set")
     assert load("set", images="data").y.tolist() == LABELS.tolist()
     assert load("set", task="classify").classes == ["data", "labels"]
+
+
+def test_a_part_with_no_masks_is_left_out():
+    write("set/train/{}_sat.png", "set/train/{}_mask.png")
+    save("set/valid/9_sat.png", LABELS[0])
+    with pytest.warns(UserWarning, match="no masks: 'set/valid'"):
+        assert load("set").y.tolist() == LABELS.tolist()

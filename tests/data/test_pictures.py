@@ -172,6 +172,22 @@ def test_folders_that_could_be_parts_are_not_taken_for_classes():
         load("set")
 
 
+@pytest.mark.parametrize("names", [("train", "test1"), ("Training_Input", "Test_Input"), ("images_001", "images_002")])
+def test_folders_that_share_the_pictures_out_are_not_taken_for_classes(names):
+    write_noise("set", range(4), names)
+    with pytest.raises(gn.DataError, match=r"classes, or parts.*--task classify"):
+        load("set")
+
+
+def test_classes_may_begin_the_files_names():
+    for name in "cat.0", "cat.1", "hot_dog_7", "hot_dog (2)":
+        save(f"set/{name}.png", LEVELS)
+    with pytest.raises(gn.DataError, match=r"begin with 'cat', 'hot_dog'.*--task classify"):
+        load("set")
+    data = load("set/", task="classify")
+    assert (data.classes, data.y.tolist()) == (["cat", "hot_dog"], [0, 0, 1, 1])
+
+
 def test_readers_keep_within_the_cgroups_limits(tmp_path, monkeypatch):
     group = "sys/fs/cgroup/job"
     limits = {"cpu.max": "100000 100000", "memory.max": 20 << 20, "memory.current": 0, "memory.stat": ""}
