@@ -55,11 +55,7 @@ class Context:
         return normal(self.random(shape), self.random(shape))
 
     def map_targets(
-        self,
-        y: Any,
-        *,
-        masks: Callable[[Value, int], Value] | None = None,
-        mix: Callable[[Value], Value] | None = None,
+        self, y: Any, *, masks: Callable[[Value, int], Value] | None = None, mix: Callable[[Value], Value] | None = None
     ) -> Any:
         """`y`, with each of its targets changed as its kind needs.
 
@@ -68,14 +64,12 @@ class Context:
         """
         self._mixes |= mix is not None
         targets = [] if y is None else y if isinstance(y, list | tuple) else [y]
-        changed = [
-            self._moved(target, kind, masks)
-            if kind.per_pixel and masks
-            else _mixed(target, kind, mix)
-            if mix
-            else target
-            for target, kind in zip(targets, self._kinds, strict=True)
-        ]
+        changed = list(targets)
+        for n, (target, kind) in enumerate(zip(targets, self._kinds, strict=True)):
+            if kind.per_pixel and masks:
+                changed[n] = self._moved(target, kind, masks)
+            elif mix:
+                changed[n] = _mixed(target, kind, mix)
         return changed if isinstance(y, list | tuple) else next(iter(changed), None)
 
     def _moved(self, target: Value, kind: Kind, move: Callable[[Value, int], Value]) -> Value:

@@ -103,15 +103,11 @@ class Augmenter:
                 if not self._apart and n not in pictures and step not in mixing:
                     continue
                 draw = _Draws(tracer, x.shape, {} if self._apart else draws, place)
-                ctx, label = (
-                    Context(draw, kinds, sizes[n], epoch, indices),
-                    repr(step) + f", on input {n}," * (len(xs) > 1),
-                )
-                with labelled(label), made_by(Origin(repr(step))):
-                    y = now if len(now) > 1 else next(iter(now), None)
-                    x, now = _checked(
-                        (step.apply if tracer.training else step.evaluate)(ctx, widen(x), y), x, now, kinds
-                    )
+                ctx = Context(draw, kinds, sizes[n], epoch, indices)
+                with labelled(repr(step) + f", on input {n}," * (len(xs) > 1)), made_by(Origin(repr(step))):
+                    method = step.apply if tracer.training else step.evaluate
+                    result = method(ctx, widen(x), now if len(now) > 1 else next(iter(now), None))
+                    x, now = _checked(result, x, now, kinds)
                     if ctx._mixes and ((self._apart and len(xs) > 1) or not is_float(xs[n].dtype)):
                         raise ConfigError("mixes samples, so it needs one list for all inputs, and those to be floats.")
                 mixing += [step] * ctx._mixes

@@ -5,11 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .. import nn
-from ..nn import (
-    Context,
-    Layer,
-    register_layer,
-)
+from ..nn import Context, Layer, register_layer
 from ..ops import (
     Value,
     elu,

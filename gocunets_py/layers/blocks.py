@@ -5,17 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .. import nn
-from ..nn import (
-    Context,
-    Layer,
-    Positive,
-    Sizes,
-    register_layer,
-)
-from ..ops import (
-    Value,
-    per_axis,
-)
+from ..nn import Context, Layer, Positive, Sizes, register_layer
+from ..ops import Value, per_axis
 from .activations import ReLU
 from .convolution import Conv, ConvTranspose
 from .joining import Concat

@@ -7,23 +7,8 @@ from pydantic import Field, NonNegativeInt
 
 from .. import nn
 from ..errors import ShapeError
-from ..nn import (
-    Context,
-    Convolution,
-    InitOption,
-    Padding,
-    Positive,
-    Sizes,
-    register_layer,
-    uniform_for,
-)
-from ..ops import (
-    Value,
-    conv,
-    conv_transpose,
-    per_axis,
-    per_channel,
-)
+from ..nn import Context, Convolution, InitOption, Padding, Positive, Sizes, register_layer, uniform_for
+from ..ops import Value, conv, conv_transpose, per_axis, per_channel
 
 
 def _kernel(x: Value, config: "Conv.Config | ConvTranspose.Config") -> tuple[int, ...]:

@@ -4,23 +4,8 @@ import math
 
 from .. import nn
 from ..errors import ShapeError
-from ..nn import (
-    Context,
-    InitOption,
-    Layer,
-    Positive,
-    register_layer,
-    uniform_for,
-)
-from ..ops import (
-    Value,
-    conv,
-    matmul,
-    per_channel,
-    require_float,
-    reshape,
-    widen,
-)
+from ..nn import Context, InitOption, Layer, Positive, register_layer, uniform_for
+from ..ops import Value, conv, matmul, per_channel, require_float, reshape, widen
 
 
 def channels(x: Value) -> int:

@@ -5,16 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from .. import nn
-from ..nn import (
-    Context,
-    Layer,
-    register_layer,
-)
-from ..ops import (
-    Value,
-    dropped,
-    require_float,
-)
+from ..nn import Context, Layer, register_layer
+from ..ops import Value, dropped, require_float
 
 
 def _dropped(ctx: Context, x: Value, rate: float, draws: tuple[int, ...]) -> Value:

@@ -9,17 +9,8 @@ from pydantic import Field, NonNegativeInt
 
 from .. import nn
 from ..errors import ShapeError
-from ..nn import (
-    Context,
-    Layer,
-    register_layer,
-)
-from ..ops import (
-    Value,
-    concat,
-    split,
-    widen,
-)
+from ..nn import Context, Layer, register_layer
+from ..ops import Value, concat, split, widen
 
 
 @register_layer

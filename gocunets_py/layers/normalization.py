@@ -6,21 +6,8 @@ from pydantic import Field
 
 from .. import nn
 from ..errors import ShapeError
-from ..nn import (
-    Context,
-    Layer,
-    Positive,
-    register_layer,
-)
-from ..ops import (
-    Value,
-    batch_norm,
-    full,
-    group_norm,
-    normalize,
-    require_float,
-    reshape,
-)
+from ..nn import Context, Layer, Positive, register_layer
+from ..ops import Value, batch_norm, full, group_norm, normalize, require_float, reshape
 from .dense import channels
 
 

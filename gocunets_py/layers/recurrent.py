@@ -6,17 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .. import nn
-from ..nn import (
-    Context,
-    Layer,
-    Positive,
-    register_layer,
-    uniform_for,
-)
-from ..ops import (
-    Value,
-    recurrence,
-)
+from ..nn import Context, Layer, Positive, register_layer, uniform_for
+from ..ops import Value, recurrence
 
 MAX_LAYERS = 100  # the number may come from a file, and each layer declares parameters before any can be checked
 

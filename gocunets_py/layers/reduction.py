@@ -7,20 +7,8 @@ from pydantic import Field, model_validator
 
 from .. import nn
 from ..errors import ConfigError
-from ..nn import (
-    Context,
-    DTypeName,
-    Layer,
-    Volume,
-    register_layer,
-)
-from ..ops import (
-    Value,
-    argmax,
-    argmin,
-    cast,
-    reduce,
-)
+from ..nn import Context, DTypeName, Layer, Volume, register_layer
+from ..ops import Value, argmax, argmin, cast, reduce
 
 
 @register_layer

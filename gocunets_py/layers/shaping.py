@@ -7,13 +7,7 @@ from pydantic import Field, model_validator
 
 from .. import nn
 from ..errors import ShapeError
-from ..nn import (
-    Context,
-    Layer,
-    Positive,
-    Sizes,
-    register_layer,
-)
+from ..nn import Context, Layer, Positive, Sizes, register_layer
 from ..ops import (
     Value,
     cut_blocks,

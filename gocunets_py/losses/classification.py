@@ -13,6 +13,7 @@ from ..network.outputs import as_logits
 from ..nn import config as configs
 from ..nn.config import register_layer
 from ..ops import Value
+from ..ops.activations import softplus
 from ..ops.normalization import softmax_parts
 from ..tensor.dtypes import FLOAT32, INT32, DType
 from ..tensor.layout import Shape
@@ -21,11 +22,6 @@ from .loss import Fault, Label, Loss
 from .regression import difference
 
 Share = Annotated[float, Field(ge=0, le=1)]
-
-
-def _softplus(x: Value) -> Value:
-    """The derived gradient would be wrong at 0, where both kinks lie."""
-    return ops.custom_gradient(ops.relu(x) + ops.log1p(ops.exp(-abs(x))), x, lambda dy: dy * ops.sigmoid(x))
 
 
 def _binary_cross_entropy(y: Value, target: Value) -> Value:
@@ -124,7 +120,7 @@ class BinaryCrossEntropy(_OnLogits):
             return terms
         if isinstance(weight, tuple):
             weight = weight[0] if len(weight) == 1 else _for_each_class(weight, "values of pos_weight", y)
-        return terms + (weight - 1) * target * _softplus(-y)
+        return terms + (weight - 1) * target * softplus(-y)
 
     def _target_type(self, shape: Shape, output: Shape) -> Any:
         return None  # masks stay as narrow as they are

@@ -30,11 +30,8 @@ def value_and_grad(loss: Any, h: Handler, y: Volume, target: Any) -> tuple[Resul
     else:
         column = checked_targets(loss, target, y.shape)
         target = Volume.from_numpy(h, column.array if y.dtype == column.array.dtype else column.converted())
-    value, dy = (
-        Volume._empty(h, Form.dense((), FLOAT64)),
-        Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout),
-    )
-
+    value = Volume._empty(h, Form.dense((), FLOAT64))
+    dy = Volume._empty(h, Form.dense(y.shape, y.dtype, y.layout), y.layout)
     kind = FORWARDED.get(y, Output())
 
     def write(tracer: Tracer, outputs: Value, targets: Value, mean: Value, gradient: Value) -> None:

@@ -13,8 +13,8 @@ from ..ir.elementwise import cast, full, widen
 from ..ir.graph import Value, placeholder
 from ..losses.loss import Loss
 from ..losses.scoring import Score
+from ..nn.config import is_built_in
 from ..tensor.dtypes import FLOAT64
-from . import catalogue
 from .catalogue import as_metric, ratios
 from .metric import Context, Metric
 
@@ -117,4 +117,4 @@ class Metrics:
 
 
 def _is_built_in(metric: Metric) -> bool:
-    return type(metric).__module__ == catalogue.__name__
+    return is_built_in(type(metric))

@@ -4,6 +4,7 @@ import math
 
 from ..ir.graph import Value, ancestors
 from ..nn.node import NOMINAL_BATCH, Call
+from ..support.tables import aligned
 from ..tracing.context import Sketch
 from .graph import Graph, as_list
 
@@ -45,8 +46,7 @@ def summarise(graph: Graph) -> Summary:
     rows.append(("total", "", "", parameters, flops, memory))
     cells = [("Name", "Layer", "Output", "Parameters", "FLOPs", "Memory")]
     cells += [(*row[:3], f"{row[3]:,}", f"{row[4]:,}", _size(row[5])) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = ["  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, "<<<>>>", widths)) for row in cells]
+    lines = aligned(cells, left=(0, 1, 2))
     rule = "-" * len(lines[0])
     stored = sum(volume._form.nbytes for layer in graph.names for volume in layer._variables.values())
     notes = [

@@ -55,9 +55,8 @@ def load(
         net._meaning = _meaning(model, inputs)
     except (ValueError, TypeError, RecursionError) as error:
         raise DataError(f"Cannot import {source}: its metadata on what it takes is corrupt ({error}).") from None
-    with contextlib.suppress(
-        KeyError, ValueError, RecursionError
-    ):  # other programs may use this key for something else
+    # Other programs may use this key for something else.
+    with contextlib.suppress(KeyError, ValueError, RecursionError):
         names = json.loads(model.metadata[CLASSES])
         net.classes = names if isinstance(names, list) else None
     return net

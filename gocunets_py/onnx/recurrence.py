@@ -7,9 +7,10 @@ import numpy as np
 
 from .. import layers as L
 from .matching import Match, constant
-from .operators.recurrent import ACTIVATIONS
+from .operators.recurrent import ACTIVATIONS, ORDERS
 
-ONNX_GATES = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}  # which of our gates each of theirs is
+# Which of our gates each of theirs is.
+ONNX_GATES = {kind: np.argsort(order).tolist() for kind, order in ORDERS.items()}
 Recipe = list[tuple[str, dict[str, Any]]]  # operators to apply in turn, with their operands by name
 
 
@@ -27,7 +28,7 @@ def match(kind: str, a: Arguments) -> Match | None:
         return None
     if (kind == "GRU" and not a.linear_before_reset) or not constant(a.weight_ih, a.weight_hh, a.bias):
         return None
-    weights, order = dict[str, np.ndarray](), list(np.argsort(ONNX_GATES[kind]))
+    weights, order = dict[str, np.ndarray](), ORDERS[kind]
     for d, suffix in enumerate(["_l0", "_l0_reverse"][:directions]):
         parts = {"weight_ih": a.weight_ih[d], "weight_hh": a.weight_hh[d]}
         if a.bias is not None:

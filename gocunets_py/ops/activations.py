@@ -2,8 +2,9 @@
 
 import math
 
-from ..ir.elementwise import clip, erf, exp, expm1, floor, full, log1p, maximum, sigmoid, tanh, where, widen
+from ..ir.elementwise import clip, erf, exp, expm1, floor, full, log1p, relu, sigmoid, tanh, where, widen
 from ..ir.graph import Value
+from ..ir.markers import custom_gradient
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -72,7 +73,9 @@ def hard_sigmoid(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    return maximum(x := widen(x), 0) + log1p(exp(-abs(x)))
+    """The derived second derivative would be wrong at 0, where both kinks lie."""
+    x = widen(x)
+    return custom_gradient(relu(x) + log1p(exp(-abs(x))), x, lambda dy: dy * sigmoid(x))
 
 
 def mish(x: Value) -> Value:

@@ -12,6 +12,7 @@ from .optimizer import Optimizer
 from .update import Context
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[tuple[Decay, Decay], Field(description="two betas below 1, such as (0.9, 0.999)")]
 # Keller Jordan's quintic. It lifts small singular values quickly, and leaves them near 1 rather than at it.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -55,10 +56,7 @@ class Adam(Optimizer):
     _positional = 1
 
     class Config(configs.Config):
-        betas: Annotated[tuple[Decay, Decay], Field(description="two betas below 1, such as (0.9, 0.999)")] = (
-            0.9,
-            0.999,
-        )
+        betas: Betas = (0.9, 0.999)
         eps: PositiveFloat = 1e-8
 
     def apply(self, ctx: Context, weight: Value, gradient: Value) -> Value:

@@ -25,11 +25,7 @@ BLENDS = (Blend(0.5, 2.0), Blend(-1.5, 0.25), Blend(3.0, -0.5))
 
 
 def check_layer(
-    layer: Layer,
-    input_shape: Shapes,
-    *,
-    handler: Handler | None = None,
-    reference: Callable[..., Any] | None = None,
+    layer: Layer, input_shape: Shapes, *, handler: Handler | None = None, reference: Callable[..., Any] | None = None
 ) -> None:
     """Raises AssertionError, saying what differs and where, unless the layer is sound on inputs of this shape.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..ir.graph import Origin
 from ..planner.scheduling.bind import Task
+from ..support.tables import aligned
 from ..tensor.volume import Volume
 from .plan import Plan
 from .state import StepState
@@ -84,9 +85,4 @@ def _mebibytes(nbytes: float) -> str:
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
-    widths = [max(map(len, column)) for column in zip(head, *rows)]
-    lines = [
-        "  ".join(cell.ljust(n) if i in left else cell.rjust(n) for i, (cell, n) in enumerate(zip(row, widths)))
-        for row in (head, *rows)
-    ]
-    return "\n".join(map(str.rstrip, lines))
+    return "\n".join(aligned([head, *rows], left))

@@ -18,11 +18,7 @@ def _listed(title: str, items: Collection[str]) -> str:
 
 
 def fitting(
-    shapes: Mapping[str, Shape],
-    state: Mapping[str, Any],
-    *,
-    strict: bool,
-    owner: str = "network",
+    shapes: Mapping[str, Shape], state: Mapping[str, Any], *, strict: bool, owner: str = "network"
 ) -> dict[str, np.ndarray]:
     """The arrays of `state` that `shapes` asks for. If any is amiss, one error lists them all."""
     if not isinstance(state, Mapping):

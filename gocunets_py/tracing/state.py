@@ -134,12 +134,7 @@ class StepState:
                 )
                 volumes = {key: x for key, x in self.volumes().items() if key in given or not key.startswith(optional)}
                 wanted = given if whole else {key: x for key, x in given.items() if key in volumes}
-                arrays = fitting(
-                    {key: x.shape for key, x in volumes.items()},
-                    wanted,
-                    strict=True,
-                    owner="step",
-                )
+                arrays = fitting({key: x.shape for key, x in volumes.items()}, wanted, strict=True, owner="step")
             except BaseException:
                 self.states = {name: x for name, x in self.states.items() if name not in empty}
                 raise

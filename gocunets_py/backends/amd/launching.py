@@ -19,13 +19,8 @@ class Function:
     """It waits for the compiler only at its first launch, so that many kernels compile at once."""
 
     def __init__(self, code: KernelCode, binary: Future[bytes], stream: Stream) -> None:
-        self._name, self._shared_bytes, self._binary, self._stream = (
-            code.name,
-            code.dynamic_shared_bytes,
-            binary,
-            stream,
-        )
-        self._blocks = code.blocks
+        self._name, self._blocks, self._shared_bytes = code.name, code.blocks, code.dynamic_shared_bytes
+        self._binary, self._stream = binary, stream
         self._arguments = (c_uint64 * (2 + len(code.buffers)))()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
         addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)

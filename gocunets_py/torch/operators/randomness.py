@@ -32,10 +32,13 @@ def bernoulli(shape: Ints, p: Value | float, *, ctx: Context) -> Value:
     return ctx.random(shape) < p
 
 
+def _draws(ctx: Context, x: Value, op: str) -> Value:
+    return ctx.random(x.shape[:2] + (1,) * (x.ndim - 2) if op.startswith("feature") else x.shape)
+
+
 @operator("dropout", "feature_dropout")
 def dropout(x: Value, p: float, train: bool, *, ctx: Context, op: str) -> Value:
-    draws = x.shape if op == "dropout" else x.shape[:2] + (1,) * (x.ndim - 2)
-    return A.dropped(x, ctx.random(draws), p) if train and p else x
+    return A.dropped(x, _draws(ctx, x, op), p) if train and p else x
 
 
 @operator("alpha_dropout", "feature_alpha_dropout")
@@ -43,12 +46,9 @@ def alpha_dropout(x: Value, p: float, train: bool, *, ctx: Context, op: str) -> 
     """Dropped cells take SELU's lowest value, and all are moved so that the mean and the variance stay."""
     if not (train and p):
         return x
-    lowest, draws = (
-        -A.SELU_ALPHA * A.SELU_SCALE,
-        x.shape if op == "alpha_dropout" else x.shape[:2] + (1,) * (x.ndim - 2),
-    )
+    lowest = -A.SELU_ALPHA * A.SELU_SCALE
     gain = ((1 - p) * (1 + p * lowest**2)) ** -0.5 if p < 1 else 0
-    return (where(ctx.random(draws) < p, lowest, widen(x)) - p * lowest) * gain
+    return (where(_draws(ctx, x, op) < p, lowest, widen(x)) - p * lowest) * gain
 
 
 @operator("rrelu")
