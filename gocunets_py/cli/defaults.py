@@ -53,7 +53,7 @@ def settle(args: argparse.Namespace, net: Network, train: Dataset, *, new_head: 
     if tunes:
         head_epochs = min(1, args.epochs / 10) * (new_head and args.schedule != "plateau")
         _fill(args, head_epochs=head_epochs, backbone_rate=_backbone_rate(args, net))
-        if net.pretrained and train.task == "classify" and _loss(args, net, train) == "cross-entropy":
+        if net.pretrained and (train.task, recipe_options.loss_name(args, net, train)) == ("classify", "cross-entropy"):
             _fill(args, label_smoothing=SMOOTHING)
     if tunes or has_masks:
         _say(args, net, train)
@@ -74,10 +74,6 @@ def for_older_run(args: argparse.Namespace) -> None:
     _fill(args, **PLAIN)
 
 
-def _loss(args: argparse.Namespace, net: Network, train: Dataset) -> str:
-    return args.loss or recipe_options.usual_loss(net, train)
-
-
 def _fill(args: argparse.Namespace, **defaults: Any) -> None:
     vars(args).update({name: x for name, x in defaults.items() if getattr(args, name) is None})
 
@@ -87,7 +83,7 @@ def _say(args: argparse.Namespace, net: Network, train: Dataset) -> None:
     flags |= {"rate": recipe_options.peak_rate(args), "backbone_rate": args.backbone_rate}
     flags |= {
         "augment": args.augment or "none",
-        "loss": _loss(args, net, train),
+        "loss": recipe_options.loss_name(args, net, train),
         "label_smoothing": args.label_smoothing,
     }
     words = [f"--{name.replace('_', '-')} {x}" for name, x in flags.items() if x is not None]

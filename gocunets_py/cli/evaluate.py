@@ -6,7 +6,6 @@ from ..data.dataset import Dataset
 from ..data.loading import PARTS
 from ..errors import ConfigError
 from ..optimizers.rules import SGD
-from ..tracing.state import PRECISIONS
 from ..trainers.trainer import Trainer
 from . import data_options, model_options, options, parts, recipe_options
 from .data_options import Reading
@@ -21,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--part", choices=PARTS, help="default: test, else val, else all that the model was not trained on")
     add("--batch-size", type=options.count, metavar="N", help="default: 128, or fewer for large masks")
-    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
+    options.add_precision(add)
     add("--ignore-index", type=int, metavar="LABEL", help="a label that counts for nothing")
     add("--per-class", action="store_true", help="also list each class's figures")
     recipe_options.add_metrics(add)
@@ -33,10 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with options.open_handler(args) as h:
         net = model_options.load(args, h)
-        path, reading = (
-            data_options.path(args),
-            Reading.of(args, net, args.task or ("classify" if net.task == "classify" else None)),
-        )
+        path = data_options.path(args)
+        reading = Reading.of(args, net, args.task or ("classify" if net.task == "classify" else None))
         data, part = parts.for_evaluation(path, args.part, reading, model_options.seen(args))
         loss = recipe_options.LOSSES[recipe_options.usual_loss(net, data)]
         given = {"ignore_index": data.ignore_index} if data.classes else {}

@@ -3,8 +3,11 @@
 import argparse
 import math
 import re
+from collections.abc import Callable
+from typing import Any
 
 from ..backends.handler import BACKENDS, Handler
+from ..tracing.state import PRECISIONS
 
 
 def natural(text: str) -> int:
@@ -54,6 +57,10 @@ def image_shape(text: str) -> tuple[int, ...]:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="end standard output with the result as one JSON object")
+
+
+def add_precision(add: Callable[..., Any]) -> None:
+    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

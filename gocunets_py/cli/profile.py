@@ -4,7 +4,6 @@ import argparse
 
 from .. import losses
 from ..optimizers import Adam
-from ..tracing.state import PRECISIONS
 from ..trainers.trainer import Trainer
 from . import model_options, options
 from .output import printable
@@ -14,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     model_options.add_any(parser)
     add = parser.add_argument
     add("--batch-size", type=options.count, default=128, metavar="N", help="default: %(default)s")
-    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
+    options.add_precision(add)
     options.add_device(parser)
 
 

@@ -15,7 +15,6 @@ from ..data.targets import Wanted
 from ..errors import ConfigError
 from ..network.network import Network
 from ..optimizers import rules as optimizers
-from ..tracing.state import PRECISIONS
 from ..trainers.feed.sampling import KINDS as SAMPLINGS
 from ..trainers.trainer import Trainer
 from . import options, transfer_options
@@ -69,7 +68,7 @@ def add(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=options.count, metavar="N", help="default: 128, or to fine-tune, by the data's size")
     add("--drop-last", action=argparse.BooleanOptionalAction, help="leave out an epoch's short last batch")
     add("--accumulate", type=options.count, default=1, metavar="N", help="batches for each update (default: 1)")
-    add("--precision", choices=["auto", *PRECISIONS], default="auto", help="auto is bfloat16 on a GPU that has it")
+    options.add_precision(add)
     add("--seed", type=options.natural, default=0, metavar="N", help="for weights, order and noise (default: 0)")
     add(
         "--augment",
@@ -134,7 +133,7 @@ def task(args: argparse.Namespace) -> Wanted:
     implied: Wanted
     if args.loss is None:
         return args.task
-    if args.loss == "binary-cross-entropy" or args.loss in ("focal", "dice"):
+    if args.loss in ("binary-cross-entropy", "focal", "dice"):
         fits, implied = args.task != "regress", args.task
     elif args.loss not in MEASURING:
         fits, implied = args.task in (None, "classify", "segment"), args.task or "labels"
@@ -150,6 +149,10 @@ def usual_loss(net: Network, data: Dataset) -> str:
         return "mse"
     shape, axis = net._graph.outputs[0].shape, net._outputs()[0].axis
     return "binary-cross-entropy" if data.task == "multilabel" or shape[axis - 1 : axis] == (1,) else "cross-entropy"
+
+
+def loss_name(args: argparse.Namespace, net: Network, data: Dataset) -> str:
+    return args.loss or usual_loss(net, data)
 
 
 def trainer(args: argparse.Namespace, net: Network, data: Dataset, *, fits: bool = True) -> Trainer:
@@ -195,7 +198,7 @@ def _given(args: argparse.Namespace, owner: str, chosen: bool, *names: str) -> d
 
 
 def _loss(args: argparse.Namespace, net: Network, data: Dataset) -> losses.Loss:
-    name = args.loss or usual_loss(net, data)
+    name = loss_name(args, net, data)
     given = _given(args, "--loss cross-entropy", name.startswith("cross-entropy"), "label_smoothing", "class_weights")
     given |= _given(args, "a loss for classes, such as --loss cross-entropy", name not in MEASURING, "ignore_index")
     given |= _given(args, "--loss focal", name == "focal", "gamma")

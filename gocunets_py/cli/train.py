@@ -1,33 +1,16 @@
 """Train a network into a run folder, or resume a run."""
 
 import argparse
-import contextlib
-import dataclasses
 import errno
-import itertools
-import math
-import os
-import shutil
 import sys
-import tempfile
 import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..backends.handler import Handler
 from ..callbacks import TensorBoard
-from ..data.class_folders import LAYOUTS, ClassFolders
-from ..data.dataset import Dataset
-from ..data.file_table import FileTable, FileTables
-from ..data.held_out import Seen
-from ..data.image_files import Unreadable
-from ..data.mask_folders import MaskFolders
-from ..data.pictures import Pictures
-from ..data.targets import Task, UnknownClass
 from ..errors import ConfigError, DataError, Error
-from ..models.weights import Weights
 from ..network.network import Network
 from ..support.remarks import discard
 from ..trainers.distributed.mpi import world
@@ -37,22 +20,19 @@ from ..trainers.run.epochs import best_epoch
 from ..trainers.run.folder import BEST, LATEST, REPORT, RunFolder
 from . import (
     data_options,
-    defaults,
     importing,
     model_options,
     options,
+    out_folder,
     parts,
     recipe_options,
+    starting,
     transfer_options,
-    version_1,
 )
 from .data_options import Reading
 from .output import note, report, silenced
 from .parts import Parts
 from .settings import Settings, read_config
-from .target_scale import with_scale_of
-
-RUNS = Path("runs")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -98,12 +78,12 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     args, saved = _all_flags(typed, settings, ranks)
     transfer_options.check(args)
     if not saved:
-        ranks.from_first("--out", lambda: _check_out(args.out, overwrite=args.overwrite))
+        ranks.from_first("--out", lambda: out_folder.check(args.out, overwrite=args.overwrite))
     with options.open_handler(args, args.seed) as h:
-        net, data, reading = _resumed(args, saved, h) if saved else _begun(args, h)
+        net, data, reading = starting.resumed(args, saved, h) if saved else starting.fresh(args, h)
         if args.freeze:
             transfer_options.freeze(net)
-        with _run_folder(args, ranks):
+        with out_folder.settled(args, ranks):
             result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
             result |= _test(args, h, data, reading) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
@@ -214,120 +194,3 @@ def _checkpoint(path: Path, *, can_start: bool) -> Checkpoint | None:
     if saved and saved.description.command is None:
         raise ConfigError(f"The run in '{path}' was started from Python. Resume it there, with fit(resume=True).")
     return saved
-
-
-def _resumed(args: argparse.Namespace, saved: Checkpoint, h: Handler) -> tuple[Network, Parts, Reading]:
-    defaults.for_older_run(args)
-    net, path = model_options.with_scale(saved.network(h), args), data_options.path(args)
-    reading, identity = Reading.of(args, net, recipe_options.task(args)), saved.description.identity
-    if identity.first_version == 1:
-        if not (data := version_1.parts(saved, path, args.validation, reading, identity.settings.get("seed", 0))):
-            raise DataError(f"Cannot resume from '{saved.path}': the training data has changed since the run began.")
-        return net, data, reading
-    seen, train = _record(args), reading.load(path, "train", lambda _: recipe_options.enlargement(args, args.augment))
-    return net, parts.for_training(args, reading, train, seen or Seen(), resumes=bool(seen)), reading
-
-
-def _record(args: argparse.Namespace) -> Seen | None:
-    """Only the first rank need have the folder."""
-    return (world() if args.distributed else Ranks()).from_first("--resume", RunFolder(args.out).read_seen)
-
-
-def _begun(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Reading]:
-    net, seen, path = None, None, data_options.path(args)
-    if not model_options.is_ready(args.model) and os.path.exists(args.model):
-        if args.model.endswith(".py"):
-            raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
-        net, seen = model_options.load(args, h), model_options.seen(args)
-        if seen is None and net._meaning.task:
-            note("The model lies outside its run's folder, so there is no record of the samples that it has seen.")
-        for layer in net.layers.values():
-            layer.trainable = True
-    reading = Reading.of(args, net, recipe_options.task(args))
-    if weights := Weights(args.weights) if args.weights else None:
-        named = args.model or transfer_options.architecture(weights, args.weights)
-        rules = transfer_options.reading(args, weights, reading.source(path))
-        reading = dataclasses.replace(reading, preprocess=data_options.samples(args, None, rules)[1])
-
-    def enlarged(task: Task) -> float:
-        return recipe_options.enlargement(args, defaults.augment(args, net, task))
-
-    if isinstance(source := reading.source(path), Pictures):
-        source.check()
-    try:
-        train = reading.load(path, "train", enlarged)
-    except DataError as error:  # the model may need a new head
-        other_task = isinstance(source, FileTable | FileTables) or (
-            isinstance(source, Pictures) and not reading.classes
-        )
-        if not net or isinstance(error, Unreadable) or not (isinstance(error, UnknownClass) or other_task):
-            raise
-        task = recipe_options.task(args) if isinstance(source, Pictures) else reading.task
-        train = dataclasses.replace(reading, classes=None, task=task).load(path, "train", enlarged)
-    if train.classes and len(train.classes) < 2 and train.task != "multilabel":
-        advice = f" {LAYOUTS}" * isinstance(source, ClassFolders)
-        raise DataError(
-            f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.{advice}"
-        )
-    args.model = args.model or ("unet" if train.task == "segment" else named if weights else "fashion-cnn")
-    begun = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
-    if isinstance(source, MaskFolders) and len(begun._graph.outputs[0].shape) < 3:
-        raise ConfigError(
-            f"'{path}' holds masks, but {args.model} gives no class for each pixel. Leave --model out, for a U-Net."
-        )
-    data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
-    if begun is not net:
-        begun = with_scale_of(begun, data.train)
-    defaults.settle(args, begun, data.train, new_head=bool(weights or (net and begun is not net)))
-    return begun, data, reading
-
-
-def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Network:
-    if train.x.ndim == 2 and model_options.is_ready(args.model):
-        raise ConfigError(
-            f"'{args.data}' has {train.x.shape[1]:,} numbers a sample, which are not plainly a square image. Give "
-            "--shape: C,H,W or HxW for an image, or C,T for a signal. For features, give a network of your own with "
-            "--model FILE.py:FUNCTION."
-        )
-    shape, classes = data_options.input_shape(train), train.classes or math.prod(train.y.shape[1:2])
-    if args.weights:
-        weights = {"encoder" if args.model == "unet" else "weights": args.weights}
-        return model_options.with_scale(model_options.build(args.model, shape, classes, h, **weights), args)
-    build = importing.build if importing.names_function(args.model) else model_options.build
-    return model_options.with_scale(build(args.model, shape, classes, h), args)
-
-
-@contextlib.contextmanager
-def _run_folder(args: argparse.Namespace, ranks: Ranks) -> Iterator[None]:
-    """Gives a run with no --out a folder of its own, which goes again if the run never starts."""
-    if args.out:
-        yield
-        return
-    args.out = ranks.from_first("--out", lambda: _new_folder(Path(os.path.abspath(args.data)).stem or "run"))
-    try:
-        yield
-    finally:
-        if ranks.rank == 0 and not RunFolder(args.out).run_files():
-            shutil.rmtree(args.out, ignore_errors=True)
-
-
-def _new_folder(name: str) -> Path:
-    RUNS.mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        with contextlib.suppress(FileExistsError):
-            (folder := RUNS / f"{name[:50]}-{number}").mkdir()
-            break
-    return folder
-
-
-def _check_out(out: Path | None, *, overwrite: bool) -> None:
-    """Finds out before the data is read, and without making the folder, whether saving will work."""
-    run = RunFolder(folder := out or RUNS)
-    if out and (files := run.run_files()) and not overwrite:
-        resume = f", --resume {folder} to go on with it," if run.checkpoints() else ""
-        raise ConfigError(f"'{folder}' already holds {files[0].name}. Pass another --out{resume} or --overwrite.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise ConfigError(f"Cannot write to --out '{folder}': {error.strerror} ('{nearest}').") from None

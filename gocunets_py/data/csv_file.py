@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import re
-import unicodedata
 import warnings
 from pathlib import Path
 
@@ -12,12 +11,13 @@ import numpy as np
 
 from ..errors import ConfigError, DataError
 from ..tensor.layout import Shape
-from .csv_numbers import is_number, parse, parse_formatted, without_unit
-from .csv_table import LABEL_NAMES, MISSING, Table, encoding_advice, plain_name
+from .csv_numbers import is_number, parse, without_unit
+from .csv_table import LABEL_NAMES, Table, encoding_advice, plain_name
+from .label_cells import label_targets
 from .preprocess import Preprocess
 from .samples import arrange
 from .source import Samples
-from .targets import FEW, Targets, labels_of, listed
+from .targets import Targets, listed
 
 _HOW = "with --label (label= in Python): by its name, by its number counting from 1, or as first or last."
 # Words in the names of columns that are often the target.
@@ -29,12 +29,6 @@ _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", name))
-
-
-def bare_label(label: str) -> str:
-    """Without what typing and pasting add. A letter's case stays, as it tells handwriting's classes apart."""
-    word = " ".join(unicodedata.normalize("NFKC", label).strip(".*\0\u200b\ufeff").split())
-    return word.casefold() if len(word) > 1 else unicodedata.normalize("NFC", label)
 
 
 def _telltale(x: np.ndarray, labels: list[str]) -> int | None:
@@ -56,35 +50,6 @@ def _numbers_rows(column: np.ndarray) -> bool:
 def _restates(column: np.ndarray, labels: list[str]) -> bool:
     pairs = set(zip(column.tolist(), labels))
     return 1 < len(pairs) == len(set(labels)) == len({number for number, _ in pairs}) <= len(labels) // 3
-
-
-def label_targets(targets: Targets, mark: str) -> Targets:
-    """From a column's cells to names or numbers. `mark` is the decimal one."""
-    labels = list(targets.values)
-    numbers = {label: parse(label, mark) for label in dict.fromkeys(labels)}
-    if len(numbers) > FEW:  # a few prices or percentages may name classes, as on banknotes
-        numbers = {label: parse_formatted(label, mark) if x is None else x for label, x in numbers.items()}
-    words = dict.fromkeys(label for label, number in numbers.items() if number is None)
-    # Digits and letters may be classes together, but a rare word among numbers is a slip.
-    slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
-    slips |= sum(bool(number and number % 1) for number in numbers.values()) > max(FEW, len(words))
-    for word in words:
-        if word in MISSING and (word != "NA" or len(words) == 1):
-            raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
-        if slips or encoding_advice(word):
-            problem = ", but the others are numbers" * slips + "." + encoding_advice(word)
-            raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
-    if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
-        return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
-    if (signs := [word for word in words if not any(map(str.isalnum, word))]) in (["?"], ["-"], ["--"]):
-        problem = f"has no label, unless {signs[0]!r} is one."
-        return targets._replace(doubt=str(targets.fault(labels.index(signs[0]), problem)))
-    spellings: dict[str, str] = {}
-    for word in words:
-        if (first := spellings.setdefault(bare_label(word), word)) != word and labels_of([word], [first])[0] < 0:
-            problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
-            return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
-    return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
 
 
 class CsvFile:

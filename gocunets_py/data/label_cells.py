@@ -1,4 +1,4 @@
-"""Several labels in one cell: `cat;dog`, `haze primary` or `['cat', 'dog']`."""
+"""What a table's cells of labels hold: a name, a number, or several, as in `cat;dog` and `haze primary`."""
 
 import re
 import unicodedata
@@ -8,13 +8,47 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import DataError
-from .csv_file import bare_label
-from .csv_numbers import is_number, parse
+from .csv_numbers import is_number, parse, parse_formatted
 from .csv_table import MISSING, encoding_advice
-from .targets import Targets, Wanted, as_number, flag, labels_of
+from .targets import FEW, Targets, Wanted, as_number, flag, labels_of
 
 _PLURALS = ("labels", "tags", "classes", "categories", "genres", "attributes")
 _BRACKETS = re.compile(r"\[.*\]")
+
+
+def _bare_label(label: str) -> str:
+    """Without what typing and pasting add. A letter's case stays, as it tells handwriting's classes apart."""
+    word = " ".join(unicodedata.normalize("NFKC", label).strip(".*\0\u200b\ufeff").split())
+    return word.casefold() if len(word) > 1 else unicodedata.normalize("NFC", label)
+
+
+def label_targets(targets: Targets, mark: str) -> Targets:
+    """From a column's cells to names or numbers. `mark` is the decimal one."""
+    labels = list(targets.values)
+    numbers = {label: parse(label, mark) for label in dict.fromkeys(labels)}
+    if len(numbers) > FEW:  # a few prices or percentages may name classes, as on banknotes
+        numbers = {label: parse_formatted(label, mark) if x is None else x for label, x in numbers.items()}
+    words = dict.fromkeys(label for label, number in numbers.items() if number is None)
+    # Digits and letters may be classes together, but a rare word among numbers is a slip.
+    slips = len(words) < len(numbers) and sum(map(words.__contains__, labels)) == len(words) < len(labels) / 2
+    slips |= sum(bool(number and number % 1) for number in numbers.values()) > max(FEW, len(words))
+    for word in words:
+        if word in MISSING and (word != "NA" or len(words) == 1):
+            raise targets.fault(labels.index(word), f"has no label: its cell is {word!r}.")
+        if slips or encoding_advice(word):
+            problem = ", but the others are numbers" * slips + "." + encoding_advice(word)
+            raise targets.fault(labels.index(word), f"has the label {word[:40]!r}{problem}")
+    if "NA" in words and not all(word.isupper() for word in words):  # as EU and APAC are
+        return targets._replace(doubt=str(targets.fault(labels.index("NA"), "has no label, unless 'NA' is one.")))
+    if (signs := [word for word in words if not any(map(str.isalnum, word))]) in (["?"], ["-"], ["--"]):
+        problem = f"has no label, unless {signs[0]!r} is one."
+        return targets._replace(doubt=str(targets.fault(labels.index(signs[0]), problem)))
+    spellings: dict[str, str] = {}
+    for word in words:
+        if (first := spellings.setdefault(_bare_label(word), word)) != word and labels_of([word], [first])[0] < 0:
+            problem = f"has the label {word[:40]!r}, which may be a slip for {first[:40]!r}."
+            return targets._replace(doubt=str(targets.fault(labels.index(word), problem)))
+    return targets if words else targets._replace(values=np.array([numbers[label] for label in labels]))
 
 
 def as_lists(
@@ -60,9 +94,9 @@ def as_lists(
                 return targets
             doubt = f"In {targets.origin}, {sign.join(recombined[0])!r} could be one class or several labels."
             return targets._replace(doubt=f"{doubt} For several, pass {flag('multilabel')}.")
-    spellings = {bare_label(name): name for name in names}
-    if not task and (slip := next((name for name in names if spellings[bare_label(name)] != name), None)):
-        meant = spellings[bare_label(slip)]
+    spellings = {_bare_label(name): name for name in names}
+    if not task and (slip := next((name for name in names if spellings[_bare_label(name)] != name), None)):
+        meant = spellings[_bare_label(slip)]
         raise DataError(
             f"{targets.origin} has the label {slip[:40]!r}, which may be a slip for {meant[:40]!r}. "
             f"If both are labels, pass {flag('multilabel')}."
