@@ -126,9 +126,11 @@ class Table:
     def describe(self, column: int) -> str:
         return f"column {column + 1}" + (f" ({self.names[column].strip()[:40]!r})" if self.names else "")
 
+    def advice(self, line: int, text: str) -> str:
+        return encoding_advice(text) + " If that row gives the units, remove it." * (line == self._units)
+
     def _fault(self, line: int, column: int, text: str) -> DataError:
-        advice = encoding_advice(text) + " If that row gives the units, remove it." * (line == self._units)
-        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{advice}")
+        return DataError(f"On line {line} of {self.origin}, {self.describe(column)} {text}{self.advice(line, text)}")
 
     def _number(self, line: int, column: int, cell: str) -> float:
         if (number := parse_formatted(cell, self.mark)) is not None and abs(number) <= LARGEST:

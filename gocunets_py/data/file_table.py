@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import ConfigError, DataError
 from .csv_numbers import is_number
-from .csv_table import LABEL_NAMES, MISSING, Row, encoding_advice, plain_name
+from .csv_table import LABEL_NAMES, MISSING, Row, plain_name
 from .folders import entries, table_files
 from .image_files import lines
 from .label_cells import as_lists, label_targets
@@ -58,7 +58,7 @@ class FileTable(Pictures):
             for (line, name), paths in zip(names, found):
                 if len(paths) != 1:
                     ending = "" if has_ending(name) else ", with any picture's ending,"
-                    missing = f"no {name[:200]!r}{ending} is in '{index.folder}'.{encoding_advice(name)}"
+                    missing = f"no {name[:200]!r}{ending} is in '{index.folder}'.{self._table.advice(line, name)}"
                     faults.append(
                         f"line {line}: " + (f"{name!r} could be any of {listed(paths)}" if paths else missing)
                     )

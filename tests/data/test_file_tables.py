@@ -185,6 +185,8 @@ def test_a_name_may_have_another_ending_than_its_only_file():
 
 def test_a_row_of_units_is_passed_over_or_named():
     assert load(table("file,mass\n,kg", [0.5, 1.5])).y.tolist() == [[0.5], [1.5]]
+    with pytest.raises(gn.DataError, match=r"line 2: no ''.*units"):
+        load(table("file,mass,note\n,kg,free text", ["0.5,wet", "1.5,dry"]))
     for units in "cm,°C,", "[m/s],%,[-]", "1/s,,n/a":
         Path("a.csv").write_text(f"speed,heat,kind\n{units}\n1.5,2,cat\n3,4,dog\n")
         data = load("a.csv")

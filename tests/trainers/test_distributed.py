@@ -41,9 +41,9 @@ ENDING_WELL = [
 ]
 SLOW_TO_READ = """
 import time
-from gocunets_py.cli import train
+from gocunets_py.cli import starting
 from gocunets_py.trainers.distributed import mpi
-mpi.SECONDS_TO_HEAR_A_FAILURE, train._begun = 2, lambda *_: time.sleep(4)
+mpi.SECONDS_TO_HEAR_A_FAILURE, starting.fresh = 2, lambda *_: time.sleep(4)
 """
 
 
