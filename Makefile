@@ -34,9 +34,11 @@ test-amd: $(AMD)/.built $(AMD)/.kernels
 	$(PYTEST) --numprocesses auto --maxprocesses 8 $(addprefix tests/miopen/test_,header.py hiprtc.py installations.py)
 
 # The cpu backend's results on an emulated aarch64 processor. It needs Debian, with qemu-user.
+# qemu 7.2 itself aborts when a forked child of several threads starts a thread, so the test of that is left out.
 test-arm: $(ARM)/.installed
 	$(ARM)/python tests/arm/train.py
-	$(ARM)/python -m pytest --numprocesses auto --maxprocesses 8 --backend cpu tests/backends/cpu -k 'not avx' $(ARGS)
+	$(ARM)/python -m pytest --numprocesses auto --maxprocesses 8 --backend cpu tests/backends/cpu \
+		-k 'not avx and not after_fork' $(ARGS)
 
 test-keeping-kernels:
 	rm -rf $(AMD)/kernels $(AMD)/.kernels
