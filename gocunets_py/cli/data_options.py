@@ -41,7 +41,7 @@ def add(parser: argparse.ArgumentParser, *, training: bool = True) -> None:
 
 def add_reading(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
-    add("--label", metavar="COLUMN", help="a table's label column: a name, a number from 1, first or last")
+    add("--label", metavar="COLUMN", help="a table's label: a name, a number from 1, first or last; or a list")
     add("--images", metavar="FOLDER", help="the pictures of a table or of masks, where they are not found")
     add("--columns", type=options.names, metavar="LIST", help="a table's input columns (default: those of numbers)")
     add("--shape", type=options.image_shape, metavar="C,H,W", help="one sample, where the file does not tell")
