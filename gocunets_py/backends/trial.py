@@ -20,6 +20,7 @@ from ..tensor.dtypes import wide
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "float16": 4e-3, "tf32": 4e-3, "bfloat16": 2e-2}
 PATTERN = 262_147  # a prime, so that no stride lines up with the repeats of the random operands
 CHUNK = 1 << 20
+LONG_SECONDS = 2e-3  # beside which a launch's overhead is lost
 ALL_ONES = 0xFF  # NaN in every float type
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -111,7 +112,9 @@ class Trial:
         rough = self._time(launch)
         if rough > 3 * to_beat + 3e-4:
             return rough
-        repeats = max(1, min(20, int(2e-3 / rough)))
+        if rough > LONG_SECONDS:
+            return min(rough, self._time(launch))
+        repeats = max(1, min(20, int(LONG_SECONDS / rough)))
         replay = self._capture(lambda: launch(repeats))
         return min(self._time(replay) for _ in range(4)) / repeats
 

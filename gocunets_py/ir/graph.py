@@ -86,17 +86,18 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[..., "Value"]:
 
 
 class Value:
-    """What `Layer.apply` works on: a `shape` and a `dtype`, with no numbers yet. Python's operators build new ones.
+    """What `Layer.apply` works on: a `shape`, its `size` and a `dtype`, with no numbers yet. Operators build new ones.
 
     >>> x[:, :1] * 2 > 0
     Value((2, 1, 8, 8), bool)
     """
 
-    __slots__ = ("dtype", "inputs", "op", "origin", "serial", "shape")
+    __slots__ = ("dtype", "inputs", "op", "origin", "serial", "shape", "size")
     __array_ufunc__ = None  # makes `array * value` ask the value
 
     def __init__(self, op: Op, inputs: tuple["Value", ...], shape: Shape, dtype: DType) -> None:
         self.op, self.inputs, self.shape, self.dtype = op, inputs, shape, dtype
+        self.size = math.prod(shape)
         self.serial = next(_serials)  # inputs come first, so this is also a running order
         self.origin = origin.get()
 
@@ -104,11 +105,6 @@ class Value:
     def ndim(self) -> int:
         """The number of axes."""
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -13,7 +13,6 @@ from ...ir.matrix import Matmul
 from ...planner.algorithms import Family
 from ...planner.backend import Backend, Options
 from ...planner.lower import as_loops
-from ...planner.scheduling.bind import Kernel as AnyKernel
 from ...tensor.dtypes import DType
 from ...tensor.layout import Shape
 from ..trial import Trial
@@ -21,7 +20,7 @@ from ..tuning import Candidate, Offers, Tuner
 from . import direct
 from .compiler import composed
 from .fourier import fft
-from .machine import Machine
+from .machine import SHARES_A_THREAD, Machine
 from .pool import Pool
 from .scatter import scatter_kernel
 from .stages import Kernel, Runner, workspace_bytes
@@ -51,6 +50,8 @@ RECIPES: dict[str, tuple[Family, Recipe]] = {
 def _kernel(name: str, op: Op, shapes: tuple[Shape, ...], dtype: DType, machine: Machine) -> Kernel | None:
     if name == "loops":
         machine = replace(machine, shares=1)  # so that there is always an algorithm that needs no workspace
+    elif name == "direct" and isinstance(op, Conv) and op.direction != "backward_weights":
+        machine = replace(machine, threads=machine.shares // SHARES_A_THREAD)  # its items cut an epilogue's sums
     recipe: Callable[..., Value | None] = RECIPES[name][1] if isinstance(op, Conv) else direct.matmul
     node = op(*(placeholder(shape, dtype) for shape in shapes))
     return composed(name, node, lambda a, b: recipe(op, widen(a), widen(b), machine), machine)
@@ -88,7 +89,11 @@ class CpuOffers(Offers):
     def shortlist(self, candidates: Iterator[Candidate]) -> list[Candidate]:
         best, *others = candidates
         rivals = [other for other in others if self._cycles(other) < SHORTLIST * self._cycles(best)]
-        return [best, *rivals] if self.op.multiply_adds(self.node) >= TIMED_PRODUCTS else [best]
+        if not rivals or self.op.multiply_adds(self.node) < TIMED_PRODUCTS:
+            return [best]
+        stages = [stage for each in (best, *rivals) for stage in _own(each).stages]
+        Runner(stages, self._machine, self._pool)  # compiles them side by side
+        return [best, *rivals]
 
     def _launchable(self, candidate: Candidate) -> Kernel:
         runner = Runner(_own(candidate).stages, self._machine, self._pool)
@@ -116,7 +121,7 @@ class Products:
         context = None if options.deterministic else (machine, options.workspace_limit)
         self.tuner = Tuner(self._offers, context, deterministic=options.deterministic)
 
-    def kernel(self, node: Value) -> AnyKernel | None:
+    def kernel(self, node: Value) -> Kernel | None:
         op, machine = node.op, self._machine
         if isinstance(op, ScatterAdd):
             return scatter_kernel(node, machine)
@@ -126,5 +131,8 @@ class Products:
         g = op.geometry
         plain = max(g.kernel) == 1 or (g.groups > 1 and math.prod(g.kernel) < FOURIER_TAPS)
         if op.pin is None and (plain or op.multiply_adds(node) < ESTIMATED_PRODUCTS):
-            return next(self._offers(node).named(["loops"] if machine.quick else ["direct", "loops"])).kernel
-        return self.tuner.kernel(node)
+            chosen = next(self._offers(node).named(["loops"] if machine.quick else ["direct", "loops"])).kernel
+        else:
+            chosen = self.tuner.kernel(node)
+        assert isinstance(chosen, Kernel)
+        return chosen

@@ -21,7 +21,7 @@ from . import machine as machines
 from .algorithms import Products
 from .compiler import LAYOUT, Planned, plan
 from .direct import padded_early
-from .machine import Machine
+from .machine import SHARES_A_THREAD, Machine
 from .pool import Pool
 from .recurrent import lower_recurrences
 from .sharing import SHORT_CYCLES, Sharing
@@ -61,7 +61,8 @@ class CpuBackend(HostMemory):
         """For the programs that are compiled from now on."""
         options, processor = self._options, machines.host()
         self.description = f"{processor.name}, {8 * processor.vector_bytes}-bit vectors, {threads} thread(s)"
-        self._machine = Machine(processor, threads, DETERMINISTIC_SHARES if options.deterministic else 4 * threads)
+        shares = DETERMINISTIC_SHARES if options.deterministic else SHARES_A_THREAD * threads
+        self._machine = Machine(processor, threads, shares)
         self._pool = Pool(processor, threads)
 
     def libraries(self) -> list[Library]:

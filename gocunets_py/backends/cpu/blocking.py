@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from ...tensor.dtypes import DType
 from .chunks import Chunks, ceil_div, dot, unflatten
+from .hosts import Board, Host, Ride
 from .ir import Code, Int, Pointer, Register, Span
 from .machine import BYTES_PER_CYCLE, Machine
 from .scalars import stored_kind
 from .tiles import Panel, Step, Stream, Tile, best_tile, lanes_for
 
 BLOCK_BYTES = 128 << 10  # of each of `a`, `b` and `c`, in the second cache; twice that where it is roomy
+ROOM_FOR_WHOLE_ROWS = 1.5  # blocks of `b`, since `c` is then written in order
 PACKED_BYTES = 32 << 10  # of a packed `b` that few rows use, fetched while the block before it is multiplied
 MAX_STEPS, MIN_STEPS = 256, 32  # of a sum, before a tile goes back to memory; also twice where it is roomy
 CACHED_BYTES_PER_CYCLE = 32
@@ -92,6 +94,8 @@ class Blocking:
         self._shared, turned = machine.is_worth_sharing(self.cycles), self._panel_axes[-1].b != 1
         packing = 0 if packed else math.prod(panels + depth) * self.width * (0.6 if turned else 0.2)
         most_panels = 1 if packed and self._depths.count > 1 else room // (self._depths.size * self.width)
+        if not (packed or self._across) and math.prod(panels) <= ROOM_FOR_WHOLE_ROWS * most_panels:
+            most_panels = math.prod(panels)
         self._strips, self._panels = self._cut(strips, panels, most_panels, block, packing)
         self.grid = [splits, self._strips.count, self._panels.count]
 
@@ -156,18 +160,27 @@ class Blocking:
 
         return min(options(), key=cycles)
 
-    def source(self) -> str:
+    def host(self) -> Host | None:
+        rows, (*others, columns), (splits, _, across) = self._strip_axes[-1], self._panel_axes, self.grid
+        if self._swapped or self._empty or others or rows.c != columns.extent or splits * across > 1:
+            return None
+        pointwise = len(self._strip_axes) == len(self._depth) == self._depths.count == 1 and rows.a == self._steps
+        shares = self._strips.count, self._strips.size * self._height
+        return Host(self.source, columns.extent, self._lanes, *shares, self._steps * pointwise)
+
+    def source(self, prologue: Board | None = None, epilogue: Board | None = None) -> str:
         code = Code()
         a, b, c = (code.operand(slot, self._kind) for slot in ((1, 0, 2) if self._swapped else (0, 1, 2)))
         split, strips, panels = unflatten(code.item, self.grid)
         (chunks,) = self._splits.spans(code, split)
         spans = self._strips.spans(code, strips), self._panels.spans(code, panels)
+        before, after = (board(code, strips) if board else None for board in (prologue, epilogue))
         for chunk in code.loop(*chunks):
             starts, counts = zip(*self._depths.spans(code, chunk))
             origin = _moved([a, b, c + split * self._size], self._depth, starts)
             if self._packed:
                 origin[1] = b + dot(starts, self._packed_panel().steps)
-            self._write_chunk(code, origin, counts, *spans, code.same(chunk, chunks[0]))
+            self._write_chunk(code, origin, counts, *spans, chunk, code.same(chunk, chunks[0]), before, after)
         return code.source()
 
     def _packed_panel(self) -> Panel:
@@ -186,7 +199,10 @@ class Blocking:
         counts: Sequence[Int],
         strips: list[Span],
         panels: list[Span],
+        chunk: Int,
         first: Register | bool,
+        before: Ride | None,
+        after: Ride | None,
     ) -> None:
         rows, columns, given = self._strip_axes[-1], self._panel_axes[-1], origin
         a_steps, b_steps = ([axis[factor] for axis in self._depth] for factor in (1, 2))
@@ -206,20 +222,36 @@ class Blocking:
 
         # Where it costs little, the last strip overlaps the one before, and so needs no code of its own.
         spare = -rows.extent % self._height
-        spare *= self._depths.count == 1 and not self._packs_a and spare * MIN_ROWS_A_SPARE <= rows.extent
-        for outer in code.loops(strips[:-1]):
-            for strip, height in code.blocks(rows.extent + spare, self._height, strips[-1]):
-                row = code.least(strip * self._height, rows.extent - height) if spare else strip * self._height
-                corner = _moved(origin, self._strip_axes, [*outer, row])
-                tiles_before = self._strips.position([*outer, strip], strips) * self._panels.size
+        spare *= self._depths.count == 1 and not (self._packs_a or before or after)
+        spare *= spare * MIN_ROWS_A_SPARE <= rows.extent
+        for *outer, strip in code.loops(strips):
+            row = code.least(strip * self._height, rows.extent - self._height) if spare else strip * self._height
+            corner = _moved(origin, self._strip_axes, [*outer, row])
+            tiles_before = self._strips.position([*outer, strip], strips) * self._panels.size
+            cell = dot([*outer, row], (axis.c // columns.extent for axis in self._strip_axes)) if before or after else 0
+            cells = code.least(self._height, rows.extent - row) if before or after else 0
+            if before:
+                before.run(cell, cells, self._height)
+            for _, height in code.blocks(rows.extent + spare, self._height, (strip, 1)):
                 for at, number, width in self._each_panel(code, panels):
                     a, b, c = _moved(corner, self._panel_axes, at)
                     tile = Tile(code, c, rows.c, height, width, self._lanes)
                     if not self._empty:
                         b = panel_copies + number * layout.size if panel_copies else b
                         ahead = self._ahead(given, panel_copies, strips, panels, tiles_before + number)
+                        ahead += self._next_strip(before, self._steps, cell, number)
+                        ahead += self._next_strip(after, columns.extent, cell, number)
                         tile.add_products(a, b, steps, rows.a, columns.a, padded=bool(panel_copies), ahead=ahead)
                     tile.store(first)
+            if after:
+                for _ in code.when(code.same(chunk, self._depths.count - 1)):
+                    after.run(cell, cells, self._height)
+
+    def _next_strip(self, ride: Ride | None, columns: int, row: Int, panel: Int) -> list[Stream]:
+        """A tile's share of what a ride will touch for the strip after that at `row`."""
+        size = ceil_div(self._height * columns, self._panels.size)
+        rate, starts = ceil_div(size, self._depths.size), ride.streams if ride else []
+        return [Stream(start + ((row + self._height) * columns + panel * size), rate, rate) for start in starts]
 
     def _copy_rows(self, code: Code, a: Pointer, counts: Sequence[Int], strips: Span) -> tuple[Pointer, list[int]]:
         """The item's part of `a`, with an odd number of vectors to a step: where row 0 would be, and the steps."""

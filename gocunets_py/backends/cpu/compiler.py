@@ -1,15 +1,18 @@
 """The planner's steps, put together: a program as tasks whose kernels are stages."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from ...ir.convolution import Conv
 from ...ir.elementwise import cast
 from ...ir.graph import Input, Value
 from ...planner.backend import Program
 from ...planner.fusion.fuse import Call
+from ...planner.scheduling.absorb import Option, absorb
 from ...planner.scheduling.bind import Kernel as AnyKernel
 from ...planner.scheduling.bind import Task, bind
 from ...planner.scheduling.schedule import Schedule
@@ -18,9 +21,12 @@ from ...tensor.volume import Form
 from ..host import bytes_at
 from .loops import loop_kernel
 from .machine import Machine
+from .riders import host_of, hosted, with_riders
 from .stages import Kernel, Native, Stage, stages_of
 
 LAYOUT: Layout = "channels_last"
+RIDE = 1
+MAX_CELLS_BY_COLUMNS = 1 << 16  # more are read sooner twice in order than once a few channels at a time
 
 
 class Planned(NamedTuple):
@@ -29,22 +35,36 @@ class Planned(NamedTuple):
     harmless: int  # how many of the tasks come before the first that overwrites one of the program's inputs
 
 
-def plan(program: Program, machine: Machine, product: Callable[[Value], AnyKernel | None] = lambda _: None) -> Planned:
+def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel | None] = lambda _: None) -> Planned:
     """A call that is not native, and that `product` has no kernel for, runs its NumPy definition."""
+
+    @functools.cache
+    def kernel_of(node: Value) -> Kernel:
+        kernel = node.op.kernel(node, machine) if isinstance(node.op, Native) else product(node)
+        return kernel or _in_numpy(node, [schedule.form(x) for x in (*node.inputs, node)])
+
+    def takes_loops(node: Value) -> bool:
+        large = machine.is_streamed(node.nbytes + node.inputs[0].nbytes)
+        return large and min(node.shape[1], node.inputs[0].shape[1]) > 1 and bool(host_of(node, kernel_of(node)))
+
+    def fullest(options: list[Option]) -> Call:
+        call = options[0].call
+        return hosted(call, kernel_of(call.value)) if call.loops else call
 
     def choose(schedule: Schedule) -> list[tuple[AnyKernel, list[Value]]]:
         choices: list[tuple[AnyKernel, list[Value]]] = []
         for work in (launch.work for launch in schedule.launches):
-            if isinstance(work, Call):
-                node, values = work.value, work.reads() + work.writes()
-                kernel = node.op.kernel(node, machine) if isinstance(node.op, Native) else product(node)
-                kernel = kernel or _in_numpy(node, [schedule.form(x) for x in values])
-                choices.append((kernel, [schedule.buffer(x) for x in values]))
+            if isinstance(work, Call) and work.loops:
+                choices.append(with_riders(work, kernel_of(work.value), schedule))
+            elif isinstance(work, Call):
+                choices.append((kernel_of(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()]))
             else:
                 choices.append(loop_kernel(work, schedule, machine))
         return choices
 
-    schedule = Schedule(program, LAYOUT)
+    schedule = Schedule(program, LAYOUT, MAX_CELLS_BY_COLUMNS)
+    if RIDE and any(isinstance(step, Call) and isinstance(step.value.op, Conv) for step in schedule.steps):
+        absorb(schedule, takes_loops, lambda options: list(map(fullest, options)))
     harmless = itertools.takewhile(lambda launch: launch.writes.isdisjoint(program.writes), schedule.launches)
     return Planned(*bind(program, schedule, choose, overlap=False), len(list(harmless)))
 

@@ -43,7 +43,8 @@ class Contract(Native):
         stages = []
         for axes, starts in self.parts:
             operands = [(slot, start * node.dtype.itemsize) for slot, start in enumerate(starts)]
-            stages.append(_stage(axes, node.dtype, machine, self.splits, self.packed)._replace(operands=operands))
+            stage = _stage(axes, node.dtype, machine, self.splits, self.packed)
+            stages.append(stage._replace(operands=operands, host=stage.host if len(self.parts) == 1 else None))
         return Kernel("contract", stages)
 
 
@@ -64,4 +65,4 @@ def sum_of_splits(rows: Value, shape: Shape, order: Shape) -> Value:
 @functools.lru_cache(256)
 def _stage(axes: tuple[Axis, ...], dtype: DType, machine: Machine, splits: int, packed: bool) -> Stage:
     plan = Blocking(axes, dtype, machine, splits, packed=packed)
-    return Stage(Source(plan.source), (), plan.cycles, math.prod(plan.grid))
+    return Stage(Source(plan.source), (), plan.cycles, math.prod(plan.grid), host=plan.host())

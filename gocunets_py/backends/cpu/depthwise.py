@@ -64,8 +64,8 @@ class Depthwise(Native):
 
     def kernel(self, node: Value, machine: Machine) -> Kernel:
         plan = Rows(self.op, node.dtype, machine)
-        items = plan.rows.count * plan.blocks.count
-        return Kernel("depthwise", [Stage(Source(plan.source), [(0, 0), (1, 0), (2, 0)], plan.cycles, items)])
+        items, operands = plan.rows.count * plan.blocks.count, [(0, 0), (1, 0), (2, 0)]
+        return Kernel("depthwise", [Stage(Source(plan.source), operands, plan.cycles, items)])
 
 
 class Rows:
@@ -115,10 +115,10 @@ class Rows:
             for first, other, count, products in self._strips(code):
                 strip = held + (row * self._held[-1] + first) * g.w[0]
                 for block, lanes in code.blocks(g.w[0], self._lanes, blocks):
-                    here = [place + block * self._lanes for place in (strip, image + other * g.w[0], weights)]
                     if self._streamed:
                         self._ask_for_next_row(strip, image + other * g.w[0], cells, block, count)
-                    self._write_strip(code, *here, cells, count, lanes, products)
+                    here = [place + block * self._lanes for place in (strip, image + other * g.w[0], weights)]
+                    self._write_strip(code, here, cells, count, lanes, products)
         return code.source()
 
     def _ask_for_next_row(self, strip: Pointer, image: Pointer, cells: Sequence[Int], block: Int, count: int) -> None:
@@ -141,7 +141,7 @@ class Rows:
                     (start + (block * lanes + i * channels)).prefetch()
 
     def _strips(self, code: Code) -> Iterator[tuple[Int, Int, int, Products]]:
-        """Its first cell, the other operand's there, its length and its products. Strips that are alike share a loop."""
+        """Its first cell, the other operand's there, its length and its products. Like strips share a loop."""
         g, size, extent = self._g, self._strip, self._held[-1]
         stride, dilation, before = g.stride[-1], g.dilation[-1], g.padding[-1][0]
         pace = size // stride if self._backward else size * stride
@@ -175,16 +175,9 @@ class Rows:
                 yield flatten([*taps, 0], g.kernel), flatten([*met, 0], self._passing)
 
     def _write_strip(
-        self,
-        code: Code,
-        strip: Pointer,
-        image: Pointer,
-        weights: Pointer,
-        cells: Sequence[Int],
-        count: int,
-        lanes: int,
-        products: Products,
+        self, code: Code, corners: list[Pointer], cells: Sequence[Int], count: int, lanes: int, products: Products
     ) -> None:
+        strip, image, weights = corners
         pitch, summing = self._g.w[0], self._direction == "backward_weights"
         zero = code.constant(self._kind, 0, lanes)
         held = [(strip + i * pitch).load(lanes) if summing else zero for i in range(count)]

@@ -34,14 +34,11 @@ def _operator(integer: str, real: str = "", *, neutral: int | None = None, swapp
 class Register:
     """A scalar or a vector. Division and right shifts are unsigned; comparisons are signed, and false for NaN."""
 
-    __slots__ = ("code", "kind", "lanes", "name")
+    __slots__ = ("code", "kind", "lanes", "name", "type")
 
     def __init__(self, code: "Code", kind: str, lanes: int, name: str) -> None:
         self.code, self.kind, self.lanes, self.name = code, kind, lanes, name
-
-    @property
-    def type(self) -> str:
-        return type_of(self.kind, self.lanes)
+        self.type = type_of(kind, lanes)
 
     @property
     def suffix(self) -> str:
@@ -110,11 +107,12 @@ class Pointer:
 
     def __add__(self, offset: Int) -> "Pointer":
         if isinstance(offset, int):
-            if not offset:
-                return self
-            offset = self._code.constant("i64", offset)
+            text = f"getelementptr {self.kind}, {self.address}, i64 {offset}"
+            return Pointer(self._code.value("ptr", 1, text), self.kind) if offset else self
         text = f"getelementptr {self.kind}, {self.address}, {offset}"
-        return Pointer(self._code.value("ptr", offset.lanes, text), self.kind)
+        address = self._code.value("ptr", offset.lanes, text)
+        # Otherwise LLVM analyses every fixed offset from it as a counter of its own, for a quarter of the compile time.
+        return Pointer(self._code.value("ptr", offset.lanes, f"freeze {address}"), self.kind)
 
     def only_if(self, condition: Register, other: "Pointer | None" = None) -> "Pointer":
         """This address where `condition` holds; else `other`, or that of `ZERO_BYTES` zeros."""
@@ -206,6 +204,8 @@ class Code:
     def alike(self, *operands: Any, lanes: int = 1) -> list[Register]:
         """Registers and numbers as registers of one type. Numbers alone are indices."""
         registers = [x for x in operands if isinstance(x, Register)]
+        if len(registers) == len(operands) and len({x.lanes for x in registers}) == 1 and lanes == 1:
+            return registers
         kind, lanes = registers[0].kind if registers else "i64", max([lanes, *(x.lanes for x in registers)])
         return [(x if isinstance(x, Register) else self.constant(kind, x)).splat(lanes) for x in operands]
 
@@ -302,6 +302,13 @@ class Code:
         """The number and the length of each block of `extent` cells, or of those in `span`. The last may be short."""
         whole, rest = divmod(extent, size)
         start, count = span or (0, whole + bool(rest))
+        if isinstance(count, int) and count == 1 and not isinstance(start, int):
+            for length in [size] * bool(whole) + [rest] * bool(rest):
+                for _ in self.when(
+                    (start < whole if length == size else start >= whole) if whole and rest else True, carried
+                ):
+                    yield start, length
+            return
         if whole:
             full = self.least(count, whole - start) if rest else count
             for _ in self.when(full > 0 if rest else True, carried):

@@ -9,6 +9,7 @@ from ...tensor.dtypes import DType
 SHARED_CYCLES = 20_000  # a shorter stage is over before a second thread has helped
 SPREAD_BYTES = 16 << 10  # fewer move between cores as quickly as threads meet
 STREAMED_BYTES = 512 << 10
+SHARES_A_THREAD = 4
 BYTES_PER_CYCLE = 10  # from memory to one core, for estimates
 
 

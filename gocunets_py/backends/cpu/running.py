@@ -7,7 +7,7 @@ import numpy as np
 from ...planner.fusion.nest import Nest
 from ...planner.fusion.reductions import Running, sweeps_in_order
 from ...tensor.dtypes import FLOAT64, DType, is_float, wide
-from .ir import Code, Register
+from .ir import Code, Pointer, Register
 from .scalars import convert, extreme, less, register_kind
 from .terms import Scope
 
@@ -48,6 +48,13 @@ class State:
             else:
                 at = scope.index(r.position).cast("trunc", "i32").splat(scope.lanes).resize(self._lanes)
                 self._take(slot, r, x, at, later=sweeps_in_order(nest, r.position))
+
+    def load(self, places: Sequence[Pointer]) -> None:
+        self.registers[:] = [place.load(self._lanes) for place in places]
+
+    def store(self, places: Sequence[Pointer]) -> None:
+        for place, x in zip(places, self.registers):
+            place.store(x)
 
     def merge(self, others: Sequence[Register], dtypes: Sequence[DType]) -> None:
         for slot, r in self._slots():

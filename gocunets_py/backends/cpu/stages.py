@@ -14,6 +14,7 @@ from ...planner.scheduling.bind import Task
 from ...planner.scheduling.place import ARENA_ALIGNMENT
 from . import jit
 from .chunks import ceil_div
+from .hosts import Host
 from .machine import Machine
 from .pool import Pool
 
@@ -43,6 +44,7 @@ class Stage(NamedTuple):
     cycles: float  # an estimate, for one core
     items: int = 1
     own_bytes: int = 0  # that each thread needs for itself
+    host: Host | None = None  # if it can run loops on the way
 
 
 @dataclass(eq=False)

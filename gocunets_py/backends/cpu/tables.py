@@ -23,7 +23,7 @@ class Table:
         self._nest, self._width, body = nest, width, nest.body
         wanted = list(wanted)
         by_lane = {n for n in wanted if body.axes[n] & nest.counters == {nest.lane.axis} and not body.phases[n]}
-        used = {need for n in wanted if n not in by_lane for need in body.terms[n].needs}
+        used = {need for n in wanted if n not in by_lane for need in body.needs[n]}
         self._terms = [n for n in sorted(by_lane & used) if (body.terms[n].kind, body.terms[n].dtype) == _COMPUTED]
         self._pitch = ceil_div(nest.lane.extent, width) * width
         if nest.loop.size < MIN_ROWS * nest.lane.extent or self.nbytes > MAX_BYTES or width == 1:

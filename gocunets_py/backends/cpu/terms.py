@@ -42,12 +42,14 @@ class Scope:
         slots: Mapping[Value, int],
         wanted: Iterable[int],
         tabled: Mapping[int, Pointer] | None = None,
+        *,
+        prefetches: bool = True,
     ) -> None:
         """It computes `wanted` and what they need. A `tabled` term is loaded from its row, at the lane's counter."""
         self._code, self._nest, self._terms = code, nest, nest.body.terms
         self._buffers = {x: code.operand(slot, stored_kind(x.dtype)) for x, slot in slots.items()}
         self._counters: dict[int, Int] = {}
-        self._tabled = tabled or {}
+        self._tabled, self._prefetches = tabled or {}, prefetches
         self._waiting = nest.body.live(wanted, known=self._tabled)
         self._tables = _gathered_tables(nest)
         self.values: dict[int, Register] = {}
@@ -77,7 +79,7 @@ class Scope:
             placed = unknown.isdisjoint(self._nest.body.axes[number])
             if placed and number in self._tabled:
                 self.values[number] = (self._tabled[number] + self._counters[self._nest.lane.axis]).load(self.lanes)
-            elif placed and term.kind != "reduce" and all(n in self.values for n in term.needs):
+            elif placed and term.kind != "reduce" and all(map(self.values.__contains__, self._nest.body.needs[number])):
                 self.values[number] = self._compute(number)
             else:
                 waiting.append(number)
@@ -134,7 +136,7 @@ class Scope:
 
     def _first(self, access: Access) -> Pointer:
         first = self._buffers[access.value] + self._sum(access.address, "i64", 1)
-        if Machine.is_streamed(access.value.nbytes) and self._stride(access.address) == 1:
+        if self._prefetches and Machine.is_streamed(access.value.nbytes) and self._stride(access.address) == 1:
             (first + PREFETCH_ELEMENTS).prefetch(self.lanes)
         return first
 

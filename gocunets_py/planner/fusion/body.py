@@ -45,6 +45,7 @@ class Body:
     def __init__(self, stored: Container[Value]) -> None:
         self.terms: list[Term] = []
         self.axes: list[frozenset[int]] = []  # the loop counters that each term depends on
+        self.needs: list[list[int]] = []
         self.phases: list[int] = []  # how many reductions, one after another, must end before it
         self._stored = stored
         self._numbers: dict[Term, int] = {}
@@ -58,6 +59,7 @@ class Body:
                 axes = set().union(*(self.axes[n] for n in needs), *(index.numbers("axis") for index in term.indices))
             self._numbers[term] = len(self.terms)
             self.terms.append(term)
+            self.needs.append(needs)
             self.axes.append(frozenset(axes))
             self.phases.append(max((self.phases[n] for n in needs), default=0) + (term.kind == "reduce"))
         return self._numbers[term]
@@ -131,5 +133,5 @@ class Body:
         needed = set(roots)
         for number in reversed(range(len(self.terms))):
             if number in needed and number not in known and (past_reductions or self.terms[number].kind != "reduce"):
-                needed.update(self.terms[number].needs)
+                needed.update(self.needs[number])
         return sorted(needed)

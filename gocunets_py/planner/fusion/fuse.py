@@ -40,7 +40,9 @@ class Call:
         return [self.value, *(x for loop in self.loops for x in loop.writes())]
 
 
-def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]) -> list[Loop | Call]:
+def fuse(
+    order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value], most_by_columns: float
+) -> list[Loop | Call]:
     # A result that replaces something the program reads, and that nothing else needs, waits for all those readers.
     used = {x for value in order for x in value.inputs}
     replaces = {x: place for place, x in writes.items() if place in used and x not in used and not is_product(x)}
@@ -52,7 +54,7 @@ def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]
         early = on_inputs and value not in outputs and value not in storage.late
         return 2 if value in replaces else 0 if early else 1
 
-    grouped = _group(sorted(order, key=urgency), storage, replaces)
+    grouped = _group(sorted(order, key=urgency), storage, replaces, most_by_columns)
     steps = [_recomputing(step, storage) if isinstance(step, Loop) else step for step in grouped]
     # A value that only its own loop uses never leaves the registers.
     needed = set(outputs)
@@ -63,7 +65,9 @@ def fuse(order: Sequence[Value], storage: Storage, writes: Mapping[Value, Value]
     return [step for step in steps if step.writes()]
 
 
-def _group(order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Value]) -> list[Loop | Call]:
+def _group(
+    order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Value], most_by_columns: float
+) -> list[Loop | Call]:
     """Each job joins the first loop that shares its data and comes after all that it needs, or starts a new one."""
     steps: list[Loop | Call] = []
     ready: dict[Value, int] = defaultdict(int)  # the last step that makes a value
@@ -83,7 +87,7 @@ def _group(order: Sequence[Value], storage: Storage, replaces: Mapping[Value, Va
                 earliest = len(steps) if value in storage.late else max((ready[x] for x in sources), default=0)
                 earliest = max(earliest, last_read[replaces[value]]) if value in replaces else earliest
                 for position in sorted({p for x in large for p in touching[x] if p >= earliest}):
-                    if isinstance(loop := steps[position], Loop) and loop.join(job):
+                    if isinstance(loop := steps[position], Loop) and loop.join(job, most_by_columns):
                         break
                 else:
                     position = len(steps)

@@ -113,8 +113,11 @@ class Loop:
         sweeps = [self.body.phases[store.term] + store.per_cell for store in self.stores]
         return bool(self.reduced) and max(sweeps) > 1
 
-    def join(self, job: Job) -> bool:
-        """Takes on another job, if that has the same space and needs only this iteration's results."""
+    def join(self, job: Job, most_by_columns: float = math.inf) -> bool:
+        """Takes on another job, if that has the same space and needs only this iteration's results.
+
+        A loop of more than `most_by_columns` cells does not sweep each channel twice, as a batch norm would.
+        """
         terms = self.body.terms
         if len(terms) > MAX_TERMS or len(self.stores) + sum(term.kind == "load" for term in terms) > MAX_BUFFERS:
             return False
@@ -123,7 +126,7 @@ class Loop:
         if job.reduction and sum(other.reduction is not None for other in self.jobs) >= most:
             return False
         try:
-            return self._add(job)
+            return self._add(job, most_by_columns)
         except NotLocal:
             return False
 
@@ -131,7 +134,7 @@ class Loop:
         remaining = iter(axes)
         return tuple(ZERO if extent == 1 else counter(next(remaining), extent) for extent in shape)
 
-    def _add(self, job: Job) -> bool:
+    def _add(self, job: Job, most_by_columns: float = math.inf) -> bool:
         space, op, reduced = job.space, job.reduction, self.reduced
         per_cell = _squeezed(space) == self.extents
         if not per_cell and (op or _squeezed(space) != tuple(self.extents[axis] for axis in self.kept)):
@@ -151,7 +154,8 @@ class Loop:
         else:
             number = self.body.element(job.source, at)
         revisits = self.body.phases[number] + per_cell > 1
-        if revisits and count(self.extents, reduced) > MAX_REVISITED_ROW:
+        by_columns = 1 < len(reduced) == len(self.extents) - 1 and self.size > most_by_columns
+        if revisits and (by_columns or count(self.extents, reduced) > MAX_REVISITED_ROW):
             return False
         if (revisits or self.revisits_rows()) and any(other.in_place for other in (*self.jobs, job)):
             return False

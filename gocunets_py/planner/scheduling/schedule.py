@@ -1,6 +1,7 @@
 """A lowered program as launches over buffers of known form."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -24,7 +25,7 @@ from .launches import Bundle, Launch, bundled
 class Schedule:
     """`launches` name buffers: the program's inputs, and values that need a place in the arena."""
 
-    def __init__(self, program: Program, conv_layout: Layout) -> None:
+    def __init__(self, program: Program, conv_layout: Layout, most_by_columns: float = math.inf) -> None:
         self._layout, self._conv_layout = program.layout, conv_layout
         self._required: dict[Value, Layout] = {}
         self._homes: dict[Value, Value] = {}
@@ -42,7 +43,7 @@ class Schedule:
         if twins:
             self._required |= {twin: self._required[x] for x, twin in twins.items()}
             storage = Storage(order, outputs | self._kept, late=twins.values())
-        steps = fuse(order, storage, writes)
+        steps = fuse(order, storage, writes, most_by_columns)
         self.steps = steps + [Loop([Job(place, value)], outputs) for place, value in self._settle(steps, writes)]
 
     @functools.cached_property
