@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ..ir.graph import Value
 from ..planner.backend import Executable, Program, Runner
+from ..support.collector import without_collections
 from ..tensor.device import Memory
 from ..tensor.volume import Volume
 
@@ -29,7 +30,8 @@ class Plan:
     def __init__(
         self, h: Runner, program: Program, bound: Mapping[Value, Volume], arguments: Sequence[Value], space: Workspace
     ) -> None:
-        with h._turn() as backend:
+        # Planning makes many objects and frees few, so looking for cycles would take a fifth of its time.
+        with h._turn() as backend, without_collections():
             self.executable: Executable = backend.compile(program)
         self._h, self._space = h, space
         self._bound = [bound.get(value) for value in program.inputs]

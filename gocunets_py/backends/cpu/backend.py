@@ -1,9 +1,7 @@
 """The host's cores, running code that is generated for them."""
 
-import gc
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...errors import ConfigError
@@ -35,18 +33,6 @@ DETERMINISTIC_SHARES = 32
 MAX_THREADS = 1024
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Planning makes many objects and frees few, so looking for cycles would take a fifth of its time."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
 class CpuBackend(HostMemory):
     name = "cpu"
     layout = LAYOUT
@@ -68,7 +54,6 @@ class CpuBackend(HostMemory):
     def libraries(self) -> list[Library]:
         return [*super().libraries(), jit.library()]
 
-    @_without_collections()
     def compile(self, program: Program) -> "CpuExecutable":
         program = apply_rule(program, skip_empty)
         operations = sum(value.size + value.op.multiply_adds(value) for value in ancestors(program.writes.values()))

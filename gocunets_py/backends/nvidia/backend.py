@@ -1,7 +1,6 @@
 """One NVIDIA GPU."""
 
 import functools
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +20,7 @@ from ...planner.scheduling.absorb import Option, absorb
 from ...planner.scheduling.bind import Kernel
 from ...planner.scheduling.schedule import Schedule
 from ...planner.scheduling.streams import STREAMS
+from ...support.collector import without_collections
 from ...support.lru import LruCache
 from ...tensor.device import Memory
 from ...tensor.dlpack import CUDA
@@ -153,15 +153,13 @@ class CudnnBackend(GpuBackend):
         return self._graph(work).debug_dot_str()
 
     def _graph(self, work: Callable[[], None]) -> Any:
-        stream, collecting = self._streams[0], gc.isenabled()
-        stream.begin_capture()
-        gc.disable()  # freeing a dropped handler waits for the whole device, which would spoil the capture
-        try:
-            work()
-        finally:
-            if collecting:
-                gc.enable()
-            graph = stream.end_capture()
+        stream = self._streams[0]
+        with without_collections():  # freeing a dropped handler waits for the device, which would spoil the capture
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
         return graph
 
     # ---- Kernels

@@ -35,7 +35,10 @@ class Index(NamedTuple):
 
     def step(self, axis: int) -> int:
         """The coefficient of a loop counter."""
-        return next((k for atom, k in self.parts if atom.kind == "axis" and atom.number == axis), 0)
+        for atom, k in self.parts:
+            if atom.number == axis and atom.kind == "axis":
+                return k
+        return 0
 
     def nested(self) -> Iterator["Index"]:
         """This expression and those inside its divisions."""
