@@ -1,12 +1,15 @@
 """A folder of images for each class, directly or under `train`, `val` and `test`."""
 
+import itertools
 import os
 import re
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 from ..errors import DataError
 from .folders import entries, has_own_pictures, is_picture, mention, walk, without_ending
+from .mask_files import PHOTO_SHADES, shades
 from .mask_layouts import masks_among
 from .mask_pairs import Folders, pair
 from .pictures import PICTURE_WORDS, Pictures, mask_words, part_named, words
@@ -100,7 +103,8 @@ def _doubt(folder: str, names: list[str]) -> str | None:
     masks = [name for name in names if mask_words(name) or name.lower() in ("y", "output", "outputs")]
     if len(masks) == 1 and len(names) == 2:
         (other,) = {*names} - {*masks}
-        if not pair([Folders(os.path.join(folder, other), os.path.join(folder, masks[0]))]).faults:
+        found, faults, _ = pair([Folders(os.path.join(folder, other), os.path.join(folder, masks[0]))])
+        if not faults and any(_could_be_mask(own[0], picture) for picture, own in itertools.islice(found.items(), 1)):
             return (
                 f"'{folder}' has {other!r} beside {masks[0]!r}, with files of the same names. If those are pictures "
                 f"and their masks, name the first with --images (images= in Python)."
@@ -118,11 +122,16 @@ def _doubt(folder: str, names: list[str]) -> str | None:
     return None
 
 
+def _could_be_mask(path: str, picture: str) -> bool:
+    return Path(path).stem == Path(picture).stem or shades(path) < PHOTO_SHADES
+
+
 def has_classes(root: str) -> bool:
     """Whether several folders hold pictures, and are not just parts of the data with no classes inside."""
     folders = [folder for folder in entries(root)[0] if any(walk(folder))]
     unnamed = [folder for folder in folders if not part_named(os.path.basename(folder))]
-    several = len(unnamed) > 1 and not _are_lots(list(map(os.path.basename, unnamed)))
+    names = list(map(os.path.basename, unnamed))
+    several = sum(not mask_words(name) for name in names) > 1 and not _are_lots(names)
     return several or any(_holds_classes(_inside_namesake(x)) for x in folders if x not in unnamed)
 
 

@@ -21,6 +21,7 @@ from .targets import FEW, UnknownClass, flag, listed
 
 VOID = 255  # among small labels, it marks cells with none
 MAX_VALUES, MAX_SHADES = 4096, 200  # in one mask; and in 8-bit masks that are no pictures
+PHOTO_SHADES = 257  # more than JPEG can make of black and white
 MOST_OVERLAP = 1.25  # the cells of a picture's objects, over those of their union
 _COLOURED = 1 << 24  # added to 0xRRGGBB, so that greys and colours are all codes of one kind
 

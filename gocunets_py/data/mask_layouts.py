@@ -10,12 +10,12 @@ from pathlib import Path
 
 from ..errors import DataError
 from .folders import entries, has_own_pictures, is_within, named_folder, unwrapped, walk, without_ending
-from .mask_files import shades
+from .mask_files import PHOTO_SHADES, shades
 from .mask_pairs import CHOOSE, Folders, apart, is_companion, pair, paired
 from .pictures import MASK_WORDS, PICTURE_WORDS, mask_words, part_named, words
 from .targets import flag, listed
 
-MAX_DEPTH, LOOKED_AT = 5, 200
+MAX_DEPTH, LOOKED_AT, FEW_OTHERS = 5, 200, 2
 _MASK_SUFFIX = re.compile(f"(?i)[-_. ]+(?:{MASK_WORDS.pattern})$")
 
 
@@ -41,8 +41,8 @@ def find_parts(root: str, images: str | None, masks: str | None) -> dict[str, li
     for (part, _), choices in _groups(found["pictures"], found["masks"], kind).items():
         for own_part, folders in _listed_parts(part, _chosen(choices, part)):
             parts.setdefault(own_part, []).append(folders)
-    if parts and "masks" not in given:
-        _require_masks(parts.get("train") or next(iter(parts.values())))
+    if parts and not masks and not _have_masks(parts.get("train") or next(iter(parts.values()))):
+        return {}
     if not (parts := parts or _mixed_parts(given.get("pictures", root), kind)):
         return {}
     used = {folders.pictures for groups in parts.values() for folders in groups}
@@ -128,15 +128,18 @@ def _listed_parts(part: str, folders: Folders) -> list[tuple[str, Folders]]:
     return [(own, each) for own in lists if pair([each := folders._replace(names=names[own])]).masks]
 
 
-def _require_masks(groups: list[Folders]) -> None:
-    """Folders such as face and face_mask may as well be classes."""
+def _have_masks(groups: list[Folders]) -> bool:
+    """Folders such as face and face_mask may as well be classes. Among many others, photo and label are."""
     first, (found, _, spare) = groups[0], pair(groups)
-    if not found:
-        problem = f"no picture has one mask of its own name{f' among {listed(spare[:3])}' * bool(spare)}"
-    elif not _role(os.path.basename(first.pictures), {}) and shades(next(iter(found.values()))[0]) > 256:
-        problem = "the masks have as many colours as photographs"
-    else:
-        return
+    if found and shades(next(iter(found.values()))[0]) < PHOTO_SHADES:
+        return True
+    others = [x for x in entries(os.path.dirname(first.masks) or os.curdir)[0] if not _role(os.path.basename(x), {})]
+    if sum(map(has_own_pictures, others)) > FEW_OTHERS:
+        return False
+    if found and _role(os.path.basename(first.pictures), {}):
+        return True  # reading them says what is wrong
+    unpaired = f"no picture has one mask of its own name{f' among {listed(spare[:3])}' * bool(spare)}"
+    problem = "the masks have as many colours as photographs" if found else unpaired
     raise DataError(
         f"'{first.pictures}' lies beside '{first.masks}', as in a segmentation set, but {problem}. {CHOOSE} "
         f"If the folders are classes, pass {flag('classify')}."

@@ -253,3 +253,20 @@ def test_a_part_with_no_masks_is_left_out():
     save("set/valid/9_sat.png", LABELS[0])
     with pytest.warns(UserWarning, match="no masks: 'set/valid'"):
         assert load("set").y.tolist() == LABELS.tolist()
+
+
+@pytest.mark.parametrize("names", [("face", "mask"), ("form", "label", "letter", "memo", "photo")])
+def test_classes_of_photographs_may_have_such_names(names):
+    for number, name in enumerate(names * 2):
+        save(
+            f"set/{name}/{name}_{number // len(names)}.png",
+            np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8),
+        )
+    assert load("set").classes == list(names)
+
+
+def test_a_table_beside_masks_gives_the_classes_when_asked():
+    write()
+    Path("set/labels.csv").write_text("file,kind\n0.png,a\n1.png,b\n")
+    assert load("set").task == "segment"
+    assert load("set", task="classify").classes == load("set", label="kind").classes == ["a", "b"]
