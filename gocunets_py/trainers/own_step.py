@@ -22,7 +22,9 @@ from ..tensor.dtypes import BOOL, is_float
 from ..tensor.layout import Shape
 from ..tracing.arguments import Argument, as_argument
 from ..tracing.step import Step
-from .meaning import by_name, from_unit, read_alike, settle_inputs, to_unit
+from .labels import by_name
+from .meaning import settle_inputs
+from .pixels import from_unit, read_alike, to_unit
 from .recipe import Recipe
 from .tracer import TrainingTracer
 

@@ -28,7 +28,9 @@ from ..tracing.arguments import Argument
 from ..tracing.step import Step
 from .feed.samples import as_datasets, checked_weights, each_target, like_inputs, output_shapes
 from .heads import Head, figure_names, figures, lower_is_better
-from .meaning import class_names, from_unit, matched, settle, to_unit
+from .labels import class_names, matched
+from .meaning import settle
+from .pixels import from_unit, to_unit
 from .recipe import Recipe
 from .report.error_analysis import findings
 from .tracer import TrainingTracer
