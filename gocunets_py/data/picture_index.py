@@ -90,9 +90,11 @@ def places(table: Path, images: str | None) -> list[PictureIndex]:
 
     inner = folders_in(beside)
     likely = [path for path in inner if len(inner) == 1 or is_likely(os.path.basename(path))]
-    if mask_words(table.absolute().parent.name) and not has_own_pictures(beside):  # as annotations is beside images
-        around = [x for x in folders_in(os.path.join(beside, os.pardir)) if not os.path.samefile(x, beside)]
-        likely += [path for path in around if is_likely(os.path.basename(path))]
+    # A folder such as annotations, with no pictures of its own, lies beside theirs.
+    is_apart = mask_words("".join(words(table.absolute().parent.name)[-1:])) and not has_own_pictures(beside)
+    if is_apart and all(mask_words(os.path.basename(path)) or not any(walk(path)) for path in inner):
+        around = folders_in(os.path.join(beside, os.pardir))
+        likely += [path for path in around if any(map(PICTURE_WORDS.fullmatch, words(os.path.basename(path))))]
     likely += [path for outer in likely for path in entries(outer)[0] if part_named(os.path.basename(path))]
     folders = [beside, *likely, *(path for path in inner if path not in likely)]
     return [PictureIndex(path, deep=path in likely, rivals=folders[1:]) for path in folders]

@@ -224,3 +224,11 @@ def test_a_competitions_test_table_has_the_other_columns_only():
     table("Id,Eyes,label", ["0,a", "1,b"], "other_{}", file="set/train.csv")
     with pytest.raises(gn.DataError, match=r"train\.csv' has no column that names pictures"):
         load("set")
+
+
+def test_pictures_in_the_tables_own_folder_have_no_rivals_outside():
+    table("file,label", "abab")
+    Path("set").rename("my_labels")
+    for name in NAMES:
+        save(f"old_images/{name}.png", np.zeros((2, 2), np.uint8))
+    assert load("my_labels").paths == [path.replace("set", "my_labels") for path in PATHS]
