@@ -26,7 +26,8 @@ MAX_LISTED = 5  # places of one problem
 
 
 class Builder:
-    def __init__(self, program: Program, held: Mapping[str, Held], inputs: Sequence[Node]) -> None:
+    def __init__(self, program: Program, held: Mapping[str, Held], inputs: Sequence[Node], alone: ByMode) -> None:
+        """`alone` says for each mode why a batch of one is refused, if it is."""
         self.sketch = Sketch()
         self.weights: dict[L.Layer, dict[str, np.ndarray]] = {}
         self.sources: dict[L.Layer, dict[str, Held]] = {}
@@ -53,10 +54,11 @@ class Builder:
         }
         self._holders: dict[str, tuple[L.Layer, list[Held]]] = {}
 
+        refusal = [alone] if alone.training or alone.evaluation else []
         for term, x in zip(program.inputs, inputs):
             self._activations.add(x)
             shape = [None if x._batched else x._like.shape[0], *x.shape]
-            (self._known[term],) = self._general("expect", [x, shape], {}, [term.kind], "input")
+            (self._known[term],) = self._general("expect", [x, shape, *refusal], {}, [term.kind], "input")
         for step in program.steps:
             self._step(step)
         if self._problems:

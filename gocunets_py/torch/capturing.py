@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as trees
 
 from ..errors import DataError
+from .calls import Calls
 from .program import RECURRENT, ForwardFailed
 
 LIBRARY = "gocunets_py"
@@ -28,6 +29,8 @@ class Capture(NamedTuple):
     exported: Any
     outputs: list[str]  # where each lies in what the module returns, such as "['out']"
     frozen: set[int]  # the ids of the parameters that need no gradient
+    calls: Calls
+    sees_batch: bool  # it reads a size of the data, or squeezes it
 
 
 def _recurrence(name: str) -> Any:
@@ -52,6 +55,7 @@ _REFUSED = {
     torch.Tensor.register_hook: "it puts a hook on a gradient, which torch.export drops. Remove the register_hook.",
     torch._pack_padded_sequence: "it packs sequences, whose shape depends on the data. Run them padded, and mask.",
 }
+_SEE_BATCH = {"shape", "size", "__len__", "numel", "nelement", "nbytes", "is_same_size", "squeeze", "squeeze_"}
 _BARE = torch.nn.Module()
 _RECURRENCES = {getattr(torch, name): _recurrence(name) for name in RECURRENT}
 
@@ -59,8 +63,9 @@ _RECURRENCES = {getattr(torch, name): _recurrence(name) for name in RECURRENT}
 class _Mended(TorchFunctionMode):
     """Sees each call into PyTorch. It notes which tensors come from the data, and refuses to read `stale` ones."""
 
-    def __init__(self, inputs: Sequence[Any], stale: Mapping[int, str]) -> None:
+    def __init__(self, inputs: Sequence[Any], stale: Mapping[int, str], calls: Calls) -> None:
         super().__init__()
+        self.calls, self.sees_batch = calls, False
         self.from_data, self._stale = {id(x): x for x in inputs}, stale
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -68,8 +73,12 @@ class _Mended(TorchFunctionMode):
         result = self._call(function, arguments, options or {})
         if (made := tensors_of([result])) and (names := [self._stale[x] for x in read if x in self._stale]):
             raise DataError(f"it carries {names[0]!r} from one call to the next. Pass that in, or start it at zero.")
+        name = getattr(function, "__name__", "")
+        name = getattr(function.__self__, "__name__", name) if name == "__get__" else name  # such as `x.shape`
+        self.calls.note(name, arguments, options or {}, result)
         if not self.from_data.keys().isdisjoint(read):
             self.from_data |= {id(x): x for x in made}
+            self.sees_batch |= name in _SEE_BATCH
         return result
 
     @staticmethod
@@ -101,11 +110,14 @@ class _Flat(torch.nn.Module):
         arguments = trees.tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], layout)
         kept: dict[int, str] = {}
         for _ in range(self.calls):
-            with (mode := _Mended(tensors, kept)):
+            own = [*enumerate(tensors), *module.named_parameters(), *module.named_buffers(), *_attributes(module)]
+            with (mode := _Mended(tensors, kept, Calls(dict(own)))):
                 outputs = dict(_places(module(*arguments), ""))
+            mode.calls.note("return", outputs, {}, None)
             kept = {id(x): name for name, x in _attributes(module) if id(x) in mode.from_data}
             kept = {key: name for key, name in kept.items() if key not in map(id, tensors)}
         self.note(outputs=list(outputs), functions=_own_functions(outputs.values()), keeps=bool(kept))
+        self.note(calls=mode.calls, sees_batch=mode.sees_batch)
         return tuple(outputs.values())
 
 
@@ -214,9 +226,9 @@ def _stand_ins(module: Any, examples: Sequence[Any], batch: int | None) -> tuple
         )
 
 
-def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training: bool, calls: int = 1) -> Capture:
+@contextlib.contextmanager
+def _in_mode(module: Any, training: bool) -> Iterator[None]:
     """A module that is in training mode keeps the modes of its parts, such as a batch norm that was set to `eval`."""
-    notes: dict[str, Any] = {}
     with _restored(module), _quietly(), torch.inference_mode(False), torch.enable_grad():
         if not (training and module.training):
             module.train()  # even before `eval`, since it empties the caches that some modules keep for that
@@ -224,6 +236,30 @@ def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training
         for each in module.modules():
             if isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.momentum is None:
                 each.momentum = CUMULATIVE
+        yield
+
+
+def calls_at(module: Any, examples: Sequence[Any], batch: int, *, training: bool) -> Calls:
+    """From a pass over stand-ins, which is several times quicker than an export."""
+    notes: dict[str, Any] = {}
+    try:
+        with _in_mode(module, training):
+            flat, inputs = _Flat(module, examples, notes, 1), _stand_ins(module, examples, batch)
+            with inputs[0].fake_mode as fake:
+                own = {key: fake.from_tensor(x) for key, x in [*flat.named_parameters(), *flat.named_buffers()]}
+                torch.func.functional_call(flat, own, inputs)
+    except DataError:
+        raise
+    except ValueError as error:  # as a batch norm raises for one value a channel
+        raise _failure(error) from error
+    except Exception:  # only export tells control flow on the data from a failure of the module's own
+        return capture(module, examples, batch, training=training).calls
+    return notes["calls"]
+
+
+def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training: bool, calls: int = 1) -> Capture:
+    notes: dict[str, Any] = {}
+    with _in_mode(module, training):
         frozen, before = {id(x) for x in module.parameters() if not x.requires_grad}, _generators()
         try:
             flat = _Flat(module, examples, notes, calls)
@@ -243,4 +279,4 @@ def capture(module: Any, examples: Sequence[Any], batch: int | None, *, training
         capture(module, examples, batch, training=training, calls=2)
     if not notes["outputs"]:
         raise DataError("it returns no tensor.")
-    return Capture(exported, notes["outputs"], frozen)
+    return Capture(exported, notes["outputs"], frozen, notes["calls"], notes["sees_batch"])

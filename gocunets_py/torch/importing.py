@@ -13,7 +13,7 @@ from .building import Builder
 from .inventory import Held, inventory, package, require_module
 from .layout import with_features_on_axis_1
 from .merging import LARGE, SMALL, both_modes, merged, with_free_batch
-from .program import FixedBatch, ForwardFailed, Program
+from .program import ByMode, FixedBatch, ForwardFailed, Program
 
 
 def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network:
@@ -48,7 +48,7 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
         inputs: list[Node] = [
             DeclaredInput(x.kind.shape, (), as_dtype(x.kind.dtype), not fixed) for x in program.inputs
         ]
-        builder = Builder(program, held, inputs)
+        builder = Builder(program, held, inputs, ByMode("", "") if fixed else exports.alone())
     except DataError as error:
         raise DataError(f"Cannot import {type(module).__name__}: {error}") from error.__cause__
     for layer, declared in builder.sketch.declared.items():
@@ -57,6 +57,12 @@ def load(module: Any, *examples: Any, handler: Handler | None = None) -> Network
             parameter.trainable = id(builder.sources[layer][name].tensor) not in exports.frozen
     if fixed:
         warnings.warn(f"The network takes only the example's own batch, since {fixed}.", stacklevel=2)
+    if exports.drops_batch:
+        warnings.warn(
+            f"For a batch of one, {type(module).__name__} squeezes the batch's axis out of its output. The network "
+            "gives the same numbers, but keeps that axis.",
+            stacklevel=2,
+        )
     if spare:
         warnings.warn(
             f"{type(module).__name__} gives the outputs {', '.join(spare)} only in training mode, and the network "
@@ -74,6 +80,8 @@ class _Exports:
     def __init__(self, module: Any, examples: Sequence[Any], held: Mapping[str, Held]) -> None:
         self._module, self._examples, self._held = module, examples, held
         self.frozen: set[int] = set()
+        self.drops_batch = False
+        self._calls: dict[tuple[bool, int | None], Any] = {}  # by mode and batch, where the module can tell the batch
 
     def _program(self, batch: int | None, *, training: bool) -> Program:
         from .capturing import capture
@@ -81,7 +89,34 @@ class _Exports:
 
         found = capture(self._module, self._examples, batch, training=training)
         self.frozen = found.frozen if training else self.frozen
+        if found.sees_batch:
+            self._calls[training, batch] = found.calls
         return read(found, self._held)
+
+    def alone(self) -> ByMode:
+        """For each mode, how the module treats a batch of one otherwise than the exports do, if it does."""
+        evaluation = self._parting(training=False, doubted=False)
+        # SMALL is too near 1 to show `max(batch - 1, 1)`. Where it is training's only export, evaluation's is alike.
+        return ByMode(self._parting(training=True, doubted=bool(evaluation)), evaluation)
+
+    def _parting(self, *, training: bool, doubted: bool) -> str:
+        from .calls import drops_batch, parting
+        from .capturing import calls_at
+
+        if not (batch := next((n for n in (LARGE, SMALL) if (training, n) in self._calls), None)):
+            return ""
+        try:
+            one, many = calls_at(self._module, self._examples, 1, training=training), self._calls[training, batch]
+            if doubted or parting(one, many, batch):  # a module may also act otherwise while it is exported
+                many = calls_at(self._module, self._examples, LARGE, training=training)
+                if reason := parting(one, many, LARGE):
+                    return reason
+        except ForwardFailed:
+            return ""  # PyTorch has no result to differ from
+        except DataError as error:
+            return str(error).partition(". ")[0].rstrip(".")
+        self.drops_batch |= drops_batch(one, many)
+        return ""
 
     def both(self) -> tuple[tuple[Program, Program], str]:
         """Training and evaluation; and why they hold only for the example's batch, if that is so."""

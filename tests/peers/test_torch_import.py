@@ -250,6 +250,53 @@ def test_a_graph_that_holds_for_one_batch_alone_says_so(module, reason, h):
         net.predict(normal(12, 5, 3))
 
 
+def pooled(x):
+    return x.mean((2, 3), keepdim=True).squeeze()
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda m, x: x + 1 if x.shape[0] == 1 else x * 2, "it calls add in place of mul"),
+        (lambda m, x: x / max(len(x) - 1, 1), "div has other arguments"),
+        (lambda m, x: (m.a if x.size(0) > 1 else m.b)(x), "conv2d has other arguments"),
+        (lambda m, x: [m.a(x), m.b(x)][x.numel() == 72], "return has other arguments"),
+        (lambda m, x: pooled(x).softmax(0), r"softmax gets the shape \(2,\)"),
+        (lambda m, x: -x if len(x) == 1 and x.sum() > 0 else x * 2, "its control flow"),
+    ],
+)
+def test_a_batch_of_one_that_takes_another_way_is_refused(forward, reason, h, tmp_path):
+    module, x = Module(forward, a=nn.Conv2d(2, 2, 1), b=nn.Conv2d(2, 2, 1)), normal(3, 2, 6, 6)
+    gn.torch.load(module, X, handler=h).save(tmp_path / "net.safetensors")
+    net = gn.Network.load(tmp_path / "net.safetensors", handler=h)
+    np.testing.assert_allclose(net.predict(x), module(torch.from_numpy(x)).detach(), atol=1e-6)
+    for training in (False, True):
+        with pytest.raises(gn.ShapeError, match=f"a batch of one.*{reason}"):
+            net.forward(gn.Volume.from_numpy(h, x[:1]), training=training)
+
+
+def test_a_batch_of_one_is_refused_only_in_the_mode_that_differs(h):
+    net, x = (
+        gn.torch.load(Module(lambda m, x: x * 2 if m.training and len(x) > 1 else -x), X, handler=h),
+        normal(1, 2, 6, 6),
+    )
+    np.testing.assert_array_equal(net.predict(x), -x)
+    with pytest.raises(gn.ShapeError, match="a batch of one"):
+        net.forward(gn.Volume.from_numpy(h, x))
+
+
+def test_a_batch_of_one_that_gives_the_same_numbers_is_taken(h):
+    def forward(m, x):
+        turned = x.flatten(1).t()
+        return m.fc(pooled(x)).view(len(x), -1) + turned.contiguous().t()[:, :3] + turned.t()[:, 3:6] / len(x)
+
+    assert differences(Module(forward, fc=nn.Linear(2, 3)), X, handler=h) == []
+    module, x = Module(lambda m, x: m.fc(pooled(x)).softmax(-1), fc=nn.Linear(2, 3)), normal(1, 2, 6, 6)
+    with pytest.warns(UserWarning, match="keeps that axis"):
+        net = gn.torch.load(module, X, handler=h)
+    np.testing.assert_allclose(net.predict(x), module(torch.from_numpy(x)).detach()[None], atol=1e-6)
+
+
 def test_a_size_that_the_module_read_is_not_applied_to_other_pictures(h):
     net = gn.torch.load(Module(lambda m, x: F.interpolate(F.avg_pool2d(x, 2), x.shape[2:])), X, handler=h)
     with pytest.raises(gn.ShapeError, match=r"\(N, 2, 6, 6\), but got \(1, 2, 8, 8\)"):

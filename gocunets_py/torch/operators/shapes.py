@@ -28,10 +28,15 @@ INT64 = np.dtype(np.int64)
 
 
 @operator("expect")
-def expect(x: Value, shape: Sequence[int | None]) -> Value:
+def expect(x: Value, shape: Sequence[int | None], alone: str = "") -> Value:
     if x.ndim != len(shape) or any(wanted not in (None, n) for n, wanted in zip(x.shape, shape)):
         wanted = str(tuple(shape)).replace("None", "N")
         raise ShapeError(f"was imported from PyTorch for the shape {wanted}, but got {x.shape}. Import it for that.")
+    if alone and x.shape[0] == 1:
+        raise ShapeError(
+            f"got a batch of one, which the PyTorch module treats otherwise: {alone}. Choose a batch size that leaves "
+            "no sample alone, or make the module treat all batches alike, as flatten(1) does and squeeze() does not."
+        )
     return x
 
 
