@@ -138,6 +138,15 @@ def test_muon_maps_each_singular_value_of_its_momentum(handler, shape):
         np.testing.assert_allclose(visited, weight, atol=1e-5)
 
 
+def test_muon_adds_no_direction_to_a_gradient_of_rank_one(handler):
+    """Each iteration multiplies rounding errors in the other directions by 3.4, which shows in bfloat16."""
+    gradient, size = np.outer(*np.random.default_rng(0).normal(size=(2, 6))), 1
+    for _ in range(5):
+        size = 3.4445 * size - 4.775 * size**3 + 2.0315 * size**5
+    (found,) = path(handler, Muon(0.1), 0 * gradient, [gradient])
+    np.testing.assert_allclose(found, -0.1 * size * gradient / np.linalg.norm(gradient), atol=1e-5)
+
+
 def stepped(h, optimizer, keys=("a.weight", "a.bias", "b.weight", "b.bias")):
     """From weights of 1, with gradients of 2."""
     named = {key: parameter(h, [1]) for key in keys}
