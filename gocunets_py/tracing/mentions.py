@@ -1,4 +1,8 @@
-"""The networks, layers and optimizers that a function names, found without running it."""
+"""The networks, layers and optimizers that a function names, found without running it.
+
+Bytecode keeps the order of the code, which numbers them in a state dict, and needs no source file. `co_freevars` is
+sorted, and `co_names` does not say whose attribute a name is.
+"""
 
 import dis
 import functools
@@ -53,11 +57,11 @@ def _named_by(function: Any) -> Iterator[Any]:
         )
         if instruction.opname == "LOAD_GLOBAL":
             latest = function.__globals__.get(name)
-        elif instruction.opname.startswith(("LOAD_DEREF", "LOAD_FAST")):
+        elif instruction.opname == "LOAD_DEREF" or "LOAD_FAST" in instruction.opname:  # also STORE_FAST_LOAD_FAST
             latest = known.get(name)
-        elif instruction.opname == "LOAD_ATTR" and not inspect.ismodule(latest):
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and not inspect.ismodule(latest):
             latest = getattr(latest, "__dict__", {}).get(name)
-        else:
+        elif instruction.opname != "EXTENDED_ARG":
             latest = None
         yield latest
     yield function.__defaults__
