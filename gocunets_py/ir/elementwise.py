@@ -13,7 +13,7 @@ from ..errors import ConfigError, ShapeError
 from ..tensor.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, as_dtype, as_numbers, is_float, promote, wide
 from ..tensor.layout import Shape
 from ..tensor.volume import Form
-from .graph import Gradients, Input, Op, Value
+from .graph import Gradients, Input, Op, Value, origin
 from .reshaping import as_axis, reshape
 
 Operand = Value | float | np.ndarray
@@ -193,7 +193,8 @@ def cast(x: Value, dtype: Any) -> Value:
     dtype = as_dtype(dtype)
     if x.dtype == dtype:
         return x
-    source = unwidened(x)
+    # Outside the layer that widened it, a step may ask for the gradient of `x`, so no path may go around it.
+    source = unwidened(x) if x.origin.layer and x.origin == origin.get() else x
     return source if source.dtype == dtype else Map("copy", dtype)(x)
 
 

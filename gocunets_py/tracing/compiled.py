@@ -161,7 +161,7 @@ class Compiled:
     def _trace(self, state: StepState, outline: Outline, staged: Staged) -> Traced:
         tracer = StepTracer(state)
         values = staged.values(tracer.trace)
-        tracer.on_host = set(values)
+        tracer.on_host, tracer.repeats = set(values), True
         arguments, named = unflatten(outline, iter(values))
         return Traced(tracer, run_function(self._function, tracer, *arguments, **named), values)
 

@@ -69,6 +69,7 @@ class StepTracer(Tracer):
 
     knows_length = False  # of the run, for schedules
     staged = True  # the trace's first arguments are the function's own
+    repeats = False  # the caller runs the step again while it has `overflowed`
 
     def __init__(self, state: StepState, *, training: bool = True, draws: Volume | None = None) -> None:
         trace = Trace(state.h, state.h._backend.layout)
@@ -88,6 +89,7 @@ class StepTracer(Tracer):
         self.unreached: set[Value] = set()
         self.verdicts: list[Value] = []  # whether each update's gradients are finite
         self.unsettled: dict[Volume, Value] = {}  # running statistics, as they were before the passes since an update
+        self.overflowed: Volume | None = None  # see `_repeat_on_overflow`
         self._versions: dict[Volume, list[Value]] = defaultdict(list)
         self._scaled: list[Value] = []
 
@@ -155,7 +157,7 @@ class StepTracer(Tracer):
         return [as_value(x, FLOAT32) for x in inputs]
 
     def handed_out(self, y: Value) -> Value:
-        """In float32, and as a value of its own, which no later cast skips: a gradient may be asked for here."""
+        """In float32, and as a value of its own: a gradient may be asked for here."""
         return custom_gradient(wide := widen(y), wide, lambda dy: dy) if is_float(y.dtype) else y
 
     # ---- Gradients and updates
@@ -238,7 +240,7 @@ class StepTracer(Tracer):
             finite = verdict & finite
         return finite
 
-    def finish(self) -> None:
+    def finish(self, results: Sequence[Value]) -> None:
         if not self.learns:
             return
         with made_by(UPDATE):
@@ -248,9 +250,23 @@ class StepTracer(Tracer):
             if finite is not None:
                 self.write(counters["streak"], where(finite, 0, self.read(counters["streak"]) + 1))
                 self.write(counters["skipped"], self.read(counters["skipped"]) + cast(~finite, FLOAT64))
+            used = [*results, *self.updates.values()]
             if self._scaled:
                 self._adapt_scale(keep(_total(self._scaled, False) < math.inf) if finite is None else finite)
             self.write_updates()
+            if self._scaled and self.repeats:
+                self._repeat_on_overflow(used)
+
+    def _repeat_on_overflow(self, used: Sequence[Value]) -> None:
+        """No update is skipped for a gradient that is only returned or assigned, so such a run changes nothing."""
+        unchecked = set(ancestors(used)) - set(ancestors(self.verdicts))
+        if gradients := [x for x in self._scaled if x in unchecked]:
+            lost = keep(~(_total(gradients, False) < math.inf))
+            again = keep(lost & (self.trace.read(self.state.counters["loss_scale"]) > MIN_LOSS_SCALE))
+            for old, new in list(self.trace.writes.items()):
+                self.trace.write(old, where(again, old, new))
+            self.overflowed = Volume.zeros(self.state.h, ())
+            self.trace.write(self.overflowed, lost)
 
     def _adapt_scale(self, finite: Value) -> None:
         volumes: Mapping[str, Volume] = self.state.counters.volumes

@@ -16,7 +16,7 @@ from .explain import explain
 from .plan import Plan
 from .results import Results
 from .step import Step
-from .step_tracer import StepTracer, in_step
+from .step_tracer import MIN_LOSS_SCALE, StepTracer, in_step
 
 MAX_FORMS, MAX_VARIANTS = 32, 4
 
@@ -39,7 +39,7 @@ class Traced:
         if wrong := [leaf for leaf in leaves if not isinstance(leaf, Value | int | float)]:
             raise ConfigError(f"must return a value, or a tuple, list or dict of them, but gave {wrong[0]!r}.")
         values, trace = [widen(as_value(leaf)) for leaf in leaves], tracer.trace
-        tracer.finish()
+        tracer.finish(values)
         forms = [Form.dense(x.shape, x.dtype) for x in values]
         for form, x in zip(forms, values):
             trace.write(trace.argument(form), x)
@@ -69,7 +69,19 @@ class Traced:
         plan = self.plan
         places, results = self._results.take() if self._results else ([], [])
         plan.run_in_turn([*arguments, *places])
+        if self.tracer.overflowed and self.tracer.overflowed.to_numpy():
+            self._repeat(self.tracer.overflowed, [*arguments, *places])
         return unflatten(self._outline, iter(results))
+
+    def _repeat(self, overflowed: Volume, arguments: Sequence[Volume]) -> None:
+        """Halves the loss scale until the gradients fit. If none does, the scale was not the cause, and stays."""
+        counters = self.tracer.state.counters
+        scale = first = counters.read()["loss_scale"]
+        while overflowed.to_numpy() and scale > MIN_LOSS_SCALE:
+            counters.set(loss_scale=(scale := scale / 2), steps_at_scale=0)
+            self.plan.run_in_turn(arguments)
+        if overflowed.to_numpy():
+            counters.set(loss_scale=first)
 
     def explain(self, arguments: Sequence[Volume]) -> str:
         return explain(self.tracer.state, self.plan, [*arguments, *(self._results.take()[0] if self._results else ())])

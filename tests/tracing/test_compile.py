@@ -129,6 +129,34 @@ def test_the_gradient_of_a_value_between_two_networks_in_16_bits(handler, precis
     assert (between.dtype, float(between), float(gradient)) == (np.float32, 2, 4)
 
 
+@pytest.mark.only("reference", "cpu")
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_gradient_follows_a_widened_value_back_into_16_bits(handler, precision):
+    net = line(handler, 3.0)
+
+    def step(s, x):
+        narrow = ops.cast(x, precision)
+        wide = ops.widen(narrow)
+        back = ops.cast(wide, precision)
+        y = total(5 * wide + 7 * back + 11 * narrow + s(net, wide))
+        slope = s.grad(total(s(net, x)), x)  # which the network's backward pass has widened
+        return *s.grad(y, [back, wide, narrow]), s.grad(total(s(net, slope) + slope), slope)
+
+    assert list(map(float, gn.compile(step, precision=precision)(ONE))) == [7, 7 + 5 + 3, 15 + 11, 3 + 1]
+
+
+@pytest.mark.only("reference")
+def test_networks_are_numbered_alike_by_every_python(handler):
+    class Model:
+        def step(self, s, x):
+            return [self.nets[i] for i in (0,)], self.last(s, x)
+
+    model, last = Model(), line(handler, 3.0)
+    model.nets, model.last = [line(handler, 2.0)], lambda s, x: s(last, x)
+    state = gn.compile(model.step).state_dict()
+    assert [state[f"network{n}/dense1.weight"].item() for n in (1, 2)] == [2, 3]
+
+
 def test_numbers_are_not_baked_in_and_each_form_is_traced_once(handler):
     shapes = []
 
@@ -469,6 +497,37 @@ def test_clipping_does_not_hide_an_overflow_in_float16(handler):
     for expected in (1, -2):
         step(ONE)
         assert weight(net) == expected
+
+
+@pytest.mark.only("reference", "cpu", "emulated")
+@pytest.mark.parametrize("updates", [False, True])
+def test_a_gradient_that_no_update_checks_fits_float16_from_the_first_call(handler, updates):
+    net, other, optimizer = line(handler), line(handler), SGD(2**10)
+
+    @gn.compile(precision="float16")
+    def step(s, x):
+        (gradient,) = s.grad(100 * total(s(net, x)), net).values()
+        s.assign("sum", s.state("sum", (1, 1)) + gradient)
+        if updates:
+            s.update(optimizer, s.grad(total(s(other, x)) / 2**10, other))
+        return gradient
+
+    assert [float(step(ONE)), float(step(2 * ONE))] == [100, 200]
+    state = step.state_dict()
+    assert (state["state/sum"].item(), weight(other)) == (300, 1 - 3 * updates)
+    assert np.isnan(float(step(gn.Volume.from_numpy(handler, np.nan * ONE))))
+    assert step.state_dict()["counters/loss_scale"] == state["counters/loss_scale"] == 2**8
+
+
+@pytest.mark.only("reference", "cpu")
+def test_a_call_that_overflowed_draws_once(handler):
+    def step(s, x):
+        return s.random((1,)), *s.grad(100 * total(s(net, x)), net).values()
+
+    net = line(handler)
+    half, whole = gn.compile(step, precision="float16"), compiled(step)
+    for _ in range(2):
+        assert list(map(float, half(ONE))) == list(map(float, whole(ONE)))
 
 
 @pytest.mark.only("reference")
