@@ -257,10 +257,14 @@ class StepTracer(Tracer):
             if self._scaled and self.repeats:
                 self._repeat_on_overflow(used)
 
+    def unchecked(self, used: Iterable[Value]) -> list[Value]:
+        """The float16 gradients behind `used` whose overflow no update would see."""
+        loose = set(ancestors(used)) - set(ancestors(self.verdicts)) if self._scaled else set()
+        return [x for x in self._scaled if x in loose]
+
     def _repeat_on_overflow(self, used: Sequence[Value]) -> None:
         """No update is skipped for a gradient that is only returned or assigned, so such a run changes nothing."""
-        unchecked = set(ancestors(used)) - set(ancestors(self.verdicts))
-        if gradients := [x for x in self._scaled if x in unchecked]:
+        if gradients := self.unchecked(used):
             lost = keep(~(_total(gradients, False) < math.inf))
             again = keep(lost & (self.trace.read(self.state.counters["loss_scale"]) > MIN_LOSS_SCALE))
             for old, new in list(self.trace.writes.items()):

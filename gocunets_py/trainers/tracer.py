@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ConfigError
 from ..ir.elementwise import cast, copy, full, where, widen
-from ..ir.graph import Value, made_by
+from ..ir.graph import Value, ancestors, made_by
 from ..ir.markers import keep
 from ..ir.reshaping import reshape
 from ..losses.scoring import mean_loss
@@ -140,9 +140,22 @@ class TrainingTracer(StepTracer):
                     {}, None, self.unsettled | self.assigned, [x for m in means for x in (m.total, m.weight)]
                 )
                 scalars = [mean_loss(self._whole(mean.total), self._whole(mean.weight)) for mean in means]
+            if self.learns:
+                self._skip_on_overflow()
             finite = self.all_finite()
             for name, amount in self.tallies.items() if self.learns or not self._share.idle else ():
                 old = self.trace.read(totals[name])
                 new = old + self._whole(amount)
                 self.trace.write(old, new if finite is None else where(finite, new, old))
         return scalars
+
+    def _skip_on_overflow(self) -> None:
+        """A float16 gradient that is only assigned or logged is checked too, once all ranks see the same numbers."""
+        used = [*map(self.read, self.assigned), *map(self._whole, self.tallies.values())]
+        if reached := set(self.unchecked(used)):
+            for x in ancestors(used):
+                if not reached.isdisjoint(x.inputs):
+                    reached.add(x)
+            finite, _ = self.check(x for x in used if x in reached)
+            for volume, start in self.assigned.items():
+                self.write(volume, where(finite, self.read(volume), start))

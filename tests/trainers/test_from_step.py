@@ -224,3 +224,18 @@ def test_a_larger_picture_as_the_target_moves_with_its_sample(handler):
     x = np.random.default_rng(0).random((16, 1, 2, 3), np.float32)
     trainer = gn.Trainer.from_step(step, {"net": net}, augment=[gn.augment.Flip(), gn.augment.Crop(1)])
     assert float(trainer.step(x, x.repeat(2, 2).repeat(2, 3))["error"]) == 0
+
+
+@pytest.mark.only("reference", "cpu")
+def test_an_assigned_gradient_that_overflows_float16_is_skipped(handler):
+    net = gn.Network.chain((1,), [L.Dense(1, bias=False, init=1.0)], handler=handler)
+
+    def descend(s, x, _):
+        ((weight, gradient),) = s.grad(5 * gn.ops.reduce(s(net, x), "add", keepdims=False), net).items()
+        s.assign(weight, s.value(weight) - gradient)
+        return {"slope": gn.ops.reduce(gradient, "add", keepdims=False)}
+
+    trainer = gn.Trainer.from_step(descend, {"net": net}, batch_size=1, precision="float16")
+    history = trainer.fit(np.ones((5, 1), np.float32), epochs=1)
+    # 5 overflows at the scales 2**15 and 2**14.
+    assert (net.state_dict()["dense1.weight"].item(), history["train_slope"]) == (1 - 3 * 5, [5])
