@@ -41,6 +41,8 @@ def find_parts(root: str, images: str | None, masks: str | None) -> dict[str, li
     for (part, _), choices in _groups(found["pictures"], found["masks"], kind).items():
         for own_part, folders in _listed_parts(part, _chosen(choices, part)):
             parts.setdefault(own_part, []).append(folders)
+    if list(parts) == ["train"] and len(parts["train"]) == 1 and len(found["pictures"]) > 1:
+        parts = _sharing_masks(parts["train"][0], found["pictures"])
     if parts and not masks and not _have_masks(parts.get("train") or next(iter(parts.values()))):
         return {}
     if not (parts := parts or _mixed_parts(given.get("pictures", root), kind)):
@@ -126,6 +128,17 @@ def _listed_parts(part: str, folders: Folders) -> list[tuple[str, Folders]]:
     if "train" not in lists:
         return [(part, folders)]
     return [(own, each) for own in lists if pair([each := folders._replace(names=names[own])]).masks]
+
+
+def _sharing_masks(train: Folders, pictures: list[tuple[str, str]]) -> dict[str, list[Folders]]:
+    """Another part may have its masks among the training part's, if no training picture has those."""
+    spare, parts, taken = set(pair([train]).spare), {}, set[str]()
+    for part, path in pictures if spare else ():
+        own = {mask for masks in pair([train._replace(pictures=path)]).masks.values() for mask in masks}
+        if part != "train" and own and own <= spare - taken:
+            parts[part] = [train._replace(pictures=path, taken=set(walk(train.masks)) - own)]
+            taken |= own
+    return {"train": [train._replace(taken=taken)], **parts}
 
 
 def _have_masks(groups: list[Folders]) -> bool:

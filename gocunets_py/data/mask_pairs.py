@@ -29,6 +29,7 @@ class Folders(NamedTuple):
     masks: str
     kind: str = ""  # what the masks' paths must hold, where they are of several kinds
     names: Collection[str] | None = None  # of the pictures, where a list gives them
+    taken: Collection[str] = ()  # masks of other parts, where all lie in one folder
 
 
 class Pairs(NamedTuple):
@@ -59,7 +60,7 @@ def _are_objects(masks: Sequence[str], counts_vary: bool) -> bool:
 
 
 def _files(folders: Folders) -> tuple[list[str], list[str]]:
-    pictures, masks = list(walk(folders.pictures)), list(walk(folders.masks))
+    pictures, masks = list(walk(folders.pictures)), [x for x in walk(folders.masks) if x not in folders.taken]
     if os.path.samefile(folders.pictures, folders.masks):
         pictures, masks = apart(pictures)
     elif is_within(folders.masks, folders.pictures):

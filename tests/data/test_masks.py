@@ -248,6 +248,17 @@ def test_masks_beside_a_folder_of_any_name_are_not_taken_for_a_class():
     assert load("set", task="classify").classes == ["data", "labels"]
 
 
+def test_parts_may_share_one_folder_of_masks(recwarn):
+    write("set/images/train/a{}.png", "set/masks/a{}.png")
+    write("set/images/val/b{}.png", "set/masks/b{}.png", LABELS[:2] // 2)
+    assert load("set").y.tolist() == LABELS.tolist()
+    assert load("set", part="val").y.tolist() == (LABELS[:2] // 2).tolist()
+    assert not recwarn
+    save("set/images/test/a0.png", LABELS[3])  # a namesake of a training picture
+    with pytest.warns(UserWarning, match="no masks: 'set/images/test'"):
+        load("set")
+
+
 def test_a_part_with_no_masks_is_left_out():
     write("set/train/{}_sat.png", "set/train/{}_mask.png")
     save("set/valid/9_sat.png", LABELS[0])
