@@ -25,7 +25,6 @@ from .riders import host_of, hosted, with_riders
 from .stages import Kernel, Native, Stage, stages_of
 
 LAYOUT: Layout = "channels_last"
-RIDE = 1
 MAX_CELLS_BY_COLUMNS = 1 << 16  # more are read sooner twice in order than once a few channels at a time
 
 
@@ -63,7 +62,7 @@ def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel |
         return choices
 
     schedule = Schedule(program, LAYOUT, MAX_CELLS_BY_COLUMNS)
-    if RIDE and any(isinstance(step, Call) and isinstance(step.value.op, Conv) for step in schedule.steps):
+    if any(isinstance(step, Call) and isinstance(step.value.op, Conv) for step in schedule.steps):
         absorb(schedule, takes_loops, lambda options: list(map(fullest, options)))
     harmless = itertools.takewhile(lambda launch: launch.writes.isdisjoint(program.writes), schedule.launches)
     return Planned(*bind(program, schedule, choose, overlap=False), len(list(harmless)))

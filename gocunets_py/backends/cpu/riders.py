@@ -18,6 +18,9 @@ from .terms import Scope
 from .walk import Walk
 
 
+SLOW_FUNCTIONS = {"erf", "exp", "expm1", "log", "log1p", "pow", "sigmoid", "tanh"}
+
+
 def host_of(node: Value, kernel: Kernel) -> Host | None:
     """Its last stage, if that makes the whole result as it is stored."""
     last = kernel.stages[-1]
@@ -25,11 +28,18 @@ def host_of(node: Value, kernel: Kernel) -> Host | None:
 
 
 def hosted(call: Call, kernel: Kernel) -> Call:
-    """With an epilogue, and with a prologue where each of its rows is read just once."""
+    """With those of its loops that are bound by memory. A prologue's rows must each be read just once."""
     node, x, host = call.value, call.value.inputs[0], host_of(call.value, kernel)
     assert host
     pointwise = kernel.stages[-1].operands[0] == (0, 0) and x.shape[2:] == node.shape[2:] and host.depth == x.shape[1]
-    return Call(node, call.prologues if pointwise else {}, call.epilogue)
+    light = [loop for loop in call.loops if not _is_bound_by_arithmetic(loop)]
+    prologues = call.prologues if pointwise and call.prologues.get(x) in light else {}
+    return Call(node, prologues, call.epilogue if call.epilogue in light else None)
+
+
+def _is_bound_by_arithmetic(loop: Loop) -> bool:
+    terms = (loop.body.terms[n] for n in loop.live_terms() if len(loop.body.axes[n]) == len(loop.extents))
+    return any(term.kind == "map" and term.detail in SLOW_FUNCTIONS for term in terms)
 
 
 def with_riders(call: Call, kernel: Kernel, schedule: Schedule) -> tuple[Kernel, list[Value]]:

@@ -5,7 +5,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.backends.cpu import compiler
+from gocunets_py.backends.cpu import compiler, riders
 from gocunets_py.backends.handler import Handler
 from tests.support.cpu import SHAPES, strict_handler
 
@@ -35,6 +35,7 @@ def ridden(monkeypatch):
 
     monkeypatch.setattr(compiler, "with_riders", note)
     monkeypatch.setattr(compiler, "MAX_CELLS_BY_COLUMNS", 0)
+    monkeypatch.setattr(riders, "SLOW_FUNCTIONS", set())
     return found
 
 
