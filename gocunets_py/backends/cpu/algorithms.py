@@ -89,6 +89,8 @@ class CpuOffers(Offers):
     def shortlist(self, candidates: Iterator[Candidate]) -> list[Candidate]:
         best, *others = candidates
         rivals = [other for other in others if self._cycles(other) < SHORTLIST * self._cycles(best)]
+        if any(each.name == "direct" for each in (best, *rivals)):  # which multiplies as often, and copies less
+            rivals = [other for other in rivals if other.name != "gemm"]
         if not rivals or self.op.multiply_adds(self.node) < TIMED_PRODUCTS:
             return [best]
         stages = [stage for each in (best, *rivals) for stage in _own(each).stages]

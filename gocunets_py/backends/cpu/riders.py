@@ -17,7 +17,6 @@ from .tables import Table
 from .terms import Scope
 from .walk import Walk
 
-
 SLOW_FUNCTIONS = {"erf", "exp", "expm1", "log", "log1p", "pow", "sigmoid", "tanh"}
 
 
