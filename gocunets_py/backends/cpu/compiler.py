@@ -19,7 +19,7 @@ from ...planner.scheduling.schedule import Schedule
 from ...tensor.layout import Layout
 from ...tensor.volume import Form
 from ..host import bytes_at
-from .loops import loop_kernel
+from .loops import LoopKernels
 from .machine import Machine
 from .riders import host_of, hosted, with_riders
 from .stages import Kernel, Native, Stage, stages_of
@@ -52,13 +52,14 @@ def plan(program: Program, machine: Machine, product: Callable[[Value], Kernel |
 
     def choose(schedule: Schedule) -> list[tuple[AnyKernel, list[Value]]]:
         choices: list[tuple[AnyKernel, list[Value]]] = []
+        loops = LoopKernels(schedule, machine)
         for work in (launch.work for launch in schedule.launches):
             if isinstance(work, Call) and work.loops:
                 choices.append(with_riders(work, kernel_of(work.value), schedule))
             elif isinstance(work, Call):
                 choices.append((kernel_of(work.value), [schedule.buffer(x) for x in work.reads() + work.writes()]))
             else:
-                choices.append(loop_kernel(work, schedule, machine))
+                choices.append(loops.kernel(work))
         return choices
 
     schedule = Schedule(program, LAYOUT, MAX_CELLS_BY_COLUMNS)

@@ -178,17 +178,18 @@ class Rows:
         self, code: Code, corners: list[Pointer], cells: Sequence[Int], count: int, lanes: int, products: Products
     ) -> None:
         strip, image, weights = corners
-        pitch, summing = self._g.w[0], self._direction == "backward_weights"
+        (pitch, members), summing = self._g.w[:2], self._direction == "backward_weights"
         zero = code.constant(self._kind, 0, lanes)
         held = [(strip + i * pitch).load(lanes) if summing else zero for i in range(count)]
         for first_tap, first_cell in self._rows_met(code, cells, [] if summing else held):
-            row, members = image + first_cell * pitch, self._g.w[1]
+            row, first = image + first_cell * pitch, weights + first_tap * (members * pitch)
+            load = functools.cache(lambda j, row=row: (row + j * pitch).load(lanes))
             for member in range(members):
-                places = {tap: weights + ((first_tap + tap) * members + member) * pitch for _, _, tap in products}
+                places = {tap: first + (tap * members + member) * pitch for tap in sorted({p[2] for p in products})}
+                picks = [lane - lane % members + member for lane in range(lanes)]
                 taps = {tap: zero if summing else place.load(lanes) for tap, place in places.items()}
                 for j, alike in itertools.groupby(products, lambda product: product[1]):
-                    x = (row + j * pitch).load(lanes)
-                    x = x.shuffle([lane - lane % members + member for lane in range(lanes)]) if members > 1 else x
+                    x = load(j).shuffle(picks) if members > 1 else load(j)
                     for i, _, tap in alike:
                         if summing:
                             taps[tap] = code.intrinsic("fmuladd", x, held[i], taps[tap])

@@ -1,5 +1,6 @@
 """Writes LLVM IR as text. Python's operators work on registers, and loops are Python's `for`."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,11 @@ _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 
 def type_of(kind: str, lanes: int) -> str:
     return kind if lanes == 1 else f"<{lanes} x {kind}>"
+
+
+@functools.lru_cache(256)
+def _listed(kind: str, numbers: tuple[int, ...]) -> str:
+    return "<" + ", ".join(f"{kind} {number}" for number in numbers) + ">"
 
 
 def _operator(integer: str, real: str = "", *, neutral: int | None = None, swapped: bool = False) -> Any:
@@ -191,7 +197,7 @@ class Code:
         return Register(self, kind, 1, text).splat(lanes)
 
     def vector(self, kind: str, numbers: Sequence[int]) -> Register:
-        return Register(self, kind, len(numbers), "<" + ", ".join(f"{kind} {number}" for number in numbers) + ">")
+        return Register(self, kind, len(numbers), _listed(kind, tuple(numbers)))
 
     def pack(self, scalars: Sequence[Register]) -> Register:
         if len(scalars) == 1:

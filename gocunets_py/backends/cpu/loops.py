@@ -1,9 +1,10 @@
 """One fused loop as stages: vectors along its lane, and chunks of its other dimensions as items."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 
 from ...ir.graph import Value
+from ...planner.fusion.loop import Loop
 from ...planner.fusion.nest import Nest
 from ...planner.scheduling.launches import Bundle
 from ...planner.scheduling.schedule import Schedule
@@ -24,16 +25,35 @@ UNROLLED_TERMS = 200
 LONG_CHAIN = 12  # terms
 
 
-def loop_kernel(bundle: Bundle, schedule: Schedule, machine: Machine) -> tuple[Kernel, list[Value]]:
-    buffers: dict[Value, int] = {}
-    kernel = Kernel(bundle.name, [])
-    for loop in bundle.loops:
-        values = list(dict.fromkeys(loop.reads() + loop.writes()))
-        operands = [(buffers.setdefault(schedule.buffer(x), len(buffers)), 0) for x in values]
-        code = LoopCode(Nest(loop, schedule.form), {x: slot for slot, x in enumerate(values)}, machine)
-        kernel.stages += code.stages([*operands, (SCRATCH, 0)])
-        kernel.scratch_bytes = max(kernel.scratch_bytes, code.scratch_bytes)
-    return kernel, list(buffers)
+class LoopKernels:
+    """A network repeats its blocks, so loops that differ only in their buffers are planned and written once."""
+
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self._schedule, self._machine = schedule, machine
+        self._known: dict[Hashable, tuple[list[Stage], int]] = {}
+
+    def kernel(self, bundle: Bundle) -> tuple[Kernel, list[Value]]:
+        buffers: dict[Value, int] = {}
+        kernel = Kernel(bundle.name, [])
+        for loop in bundle.loops:
+            values = list(dict.fromkeys(loop.reads() + loop.writes()))
+            operands = [(buffers.setdefault(self._schedule.buffer(x), len(buffers)), 0) for x in values]
+            stages, scratch_bytes = self._planned(loop, {x: slot for slot, x in enumerate(values)})
+            kernel.stages += [stage._replace(operands=[*operands, (SCRATCH, 0)]) for stage in stages]
+            kernel.scratch_bytes = max(kernel.scratch_bytes, scratch_bytes)
+        return kernel, list(buffers)
+
+    def _planned(self, loop: Loop, slots: Mapping[Value, int]) -> tuple[list[Stage], int]:
+        live = {number: loop.body.terms[number] for number in loop.live_terms()}
+        terms = [
+            (n, term._replace(detail=slots[term.detail]) if term.kind == "load" else term) for n, term in live.items()
+        ]
+        stores = [(slots[store.target], *store[1:]) for store in loop.stores]
+        key = (loop.extents, loop.reduced, *map(tuple, (terms, stores, map(self._schedule.form, slots))))
+        if key not in self._known:
+            code = LoopCode(Nest(loop, self._schedule.form), slots, self._machine)
+            self._known[key] = code.stages(), code.scratch_bytes
+        return self._known[key]
 
 
 def _width(nest: Nest, machine: Machine) -> int:
@@ -85,12 +105,10 @@ class LoopCode(Walk):
         wanted = self._swept_roots(0) if splits else self._stored
         self._table = Table(nest, nest.body.live(wanted) if by_rows else [], width)
 
-    def stages(self, operands: Sequence[tuple[int, int]]) -> list[Stage]:
+    def stages(self) -> list[Stage]:
         split, items = self._splits.count > 1, self._chunks.count * self._splits.count
-        first = Stage(
-            Source(self._partial if split else self._whole), operands, self._cycles, items, self._table.nbytes
-        )
-        return [first, self.merging(operands)] if split else [first]
+        first = Stage(Source(self._partial if split else self._whole), (), self._cycles, items, self._table.nbytes)
+        return [first, self.merging(())] if split else [first]
 
     def _whole(self) -> str:
         code, phases = Code(), self._nest.body.phases
