@@ -49,7 +49,7 @@ class LoopKernels:
             (n, term._replace(detail=slots[term.detail]) if term.kind == "load" else term) for n, term in live.items()
         ]
         stores = [(slots[store.target], *store[1:]) for store in loop.stores]
-        key = (loop.extents, loop.reduced, *map(tuple, (terms, stores, map(self._schedule.form, slots))))
+        key = (loop.extents, loop.reduced, tuple(terms), tuple(stores), tuple(map(self._schedule.form, slots)))
         if key not in self._known:
             code = LoopCode(Nest(loop, self._schedule.form), slots, self._machine)
             self._known[key] = code.stages(), code.scratch_bytes
