@@ -8,12 +8,13 @@ from typing import NamedTuple
 from ...tensor.dtypes import DType
 from .chunks import Chunks, ceil_div, dot, unflatten
 from .hosts import Board, Host, Ride
-from .ir import Code, Int, Pointer, Register, Span
+from .ir import CACHE_LINE, Code, Int, Pointer, Register, Span
 from .machine import BYTES_PER_CYCLE, Machine
 from .scalars import stored_kind
 from .tiles import Panel, Step, Stream, Tile, best_tile, lanes_for
 
 BLOCK_BYTES = 128 << 10  # of each of `a`, `b` and `c`, in the second cache; twice that where it is roomy
+ACROSS_BYTES = 256 << 10  # of `a` and `c` in a weight gradient, whose tiles meet each of their cells just once
 ROOM_FOR_WHOLE_ROWS = 1.5  # blocks of `b`, since `c` is then written in order
 PACKED_BYTES = 32 << 10  # of a packed `b` that few rows use, fetched while the block before it is multiplied
 MAX_STEPS, MIN_STEPS = 256, 32  # of a sum, before a tile goes back to memory; also twice where it is roomy
@@ -82,6 +83,7 @@ class Blocking:
         steps = MAX_STEPS if self._across else roomy * MAX_STEPS
         if self._across and self._size <= MAX_SPLIT_RESULT:
             steps = max(MIN_STEPS, min(steps, block // 2 * self._steps // sum(self._spans)))
+            steps = 1 << (steps * 3 // 2).bit_length() - 1  # which likely cuts the sum evenly, so that tiles unroll
         if packed and self._all_strips <= FEW_STRIPS:
             room = PACKED_BYTES // dtype.itemsize
             steps = room // self.width
@@ -96,6 +98,8 @@ class Blocking:
         most_panels = 1 if packed and self._depths.count > 1 else room // (self._depths.size * self.width)
         if not (packed or self._across) and math.prod(panels) <= ROOM_FOR_WHOLE_ROWS * most_panels:
             most_panels = math.prod(panels)
+        if self._across:
+            block = ACROSS_BYTES // dtype.itemsize
         self._strips, self._panels = self._cut(strips, panels, most_panels, block, packing)
         self.grid = [splits, self._strips.count, self._panels.count]
 
@@ -204,11 +208,10 @@ class Blocking:
         before: Ride | None,
         after: Ride | None,
     ) -> None:
-        rows, columns, given = self._strip_axes[-1], self._panel_axes[-1], origin
+        rows, columns = self._strip_axes[-1], self._panel_axes[-1]
         a_steps, b_steps = ([axis[factor] for axis in self._depth] for factor in (1, 2))
         if self._packs_a:
-            copy, a_steps = self._copy_rows(code, origin[0], counts, strips[-1])
-            origin = [copy, *origin[1:]]
+            strip_copies, spacing, a_steps = self._copy_strips(code, origin[0], counts, strips[-1])
         layout, panel_copies = self._packed_panel(), None
         if self._packed:
             panel_copies = origin[1] + self._panels.first(panels) * layout.size
@@ -227,7 +230,10 @@ class Blocking:
         for *outer, strip in code.loops(strips):
             row = code.least(strip * self._height, rows.extent - self._height) if spare else strip * self._height
             corner = _moved(origin, self._strip_axes, [*outer, row])
-            tiles_before = self._strips.position([*outer, strip], strips) * self._panels.size
+            strips_before = self._strips.position([*outer, strip], strips)
+            if self._packs_a:
+                corner[0] = strip_copies + strips_before * spacing
+            tiles_before = strips_before * self._panels.size
             cell = dot([*outer, row], (axis.c // columns.extent for axis in self._strip_axes)) if before or after else 0
             cells = code.least(self._height, rows.extent - row) if before or after else 0
             if before:
@@ -238,7 +244,7 @@ class Blocking:
                     tile = Tile(code, c, rows.c, height, width, self._lanes)
                     if not self._empty:
                         b = panel_copies + number * layout.size if panel_copies else b
-                        ahead = self._ahead(given, panel_copies, strips, panels, tiles_before + number)
+                        ahead = self._ahead(origin, panel_copies, strips, panels, tiles_before + number)
                         ahead += self._next_strip(before, self._steps, cell, number)
                         ahead += self._next_strip(after, columns.extent, cell, number)
                         tile.add_products(a, b, steps, rows.a, columns.a, padded=bool(panel_copies), ahead=ahead)
@@ -253,18 +259,18 @@ class Blocking:
         rate, starts = ceil_div(size, self._depths.size), ride.streams if ride else []
         return [Stream(start + ((row + self._height) * columns + panel * size), rate, rate) for start in starts]
 
-    def _copy_rows(self, code: Code, a: Pointer, counts: Sequence[Int], strips: Span) -> tuple[Pointer, list[int]]:
-        """The item's part of `a`, with an odd number of vectors to a step: where row 0 would be, and the steps."""
-        lanes, extent, start = self._lanes, self._strip_axes[-1].extent, strips[0] * self._height
-        layout = Panel(self._depths.shape, (ceil_div(self._strips.size * self._height, lanes) + 1 | 1) * lanes, lanes)
-        first = start // lanes
-        count = (code.least(start + strips[1] * self._height, extent) + (lanes - 1)) // lanes - first
-        copy = code.stack(self._kind, layout.size) + first * -lanes
+    def _copy_strips(
+        self, code: Code, a: Pointer, counts: Sequence[Int], strips: Span
+    ) -> tuple[Pointer, int, list[int]]:
+        """The item's part of `a`, strip by strip: where that lies, from one strip to the next, and the steps."""
+        layout, line = Panel(self._depths.shape, self._height, self._lanes), CACHE_LINE // self._itemsize
+        spacing = (ceil_div(layout.size, line) | 1) * line  # so that the strips fall on different sets of the cache
+        copies = code.stack(self._kind, self._strips.size * spacing)
         for indices in code.loops([(0, n) for n in counts]):
-            source, target = a + dot(indices, (axis.a for axis in self._depth)), copy + dot(indices, layout.steps)
-            for vector, n in code.blocks(extent, lanes, (first, count)):
-                (target + vector * lanes).store((source + vector * lanes).load(n))
-        return copy, layout.steps
+            source, target = a + dot(indices, (axis.a for axis in self._depth)), copies + dot(indices, layout.steps)
+            for strip, n in code.blocks(self._strip_axes[-1].extent, self._height, strips):
+                (target + (strip - strips[0]) * spacing).store((source + strip * self._height).load(n))
+        return copies, spacing, layout.steps
 
     def _ahead(
         self, origin: list[Pointer], copies: Pointer | None, strips: list[Span], panels: list[Span], tile: Int
@@ -290,7 +296,8 @@ class Blocking:
             size, columns = self._spans[i] // self._depths.count, chunks.size * cells
             if large[i] and chunks.count == 1:
                 streams += run(origin[i] + size, size)
-            elif large[i] and len(self._depth) == len(spans) == 1:  # a line of each row of the next chunk
+            elif large[i] and len(self._depth) == len(spans) == 1 and self._machine.processor.is_roomy:
+                # A line of each row of the next chunk. In a smaller cache those would push this chunk out.
                 pitch = self._depth[0][1 + i]
                 first = steps * pitch + spans[0][0] * cells + tile * columns // tiles
                 streams.append(Stream(origin[i] + first, ceil_div(columns, tiles), pitch))

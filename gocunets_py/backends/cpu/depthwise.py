@@ -1,4 +1,4 @@
-"""Convolution in groups so narrow that a vector holds several, as in a depthwise one.
+"""Convolution in groups so narrow that a vector holds one or more, as in a depthwise one.
 
 It does little with each cell, so it loads a cell once for a whole row of taps, and skips the padding.
 """
@@ -34,7 +34,7 @@ Products = tuple[tuple[int, int, int], ...]  # a cell of the strip, a cell of th
 
 def is_narrow(g: Geometry, lanes: int) -> bool:
     ins = g.w[1]
-    narrow = g.groups > 1 and g.w[0] == g.groups * ins and 0 < ins < lanes and not lanes % ins
+    narrow = g.groups > 1 and g.w[0] == g.groups * ins and 0 < ins <= lanes and not lanes % ins
     short = ins * g.kernel[-1] <= MAX_ROW_WEIGHTS and g.kernel[-1] <= MAX_TAPS and g.stride[-1] <= MAX_STRIDE
     return narrow and short and max(g.kernel[-1] * g.dilation[-1], *g.padding[-1]) <= MAX_REACH
 
@@ -80,10 +80,9 @@ class Rows:
         self._backward = op.direction == "backward_data"
         self._held, self._passing = (g.x[2:], g.y[2:]) if self._backward else (g.y[2:], g.x[2:])
         period = g.stride[-1] if self._backward else 1  # cells, after which the taps repeat
-        # In wider groups the other operand's cells stay in registers too, from one channel of a group to the next.
-        most = min(MAX_STRIP, machine.processor.registers - g.kernel[-1] - 2) // (
-            g.stride[-1] if g.w[1] > 1 else period
-        )
+        # Where a vector's channels are shuffled, the other operand's cells stay in registers too.
+        shuffled = 1 < g.w[1] < self._lanes
+        most = min(MAX_STRIP, machine.processor.registers - g.kernel[-1] - 2) // (g.stride[-1] if shuffled else period)
         self._strip = Chunks([ceil_div(self._held[-1], period)], most).size * period
 
         traffic = (math.prod(g.x) + math.prod(g.y)) * dtype.itemsize
@@ -189,7 +188,10 @@ class Rows:
                 picks = [lane - lane % members + member for lane in range(lanes)]
                 taps = {tap: zero if summing else place.load(lanes) for tap, place in places.items()}
                 for j, alike in itertools.groupby(products, lambda product: product[1]):
-                    x = load(j).shuffle(picks) if members > 1 else load(j)
+                    if members == lanes:
+                        x = (row + (j * pitch + member)).load().splat(lanes)
+                    else:
+                        x = load(j).shuffle(picks) if members > 1 else load(j)
                     for i, _, tap in alike:
                         if summing:
                             taps[tap] = code.intrinsic("fmuladd", x, held[i], taps[tap])

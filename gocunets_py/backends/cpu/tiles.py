@@ -10,6 +10,8 @@ from .ir import Code, Int, Pointer, Register
 
 SQUARE = 8  # a larger one is turned little sooner, and takes much longer to compile
 FMA_LATENCY = 4.5  # in cycles; two start in each, as do two loads
+UNROLL = 4  # steps to a turn of the loop, whose own instructions would slow a core that runs two threads
+UNROLLED_SUMS = range(9, 13)  # the largest tiles of 16 registers; larger ones hide it, and smaller ones are edges
 
 
 class Step(NamedTuple):
@@ -26,6 +28,14 @@ class Stream(NamedTuple):
     start: Pointer
     size: int
     stride: int
+
+    def ask(self, address: Register, steps: int) -> Register:
+        """For so many steps from `address` on. Returns the address after them."""
+        place = Pointer(address, self.start.kind)
+        runs, size = (1, steps * self.size) if self.size == self.stride else (steps, self.size)
+        for run in range(runs):
+            (place + run * self.stride).prefetch(size)
+        return (place + steps * self.stride).address
 
 
 def step_cycles(rows: int, vectors: int) -> float:
@@ -83,21 +93,26 @@ class Tile:
         ahead: Sequence[Stream] = (),
     ) -> None:
         """Adds `a[row, column] * b[column]` at each step. `padded` lets it read whole vectors of `b`."""
-        code, sums, streams = self._code, self._sums, [stream.start.address for stream in ahead]
-        carried = sums + streams
-        for indices in code.loops([(0, step.trips) for step in steps], carried):
-            a_here, b_here = a + dot(indices, (s.a for s in steps)), b + dot(indices, (s.b for s in steps))
+        code, sums, (*outer, last) = self._code, self._sums, steps
+        n = math.gcd(last.trips, UNROLL) if isinstance(last.trips, int) and len(sums) in UNROLLED_SUMS else 1
+        turns = [*outer, Step(last.trips // n, last.a * n, last.b * n)]
+        carried = sums + [stream.start.address for stream in ahead]
+        for indices in code.loops([(0, turn.trips) for turn in turns], carried):
+            a_here, b_here = a + dot(indices, (t.a for t in turns)), b + dot(indices, (t.b for t in turns))
             for slot, stream in enumerate(ahead, len(sums)):
-                (place := Pointer(carried[slot], stream.start.kind)).prefetch(stream.size)
-                carried[slot] = (place + stream.stride).address
-            factors = [(b_here + start).load(size if padded else n).resize(size) for start, n, size in self._vectors]
-            for row in range(self._rows):
-                x = None if a_column else (a_here + row * a_row).load().splat(factors[0].lanes)
-                for i, (start, n, size) in enumerate(self._vectors):
-                    own = x or (a_here + (row * a_row + start * a_column)).load(n, a_column)
-                    slot = row * len(factors) + i
-                    carried[slot] = code.intrinsic("fmuladd", own.resize(size), factors[i], carried[slot])
+                carried[slot] = stream.ask(carried[slot], n)
+            for k in range(n):
+                self._add_step(carried, a_here + k * last.a, b_here + k * last.b, a_row, a_column, padded)
         sums[:] = carried[: len(sums)]
+
+    def _add_step(self, sums: list[Register], a: Pointer, b: Pointer, a_row: int, a_column: int, padded: bool) -> None:
+        factors = [(b + start).load(size if padded else n).resize(size) for start, n, size in self._vectors]
+        for row in range(self._rows):
+            x = None if a_column else (a + row * a_row).load().splat(factors[0].lanes)
+            for i, (start, n, size) in enumerate(self._vectors):
+                own = x or (a + (row * a_row + start * a_column)).load(n, a_column)
+                slot = row * len(factors) + i
+                sums[slot] = self._code.intrinsic("fmuladd", own.resize(size), factors[i], sums[slot])
 
     def store(self, first: Register | bool = True) -> None:
         """Overwrites `c` if this is the `first` part of the sum, and else adds to it."""

@@ -148,6 +148,9 @@ BLOCKINGS = {
     "the gradient's tiles in uneven shares": ("winograd_4", square(23, 9, 21, 17, 5)),
     "a grouped one with half a vector in a group": ("direct", square(5, 28, 28, 13, 3, 2, 7)),
     "rows a power of two apart are copied": ("direct", square(3, 91, 256, 7, 1)),
+    "and serve the panels of several taps": ("direct", square(3, 43, 512, 4, 3)),
+    "a group of eight channels, strided": ("direct", square(2, 24, 24, 21, 3, 2, 3)),
+    "steps that unroll, along rows that are asked for ahead": ("direct", square(8, 600, 280, 8, 1)),
     "a stem": ("winograd_strided", square(2, 3, 21, 23, 7, 2)),
     "strides that differ": ("winograd_strided", replace(square(3, 5, 7, 14, 4), stride=(2, 3))),
     "a volume": ("winograd_4", volume((2, 5, 4, 9, 6), (19, 5, 3, 3, 3), (1, 1))),
@@ -160,10 +163,11 @@ BLOCKINGS = {
 }
 
 
+@pytest.mark.parametrize("shape", list(SHAPES)[:2])
 @pytest.mark.parametrize("case", BLOCKINGS)
-def test_blocking_with_odd_sizes(monkeypatch, case):
+def test_blocking_with_odd_sizes(monkeypatch, case, shape):
     name, g = BLOCKINGS[case]
-    check(strict_handler(monkeypatch), g, name)
+    check(strict_handler(monkeypatch, shape), g, name)
 
 
 STEADY = {
