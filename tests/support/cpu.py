@@ -35,8 +35,8 @@ def shaped_like(name):
     return replace(host, features=features, vector_bytes=vector_bytes, registers=registers)
 
 
-def strict_handler(monkeypatch, shape="avx2", *, at_end=True, **options):
-    """Every program is vectorised, prefetched and shared among three threads."""
+def strict_handler(monkeypatch, shape="avx2", *, at_end=True, threads=3, **options):
+    """Every program is vectorised, prefetched and shared among the threads."""
     processor = shaped_like(shape)
     monkeypatch.setattr(backend, "QUICK_OPERATIONS", 0)
     monkeypatch.setattr(backend, "SMALL_PRODUCT", 0)
@@ -45,4 +45,4 @@ def strict_handler(monkeypatch, shape="avx2", *, at_end=True, **options):
     monkeypatch.setattr(backend.CpuBackend, "allocate", lambda self, nbytes: guarded(nbytes, at_end=at_end))
     with monkeypatch.context() as patch:
         patch.setattr(machine, "host", lambda: processor)
-        return Handler("cpu", threads=3, **options)
+        return Handler("cpu", threads=threads, **options)

@@ -170,6 +170,13 @@ def test_blocking_with_odd_sizes(monkeypatch, case, shape):
     check(strict_handler(monkeypatch, shape), g, name)
 
 
+def test_a_weight_gradient_of_few_tiles_has_work_for_many_threads(monkeypatch):
+    g, h = square(2, 133, 150, 6, 3), strict_handler(monkeypatch, threads=16)
+    check(h, g, "winograd_4")
+    _, executable = run(h, Conv("backward_weights", g, ("winograd_4",) * 3), *operands(g)["backward_weights"])
+    assert executable.tasks[0].kernel.stages[0].items >= 15
+
+
 STEADY = {
     "one cell": ("contract", square(1, 531, 70, 1, 1)),
     "a sum in several chunks": ("contract", square(1, 131, 101, 4, 3, 2)),

@@ -6,7 +6,7 @@ from ....ir.convolution import Conv
 from ....tensor.dtypes import DType
 from ..chunks import Chunks, ceil_div, unflatten
 from ..ir import Code, Int, Pointer
-from ..machine import Machine
+from ..machine import SHARES_A_THREAD, Machine
 from ..stages import Kernel, Source, Stage
 from ..tiles import Step, Tile, best_tile
 from .tiling import BLOCK_BYTES, SKEW, Tiling, grid_of
@@ -14,6 +14,7 @@ from .transforms import CHANNEL_RUN, transform, transform_cycles
 
 MIN_RUN = 32  # tiles that are multiplied before the sums go back to memory
 MIN_SHARE = 128  # each share restores its own sums, which takes as long as several tiles do
+MIN_CHANNELS = 32  # of a block that is halved
 
 
 class Gradient(Tiling):
@@ -22,11 +23,19 @@ class Gradient(Tiling):
     def __init__(self, op: Conv, outputs: int, dtype: DType, machine: Machine) -> None:
         super().__init__(op, outputs, dtype, machine)
         all_outs, all_ins = op.geometry.w[:2]
-        self._outs, self._ins = (n if n <= 96 else 128 if n >= 256 else 64 for n in (all_outs, all_ins))
-        self._blocks = [ceil_div(all_outs, self._outs), self.layers, ceil_div(all_ins, self._ins)]
+        outs, ins = (n if n <= 96 else 128 if n >= 256 else 64 for n in (all_outs, all_ins))
+        most_splits = ceil_div(self.tiles, MIN_SHARE)
+        # Smaller blocks transform the same tiles more often, which is better than idle threads.
+        while True:
+            self._blocks = [ceil_div(all_outs, outs), self.layers, ceil_div(all_ins, ins)]
+            enough = math.prod(self._blocks) * most_splits * SHARES_A_THREAD >= machine.shares
+            if enough or max(outs, ins) < 2 * MIN_CHANNELS:
+                break
+            outs, ins = (self.whole(ceil_div(outs, 2)), ins) if outs >= ins else (outs, self.whole(ceil_div(ins, 2)))
+        self._outs, self._ins = outs, ins
         fitting = BLOCK_BYTES // (self.points * (self._ins + self._outs) * self.itemsize)
         self._runs = Chunks([self.tiles], max(MIN_RUN, fitting))
-        wanted = min(ceil_div(machine.shares, math.prod(self._blocks)), ceil_div(self.tiles, MIN_SHARE))
+        wanted = min(ceil_div(machine.shares, math.prod(self._blocks)), most_splits)
         self.splits = Chunks([self._runs.count], ceil_div(self._runs.count, wanted))
         self._data_plane, self._error_plane = (self._runs.size * self.pitch(n) + SKEW for n in (self._ins, self._outs))
         self._sum_plane = self._outs * self.pitch(self._ins) + SKEW
