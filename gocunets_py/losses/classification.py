@@ -143,7 +143,7 @@ class _Weighted(_OnLogits):
 class CrossEntropy(_Weighted):
     """Softmax and its loss on logits `(N, C, *S)`, with labels `(N, *S)`, or probabilities of the logits' shape.
 
-    A network that ends in a softmax of its own gets the same loss as without it.
+    A network that ends in a softmax or a sigmoid of its own gets the same loss as without it.
 
     Args:
         weight: One number for each class. The mean is then weighted by each label's.

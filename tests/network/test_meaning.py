@@ -150,6 +150,11 @@ def test_the_binary_loss_and_the_accuracy_take_no_second_sigmoid(handler):
     assert figures == pytest.approx({"loss": LOSS, "accuracy": 1}, rel=1e-3)
 
 
+def test_cross_entropy_takes_the_logits_from_under_a_sigmoid(h):
+    figures = trainer(passing(h, 2, L.Sigmoid())).evaluate((LOGITS, RIGHT))
+    assert figures == pytest.approx({"loss": LOSS, "accuracy": 1}, rel=1e-3)
+
+
 def test_the_classes_lie_along_the_softmax(h):
     x = gn.Input((3, 2))
     net, logits = gn.Network(x, L.Softmax(axis=-1)(x), handler=h), np.broadcast_to(LOGITS[:, None], (2, 3, 2))
