@@ -11,6 +11,7 @@ from typing import Any
 from ..data import loading
 from ..data.dataset import Dataset
 from ..data.decoder import FRAMINGS
+from ..data.folders import listing_once
 from ..data.mask_folders import MaskFolders
 from ..data.preprocess import MAX_CHANNELS, Preprocess, is_channels_last
 from ..data.source import Source
@@ -81,7 +82,8 @@ class Reading:
             layout = self.layout
             if self._sources and os.path.isdir(path):  # --validation has folders of its own, perhaps of those names
                 layout = {key: x for key, x in layout.items() if key == "task" or (x and _lies_in(path, x))}
-            self._sources[path] = source = loading.open_source(path, self.label, self.preprocess, **layout)
+            with listing_once():
+                self._sources[path] = source = loading.open_source(path, self.label, self.preprocess, **layout)
             if isinstance(source, MaskFolders):
                 source.side_step, source.ignores_bars = UNET_STEP, True
         return self._sources[path]
@@ -93,7 +95,8 @@ class Reading:
         if self.shape and is_channels_last(self.shape):  # the augmentations take channels first
             enlarged = loading.as_they_are
         options = (self.task, self.classes, self.shape, self.preprocess, self.ignored)
-        return loading.read_part(self.source(path), path, part, *options, enlarged)
+        with listing_once():
+            return loading.read_part(self.source(path), path, part, *options, enlarged)
 
 
 def _lies_in(folder: str, name: str) -> bool:

@@ -36,6 +36,8 @@ _DESCRIPTION, _SLICES = 270, 32997
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _OVERSAMPLING = 3  # a JPEG is decoded at a reduced scale only down to this many times the size that is needed
+# Hashing all of a larger picture would add a quarter to its time, so it is known by the means of small squares.
+_MAX_MARKED_WHOLE, _MARK_CELL = 64 * 64, 4
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -164,7 +166,8 @@ def _header(image: Any) -> Header:
         if image.mode[0] == "R" and _has_deep_colour(image) and image.tag_v2.get(_PLANAR, 1) != 1:
             raise _BeyondPillow
     # Pillow turns a TIFF itself, and would decode all of a PNG in search of a late orientation.
-    sideways = image.format != "TIFF" and "exif" in image.info and _orientation(image) > 4
+    is_known = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+    sideways = is_known and _orientation(image) > 4
     grey, depth = image.mode in _GREY_MODES, 8
     if image.mode[0] in "IF":
         depth = 16 if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM") else 32
@@ -223,7 +226,7 @@ def _unlisted_pages(tags: Any) -> int:
 
 
 def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> tuple[bytes, bytes]:
-    """Its pixels at the target's size, and at their own."""
+    """Its pixels at the target's size, and those that it is known by under any framing."""
     whole = image.size
     if header.depth > 8 and target.depth > 8:
         values = _deep_grey(image) if image.mode[0] in "IFL" else _deep_colour(image, file)
@@ -235,11 +238,13 @@ def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> 
     orientation = _orientation(image)
     plain = _upright(_plain(image, target), orientation)
     framed = fitted(plain, target, whole[::-1] if orientation > 4 else whole)
+    known = plain.reduce(_MARK_CELL) if plain.width * plain.height > _MAX_MARKED_WHOLE else plain
+    own = known.tobytes()
     if target.depth == 8:
-        return framed.tobytes(), plain.tobytes()
+        return own if framed is known else framed.tobytes(), own
     import numpy as np
 
-    return _at_depth(np.asarray(framed), 8, target), plain.tobytes()
+    return _at_depth(np.asarray(framed), 8, target), own
 
 
 def upright(image: "Image") -> "Image":
@@ -248,6 +253,8 @@ def upright(image: "Image") -> "Image":
 
 
 def _orientation(image: "Image") -> int:
+    if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:  # sooner than asking
+        return 1
     try:
         orientation = image.getexif().get(_ORIENTATION, 1)
     except Exception:  # viewers, too, show an image whose EXIF data is broken as it is stored
@@ -476,7 +483,9 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
         paths, target, place = json.loads(line)
-        (pixels, *findings), failure = decode_all(paths, target and Target(*target)), None
+        # It lives until the next is made. Else malloc gives the memory back, and each job faults it in anew.
+        decoded = decode_all(paths, target and Target(*target))
+        (pixels, *findings), failure = decoded, None
         try:
             while place and pixels:
                 written = os.pwrite(place[0], pixels, place[1])

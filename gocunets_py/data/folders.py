@@ -1,8 +1,11 @@
 """Finding the pictures in a folder."""
 
+import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..errors import DataError
@@ -29,8 +32,7 @@ def without_ending(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(_PICTURES) else name
 
 
-def entries(folder: str) -> tuple[list[str], list[str]]:
-    """The paths of the subfolders and of the files, sorted, without hidden ones."""
+def _scan(folder: str) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(folder) as found:
             shown = [entry for entry in found if not entry.name.startswith(".") and entry.name.lower() not in _LITTER]
@@ -39,6 +41,24 @@ def entries(folder: str) -> tuple[list[str], list[str]]:
         return sorted(x.path for x in shown if x.is_dir()), sorted(x.path for x in files)
     except OSError as error:
         raise DataError(f"Cannot read '{error.filename}': {error.strerror}.") from error
+
+
+_scanner = ContextVar("scanner", default=_scan)
+
+
+def entries(folder: str) -> tuple[list[str], list[str]]:
+    """The paths of the subfolders and of the files, sorted, without hidden ones."""
+    return _scanner.get()(folder)
+
+
+@contextlib.contextmanager
+def listing_once() -> Iterator[None]:
+    """Each layout that a folder might have looks through it, and a listing is slow, on a network drive above all."""
+    token = _scanner.set(functools.cache(_scan))
+    try:
+        yield
+    finally:
+        _scanner.reset(token)
 
 
 def named_folder(base: str, name: str) -> str | None:

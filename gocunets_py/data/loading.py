@@ -16,7 +16,7 @@ from .csv_file import CsvFile
 from .dataset import Dataset, as_classes
 from .fashion import FashionMnist
 from .file_table import FileTable, FileTables, open_table, open_tables, open_tables_over_folders
-from .folders import named_folder, unwrapped
+from .folders import listing_once, named_folder, unwrapped
 from .mask_folders import MaskFolders
 from .pictures import Pictures
 from .preprocess import Preprocess, as_preprocess
@@ -69,11 +69,12 @@ def load(
     if classes and task == "regress":
         raise ConfigError("task='regress' has no classes. Leave one of the two out.")
     job = as_task(task) or ("regress" if classes == [] else None)
-    source = open_source(path, label, preprocess, task=job, images=images, masks=masks)
-    if part == "test" and "test" not in source.parts and "val" in source.parts:
-        warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
-        part = "val"
-    return read_part(source, path, part, job, classes, wanted, preprocess, ignore_index)
+    with listing_once():
+        source = open_source(path, label, preprocess, task=job, images=images, masks=masks)
+        if part == "test" and "test" not in source.parts and "val" in source.parts:
+            warnings.warn(f"'{path}' has no test part, so its val part is read.", stacklevel=2)
+            part = "val"
+        return read_part(source, path, part, job, classes, wanted, preprocess, ignore_index)
 
 
 def as_they_are(task: Task) -> float:

@@ -18,7 +18,7 @@ _FILE_WORDS = re.compile(f"{PICTURE_WORDS.pattern}|(file|image|img)(s|names?|pat
 
 
 def has_ending(cell: str) -> bool:
-    return without_ending(cell.strip()) != cell.strip()
+    return "." in cell and without_ending(cell.strip()) != cell.strip()
 
 
 class NameTable(Table):

@@ -75,13 +75,14 @@ def test_the_record_passes_down_a_line_of_runs(train, fits, model):
     assert not held[2] & set.union(*trained)
 
 
-def test_samples_are_known_by_content_under_other_names_formats_and_framing(gocunets, train):
-    write_noise("photos", range(40))
+@pytest.mark.parametrize("side", [8, 90])
+def test_samples_are_known_by_content_under_other_names_formats_and_framing(gocunets, train, side):
+    write_noise("photos", range(40), side=side, wider=side)
     train("--data", "photos", "--size", 4, "--out", "run")
     for number, path in enumerate(sorted(Path("photos").glob("*/*"))):
         save(f"copies/{path.parent.name}/{99 - number}.bmp", np.asarray(Image.open(path)))
-    for flags in ("--data", "copies"), ("--data", "photos", "--resize", "stretch"):
-        assert gocunets("evaluate", "run", *flags, *REFERENCE).json["samples"] == 4
+    for flags in ("copies",), ("photos", "--resize", "stretch"), ("copies", "--resize", "stretch"):
+        assert gocunets("evaluate", "run", "--data", *flags, *REFERENCE).json["samples"] == 4
     assert b"trained" not in Path("run/best.safetensors").read_bytes().replace(b"pretrained", b"")
 
 

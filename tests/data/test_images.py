@@ -88,6 +88,10 @@ class TestDecoder:
         assert_allclose(seen(path, (1, 16, 24))[..., 0], upright, atol=1)
         assert load(tmp_path).x.shape[2:] == (16, 24)
 
+    def test_an_orientation_in_xmp_alone_counts(self, tmp_path):
+        save(tmp_path / "c" / "a.jpg", np.zeros((8, 24), np.uint8), xmp=b'<rdf:Description tiff:Orientation="6"/>')
+        assert load(tmp_path).x.shape[2:] == (24, 8)
+
     def test_broken_exif_is_no_orientation(self, tmp_path):
         assert_array_equal(seen(save(tmp_path / "a.png", exif=b"Exif\0\0nonsense"), (3, 4, 6)), PICTURE)
 
