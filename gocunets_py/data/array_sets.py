@@ -52,7 +52,7 @@ class ArraySet:
             raise DataError(f"{origin} holds labels that are not valid text.") from None
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
-        return Samples(*arrange(*self.read(part, "images"), shape, preprocess))
+        return arrange(*self.read(part, "images"), shape, preprocess)
 
 
 def open_npz(path: Path) -> ArraySet:

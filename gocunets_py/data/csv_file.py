@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,18 @@ _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
 
 def _words(name: str) -> set[str]:
     return set(re.findall(r"[^\W\d_]+", name))
+
+
+def _reordered(first: list[str], second: list[str]) -> bool:
+    """By the words that each header has in just one name, as width and width_cm do."""
+
+    def places(names: list[str]) -> dict[str, int]:
+        counts = Counter(word for name in names for word in _words(name))
+        return {word: i for i, name in enumerate(names) for word in _words(name) if counts[word] == 1}
+
+    here, there = places(first), places(second)
+    order = [column for _, column in sorted((here[word], there[word]) for word in here.keys() & there)]
+    return order != sorted(order)
 
 
 def _telltale(x: np.ndarray, labels: list[str]) -> int | None:
@@ -67,6 +80,11 @@ class CsvFile:
         if 0 < len(missing := [name for name in known if name not in places]) < len(known):
             advice = encoding_advice("".join([*missing, *places]))
             raise DataError(f"{table.origin} lacks columns that the training data had: {listed(missing)}.{advice}")
+        if missing and _reordered(known, self._names):
+            raise DataError(
+                f"{table.origin} seems to have the training data's columns under other names, and in another order. "
+                f"Call them {listed(known)}."
+            )
         self._known = () if missing else tuple(places[name] for name in known)
 
     def targets(self, part: str) -> Targets:
@@ -89,7 +107,7 @@ class CsvFile:
             for column, name, values in zip(columns, names, x.T):
                 if _words(name) & alike and _restates(values, labels):
                     raise self._doubt(column, "is the label again, as a number")
-        return Samples(*arrange(x, self._table.origin, shape, preprocess, columns=names))
+        return arrange(x, self._table.origin, shape, preprocess, columns=names)
 
     def unlabelled(self, shape: Shape, preprocess: Preprocess | None) -> np.ndarray:
         """The samples, whether or not the file has a label column."""
@@ -181,7 +199,8 @@ class CsvFile:
         if is_y and names["y"] == free[-1]:
             return names["y"]
         ends = free[0], free[-1]
-        looked_at = (*ends, names.get("y", free[0]))
+        beside = {free[0]: free[1], free[-1]: free[-2]}
+        looked_at = (*ends, *beside.values(), names.get("y", free[0]))
         cells = dict(zip(looked_at, zip(*([row[i].strip() for i in looked_at] for _, row in table.rows()))))
 
         def has_words(end: int) -> bool:
@@ -206,6 +225,10 @@ class CsvFile:
             if len(found := list(filter(clue, ends))) == 1:
                 if names and found[0] == free[0] and not has_odd_name(free[0]) and counts_classes(free[-1]):
                     raise self._either(*ends)
+                # A last column of remarks or sites often follows the label.
+                rival, is_constant = beside[found[0]], len(set(cells[found[0]])) == 1 < len(cells[found[0]])
+                if names and clue is has_words and (is_constant or has_words(rival)):
+                    raise self._either(found[0], rival)
                 return found[0]
         # Among named columns, a first one of 0 and 1 is more often a feature, and one called y is a rival.
         if len(found := list(filter(counts_classes, ends))) == 1 and not (

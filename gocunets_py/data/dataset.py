@@ -38,7 +38,7 @@ class Dataset:
 
     # What `split` held out, and what it drew at first: the samples of a run that began in format version 1.
     _drawn: tuple[np.ndarray, np.ndarray] | None = None
-    _marks: np.ndarray | None = None  # the decoder's
+    _marks: np.ndarray | None = None  # the reader's
 
     def __init__(
         self,

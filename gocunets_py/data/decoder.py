@@ -27,6 +27,7 @@ FRAMINGS = ("pad", "stretch", "crop")
 BACKGROUNDS = {"white": 255, "black": 0, "grey": 128}
 DTYPES = {8: "uint8", 16: "uint16", 32: "float32"}  # by depth
 MAX_PIXELS = 100_000_000
+MAX_MARKED_WHOLE = 64 * 64  # pixels in colour; hashing all of a photo would add a quarter to its time
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
@@ -36,8 +37,6 @@ _DESCRIPTION, _SLICES = 270, 32997
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _OVERSAMPLING = 3  # a JPEG is decoded at a reduced scale only down to this many times the size that is needed
-# Hashing all of a larger picture would add a quarter to its time, so it is known by the means of small squares.
-_MAX_MARKED_WHOLE, _MARK_CELL = 64 * 64, 4
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -87,6 +86,14 @@ class _BeyondPillow(ValueError):
 def mark(data: Any) -> bytes:
     """What a sample is known by."""
     return hashlib.sha256(data).digest()[:8]
+
+
+def likeness(image: "Image") -> bytes:
+    """What an 8-bit picture's mark is made of: its pixels, or else each one's grey and some of their colours."""
+    if image.mode == "L" or image.width * image.height <= MAX_MARKED_WHOLE:
+        return image.tobytes()
+    some = image.resize((math.ceil(image.width / 8), math.ceil(image.height / 8)), 0)  # the nearest
+    return image.convert("L").tobytes() + some.tobytes()
 
 
 def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
@@ -165,9 +172,7 @@ def _header(image: Any) -> Header:
         _require_one_picture(image)
         if image.mode[0] == "R" and _has_deep_colour(image) and image.tag_v2.get(_PLANAR, 1) != 1:
             raise _BeyondPillow
-    # Pillow turns a TIFF itself, and would decode all of a PNG in search of a late orientation.
-    is_known = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
-    sideways = is_known and _orientation(image) > 4
+    sideways = _is_sideways(image)
     grey, depth = image.mode in _GREY_MODES, 8
     if image.mode[0] in "IF":
         depth = 16 if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM") else 32
@@ -176,6 +181,19 @@ def _header(image: Any) -> Header:
     elif not grey and _has_deep_colour(image):
         grey, depth = image.format == "PNG" and image.tile[0].args.startswith("LA"), 16
     return Header(grey, image.size[not sideways], image.size[sideways], depth)
+
+
+def _is_sideways(image: Any) -> bool:
+    """Whether Pillow's size is not the upright one."""
+    from PIL import Image
+
+    if image.format == "TIFF" and _ORIENTATION in image.tag_v2:
+        return False
+    if image.format == "PNG":  # Pillow would decode all of it in search of a late orientation
+        if not (info := image.info):
+            return False
+        (image := Image.Image()).info = info
+    return _orientation(image) > 4
 
 
 def _has_signed_bytes(image: Any) -> bool:
@@ -227,7 +245,6 @@ def _unlisted_pages(tags: Any) -> int:
 
 def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> tuple[bytes, bytes]:
     """Its pixels at the target's size, and those that it is known by under any framing."""
-    whole = image.size
     if header.depth > 8 and target.depth > 8:
         values = _deep_grey(image) if image.mode[0] in "IFL" else _deep_colour(image, file)
         clear, is_tiff = image.info.get("transparency"), image.format == "TIFF"
@@ -235,13 +252,10 @@ def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> 
     needed = math.ceil(_OVERSAMPLING * (target.detail or max(target.height, target.width)) / target.crop)
     image.draft(None, (needed, needed))
     image.load()
-    orientation = _orientation(image)
-    plain = _upright(_plain(image, target), orientation)
-    framed = fitted(plain, target, whole[::-1] if orientation > 4 else whole)
-    known = plain.reduce(_MARK_CELL) if plain.width * plain.height > _MAX_MARKED_WHOLE else plain
-    own = known.tobytes()
+    plain = _upright(_plain(image, target), _orientation(image))
+    framed, own = fitted(plain, target, (header.width, header.height)), likeness(plain)
     if target.depth == 8:
-        return own if framed is known else framed.tobytes(), own
+        return own if framed is plain and len(own) == target.nbytes else framed.tobytes(), own
     import numpy as np
 
     return _at_depth(np.asarray(framed), 8, target), own

@@ -40,9 +40,7 @@ class FashionMnist:
         return Targets(self._read(part, "y", "labels-idx1"), f"Fashion-MNIST's {part} part", names=list(CLASSES))
 
     def samples(self, part: str, shape: Shape | None, preprocess: Preprocess | None) -> Samples:
-        return Samples(
-            *arrange(self._read(part, "x", "images-idx3"), f"Fashion-MNIST's {part} part", shape, preprocess)
-        )
+        return arrange(self._read(part, "x", "images-idx3"), f"Fashion-MNIST's {part} part", shape, preprocess)
 
     def _read(self, part: str, letter: str, role: str) -> np.ndarray:
         if not self._sample:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from .decoder import mark
+from .decoder import MAX_MARKED_WHOLE, likeness, mark
 from .storage import over_pieces
 
 _NONE = np.zeros(0, np.uint64)
@@ -15,11 +15,32 @@ _NONE = np.zeros(0, np.uint64)
 def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.ndarray | None = None) -> np.ndarray:
     """A row of hashes for each sample: of its numbers, and those that know it under any other framing.
 
-    These are the decoder's `marks`, or else its file's.
+    These are the reader's `marks`, or else its file's and its picture's.
     """
-    numbers = over_pieces(lambda piece: b"".join(map(mark, _plain(piece))), x)
-    columns = [numbers, b"".join(map(_file_mark, paths))] if paths and marks is None else [numbers]
-    return np.column_stack([*(np.frombuffer(column, "<u8") for column in columns), *([] if marks is None else [marks])])
+    columns = [_column(x, mark)]
+    if marks is not None:
+        return np.column_stack([*columns, marks])
+    if paths:
+        columns.append(np.frombuffer(b"".join(map(_file_mark, paths)), "<u8"))
+    return np.column_stack([*columns, picture_marks(x)] if _are_photos(x) else columns)
+
+
+def picture_marks(x: np.ndarray) -> np.ndarray:
+    """Those that the decoder would give the same pixels in files."""
+    from PIL import Image
+
+    def as_photo(row: np.ndarray) -> bytes:
+        return mark(likeness(Image.fromarray(row.reshape(*x.shape[2:], 3))) if row.dtype == np.uint8 else row)
+
+    return _column(x, as_photo if _are_photos(x) else mark)
+
+
+def _are_photos(x: np.ndarray) -> bool:
+    return x.ndim == 4 and x.shape[1] == 3 and x.shape[2] * x.shape[3] > MAX_MARKED_WHOLE
+
+
+def _column(x: np.ndarray, of: Callable[[np.ndarray], bytes]) -> np.ndarray:
+    return np.frombuffer(over_pieces(lambda piece: b"".join(map(of, _plain(piece))), x), "<u8")
 
 
 def _file_mark(path: str) -> bytes:

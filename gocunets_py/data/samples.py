@@ -9,7 +9,9 @@ import numpy as np
 from ..errors import DataError
 from ..tensor.layout import Shape
 from . import decoder
+from .held_out import picture_marks
 from .preprocess import MAX_CHANNELS, Preprocess, is_channels_last
+from .source import Samples
 from .storage import collect, collect_images, extremes, pieces, require_finite
 
 
@@ -20,7 +22,7 @@ def arrange(
     preprocess: Preprocess | None,
     *,
     columns: list[str] | None = None,
-) -> tuple[np.ndarray, Preprocess | None]:
+) -> Samples:
     """The samples, and a Preprocess that reads other files the same way.
 
     `columns` says that the numbers come from a table, and gives its names for them, if it has any.
@@ -41,13 +43,14 @@ def arrange(
         rules = dataclasses.replace(rules, pixels=pixels or bool(rules.pixels))
     elif x.dtype.kind == "f" and rules.pixels is None:
         rules = dataclasses.replace(rules, pixels=False)
+    marks = None
     if rules.size and x.shape[2:] != rules.size and not (shape and is_channels_last(shape)):
-        x = _resized(x, origin, rules)
+        x, marks = _resized(x, origin, rules), picture_marks(x)
     elif rules.crop < 1:
         rules = dataclasses.replace(rules, crop=1.0)  # they are used whole, and so must pictures be
     if shape and x.shape[1] != shape[0]:
         raise DataError(f"{origin} holds images of {x.shape[1]} channel(s), but samples of {shape} are needed.")
-    return x, rules
+    return Samples(x, rules, marks=marks)
 
 
 def in_shape(stored: np.ndarray, shape: Shape, *, interleaved: bool = False) -> np.ndarray | None:

@@ -75,15 +75,38 @@ def test_the_record_passes_down_a_line_of_runs(train, fits, model):
     assert not held[2] & set.union(*trained)
 
 
-@pytest.mark.parametrize("side", [8, 90])
-def test_samples_are_known_by_content_under_other_names_formats_and_framing(gocunets, train, side):
-    write_noise("photos", range(40), side=side, wider=side)
+@pytest.mark.parametrize("shape", [(8, 16), (70, 90), (70, 90, 3)])
+def test_samples_are_known_by_content_under_other_names_formats_and_framing(gocunets, train, shape):
+    x, y = np.random.default_rng(0).integers(0, 256, (40, *shape), np.uint8), np.arange(40) % 2
+    for number, pixels in enumerate(x):
+        save(f"photos/{y[number]}/{number}.png", pixels)
+    np.savez("same.npz", x=x, y=y)
     train("--data", "photos", "--size", 4, "--out", "run")
     for number, path in enumerate(sorted(Path("photos").glob("*/*"))):
         save(f"copies/{path.parent.name}/{99 - number}.bmp", np.asarray(Image.open(path)))
-    for flags in ("copies",), ("photos", "--resize", "stretch"), ("copies", "--resize", "stretch"):
+    for flags in ("copies",), *((data, "--resize", "stretch") for data in ("photos", "copies", "same.npz")):
         assert gocunets("evaluate", "run", "--data", *flags, *REFERENCE).json["samples"] == 4
     assert b"trained" not in Path("run/best.safetensors").read_bytes().replace(b"pretrained", b"")
+
+
+def test_photos_are_known_after_training_on_them_as_an_array(gocunets, train):
+    x, y = np.random.default_rng(0).integers(0, 256, (20, 66, 70, 3), np.uint8), np.arange(20) % 2
+    for number, pixels in enumerate(x):
+        save(f"photos/{y[number]}/{number}.png", pixels)
+    np.savez("same.npz", x=x, y=y)
+    train("--data", "same.npz", "--out", "run")
+    net = gn.Network.load("run/best.safetensors", handler=gn.Handler("reference"))
+    net.preprocess = gn.Preprocess((66, 70), crop=0.9)
+    net.save("run/best.safetensors")
+    assert gocunets("evaluate", "run", "--data", "photos", *REFERENCE).json["samples"] == 2
+
+
+def test_pictures_that_differ_in_one_pixel_are_different_samples(train):
+    for number in range(32):
+        pixels = np.zeros((96, 96, 3), np.uint8)
+        pixels[41 + number // 6, 41 + number % 6, 0] = 255
+        save(f"dots/{'test' if number >= 20 else 'train'}/{number % 2}/{number}.png", pixels)
+    assert "Left out" not in train("--data", "dots", "--size", 96).err
 
 
 def test_the_test_part_is_used_once_on_the_best_model(gocunets, train, fits):

@@ -106,6 +106,8 @@ def test_every_form_gives_the_same_data(file, form):
         ("label,a\n0,5\n1e9,5\n1,5\n", "to 1000000000, which could be"),
         ("label,a\n0,5\none,5\n1,5\n", "Line 3 .* label 'one', but the others are numbers"),
         ("label,Label,a\n0,1,5\n", "column 1 .* or column 2 .* could be the label"),
+        ("a,b,kind,site\n1,2,cat,x\n3,4,dog,y\n5,6,cat,y\n", "'site'.* or .*'kind'.* could be the label"),
+        ("a,b,kind,remarks\n1,2,0,seen\n3,4,1,seen\n", "'remarks'.* or .*'kind'.* could be the label"),
         ("0,5,1\n1,5,0\n1,5,1\n", "could be first or last.*--label"),
         ("label,a\ntea,1\ncafé,2\n".encode("cp1252"), "Line 3 .* not UTF-8"),
         ("label;a\n0;1\n1;2\xa0000\n".encode("cp1252"), "line 3 .* not UTF-8"),
@@ -124,6 +126,14 @@ def test_a_fault_is_named_with_its_line(file, text, cause):
 )
 def test_the_label_column_can_be_named(file, label, y):
     assert load(file("a,kind,label\n1,2,3\n0,0,1\n"), label=label).y.tolist() == y
+
+
+def test_renamed_columns_are_read_by_position_unless_their_words_show_another_order(file):
+    net = identity((2,), gn.Preprocess(columns=("length", "width")))
+    for header in "a,b", "length_cm,width_cm":
+        assert net.predict(file(f"{header}\n1,2\n3,4\n")).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(gn.DataError, match=r"another order.*'length', 'width'"):
+        net.predict(file("width_cm,length_cm\n2,1\n4,3\n"))
 
 
 def test_a_missing_label_column_lists_the_others(file):

@@ -11,7 +11,7 @@ import zlib
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import gocunets_py as gn
 from gocunets_py.data import decoder, image_files, load
@@ -88,9 +88,12 @@ class TestDecoder:
         assert_allclose(seen(path, (1, 16, 24))[..., 0], upright, atol=1)
         assert load(tmp_path).x.shape[2:] == (16, 24)
 
-    def test_an_orientation_in_xmp_alone_counts(self, tmp_path):
-        save(tmp_path / "c" / "a.jpg", np.zeros((8, 24), np.uint8), xmp=b'<rdf:Description tiff:Orientation="6"/>')
-        assert load(tmp_path).x.shape[2:] == (24, 8)
+    @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.webp", "a.jpg"])
+    def test_an_orientation_in_xmp_alone_counts(self, tmp_path, name):
+        xmp, chunks = b'<rdf:Description tiff:Orientation="6"/>', PngImagePlugin.PngInfo()
+        chunks.add_itxt("XML:com.adobe.xmp", xmp.decode())
+        save(tmp_path / "c" / name, np.full((8, 24), 200, np.uint8), xmp=xmp, pnginfo=chunks, tiffinfo={700: xmp})
+        assert (x := load(tmp_path).x).shape[2:] == (24, 8) and x.min() > 190
 
     def test_broken_exif_is_no_orientation(self, tmp_path):
         assert_array_equal(seen(save(tmp_path / "a.png", exif=b"Exif\0\0nonsense"), (3, 4, 6)), PICTURE)

@@ -49,8 +49,8 @@ def save(path, pixels, **options):
     return Path(path)
 
 
-def write_noise(folder, numbers, classes="ab", side=8, wider=0):
+def write_noise(folder, numbers, classes="ab", side=8):
     """Pictures that tell nothing of their class. Each number gives the same picture wherever it is written."""
     for number in numbers:
-        pixels = np.random.default_rng(number).integers(0, 256, (side, side + wider), np.uint8)
+        pixels = np.random.default_rng(number).integers(0, 256, (side, side), np.uint8)
         save(Path(folder, classes[number % len(classes)], f"{number:04}.png"), pixels)
