@@ -27,7 +27,7 @@ FRAMINGS = ("pad", "stretch", "crop")
 BACKGROUNDS = {"white": 255, "black": 0, "grey": 128}
 DTYPES = {8: "uint8", 16: "uint16", 32: "float32"}  # by depth
 MAX_PIXELS = 100_000_000
-MAX_MARKED_WHOLE = 64 * 64  # pixels in colour; hashing all of a photo would add a quarter to its time
+MAX_MARKED_WHOLE = 64 * 64  # pixels in colour; a larger picture is hashed twice as quickly by its `likeness`
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "I;16N", "F")
 _TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
