@@ -253,7 +253,9 @@ def _decode(image: "Image", file: IO[bytes], header: Header, target: Target) -> 
     image.draft(None, (needed, needed))
     image.load()
     plain = _upright(_plain(image, target), _orientation(image))
-    framed, own = fitted(plain, target, (header.width, header.height)), likeness(plain)
+    # The header has the size from before `draft`, but a PNG's may lack an orientation that follows the pixels.
+    whole = plain.size if image.format == "PNG" else (header.width, header.height)
+    framed, own = fitted(plain, target, whole), likeness(plain)
     if target.depth == 8:
         return own if framed is plain and len(own) == target.nbytes else framed.tobytes(), own
     import numpy as np

@@ -95,6 +95,14 @@ class TestDecoder:
         save(tmp_path / "c" / name, np.full((8, 24), 200, np.uint8), xmp=xmp, pnginfo=chunks, tiffinfo={700: xmp})
         assert (x := load(tmp_path).x).shape[2:] == (24, 8) and x.min() > 190
 
+    def test_an_orientation_after_the_pixels_keeps_the_proportions(self, tmp_path):
+        exif = Image.Exif()
+        exif[0x0112] = 6
+        body, path = b"eXIf" + exif.tobytes()[6:], save(tmp_path / "a.png", np.full((8, 24), 200, np.uint8))
+        chunk, data = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body)), path.read_bytes()
+        path.write_bytes(data[:-12] + chunk + data[-12:])  # before IEND
+        assert_array_equal(seen(path, (1, 24, 24))[..., 0], [[0] * 8 + [200] * 8 + [0] * 8] * 24)
+
     def test_broken_exif_is_no_orientation(self, tmp_path):
         assert_array_equal(seen(save(tmp_path / "a.png", exif=b"Exif\0\0nonsense"), (3, 4, 6)), PICTURE)
 
