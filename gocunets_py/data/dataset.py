@@ -96,7 +96,7 @@ class Dataset:
             raise ConfigError(f"split needs a fraction between 0 and 1, but got {fraction!r}.")
         picked, shuffled = held_out.spread(self.y, held_out.count_of(fraction, len(self)), whole_number("seed", seed))
         order, task = shuffled[np.argsort(~picked[shuffled], kind="stable")], self.task
-        if not (chosen := held_out.choose(self.y, task, held_out.sample_keys(self.x)[:, 0], order, picked)).any():
+        if not (chosen := held_out.choose(self.y, task, held_out.number_keys(self.x), order, picked)).any():
             if not (chosen := held_out.choose(self.y, task, np.arange(len(self)), order, picked)).any():
                 raise DataError("No sample can be held out, since each is the only one of its class.")
             warnings.warn("Each class has one sample and copies of it, so those held out are not new.", stacklevel=2)

@@ -17,12 +17,16 @@ def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.nda
 
     These are the reader's `marks`, or else its file's and its picture's.
     """
-    columns = [_column(x, mark)]
+    columns = [number_keys(x)]
     if marks is not None:
         return np.column_stack([*columns, marks])
     if paths:
         columns.append(np.frombuffer(b"".join(map(_file_mark, paths)), "<u8"))
     return np.column_stack([*columns, picture_marks(x)] if _are_photos(x) else columns)
+
+
+def number_keys(x: np.ndarray) -> np.ndarray:
+    return _column(x, mark)
 
 
 def picture_marks(x: np.ndarray) -> np.ndarray:
