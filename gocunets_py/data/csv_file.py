@@ -120,7 +120,7 @@ class CsvFile:
         if not (self._known or fit(columns)):
             columns = tuple(i for i in columns if i not in self._counting(columns))
             columns = self._inputs if fit(columns[1:]) and not fit(columns) else columns
-        return arrange(self._read(columns, None)[0], self._table.origin, shape, preprocess, columns=[])[0]
+        return arrange(self._read(columns, None)[0], self._table.origin, shape, preprocess, columns=[], marked=False).x
 
     def _numeric(self, label: int | None) -> tuple[int, ...]:
         return tuple(

@@ -91,4 +91,4 @@ def _read_rows(path: Path, shape: Shape, preprocess: Preprocess | None, label: s
             f"The shape of {origin}, {stored.shape}, is ambiguous for a model that takes {shape}: "
             "its channels could be first or last. Give predict an array with its channels first."
         )
-    return arrange(stored, origin, shape, preprocess)[0]
+    return arrange(stored, origin, shape, preprocess, marked=False).x

@@ -22,10 +22,12 @@ def arrange(
     preprocess: Preprocess | None,
     *,
     columns: list[str] | None = None,
+    marked: bool = True,
 ) -> Samples:
     """The samples, and a Preprocess that reads other files the same way.
 
-    `columns` says that the numbers come from a table, and gives its names for them, if it has any.
+    `columns` says that the numbers come from a table, and gives its names for them, if it has any. Samples that
+    are only predicted need not be `marked`.
     """
     rules = preprocess or Preprocess()
     if columns and len(set(columns)) == len(columns) and not rules.columns:
@@ -45,7 +47,7 @@ def arrange(
         rules = dataclasses.replace(rules, pixels=False)
     marks = None
     if rules.size and x.shape[2:] != rules.size and not (shape and is_channels_last(shape)):
-        x, marks = _resized(x, origin, rules), picture_marks(x)
+        x, marks = _resized(x, origin, rules), picture_marks(x) if marked else None
     elif rules.crop < 1:
         rules = dataclasses.replace(rules, crop=1.0)  # they are used whole, and so must pictures be
     if shape and x.shape[1] != shape[0]:

@@ -20,6 +20,7 @@ from gocunets_py.data import Dataset, download, fashion, fashion_mnist, inputs, 
 from gocunets_py.data.array_files import read_array
 from gocunets_py.data.dataset import as_dataset
 from gocunets_py.data.loading import open_source
+from gocunets_py.data.preprocess import Preprocess
 from gocunets_py.data.storage import require_finite
 from gocunets_py.errors import ConfigError, DataError
 
@@ -455,3 +456,13 @@ class TestFashionMnist:
         put(mirror.cache, b"a file in the folder's place")
         with pytest.raises(DataError, match=r"Cannot keep a download in .*cache"):
             fashion_mnist()
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.csv"])
+def test_inputs_that_are_resized_for_prediction_are_not_hashed(name, tmp_path, monkeypatch):
+    rows = np.arange(128, dtype=np.uint8).reshape(2, 64)
+    np.save(tmp_path / "x.npy", rows.reshape(2, 8, 8))
+    np.savetxt(tmp_path / "x.csv", rows, "%d", ",")
+    monkeypatch.setattr("gocunets_py.data.samples.picture_marks", lambda _: pytest.fail("Nothing reads the marks."))
+    (lot,) = inputs.read_inputs([tmp_path / name], (1, 4, 4), Preprocess(4))
+    assert lot.x.shape == (2, 1, 4, 4)
