@@ -44,9 +44,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED if isinstance(error, DivergedError) else MISTAKE
 
 
+class _Version(argparse.Action):
+    """Unlike argparse's own, it costs the other commands no look at the installed packages."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata  # slow to import
+
+        try:
+            print(f"gocunets {metadata.version('gocunets_py')}")
+        except metadata.PackageNotFoundError:
+            parser.error("this copy is not installed, so only its pyproject.toml tells its version")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that relied on one would break when a flag is added.
     parser = argparse.ArgumentParser("gocunets", description="Train and use small CNNs.", allow_abbrev=False)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in COMMANDS:
         name = module.__name__.rpartition(".")[2]

@@ -4,6 +4,7 @@ import os
 import struct
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -383,3 +384,8 @@ def test_profile_gives_time_and_memory_by_layer(gocunets):
     rows = [line.split() for line in result.out.splitlines() if line.startswith("Conv ")]
     assert result.status == 0 and rows and all(float(cell.replace(",", "")) > 0 for row in rows for cell in row[2:4])
     assert "launches" in result.out and "for weights" in result.out
+
+
+def test_the_version_is_the_projects(gocunets):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert gocunets("--version") == (0, f"gocunets {version}\n", "")
