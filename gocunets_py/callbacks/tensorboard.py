@@ -11,6 +11,10 @@ from .callback import Callback, Trainer
 SECONDS_BETWEEN_READS = 10
 
 
+def require_library(purpose: str) -> Any:
+    return require("tensorboardX", "tensorboard", purpose)
+
+
 class TensorBoard(Callback):
     """Logs each epoch's figures, and as `batch/loss` and `batch/rate` those of every `every`th step, into `folder`.
 
@@ -21,7 +25,7 @@ class TensorBoard(Callback):
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, every: int = 50) -> None:
-        self._library = require("tensorboardX", "tensorboard", "The TensorBoard callback")
+        self._library = require_library("The TensorBoard callback")
         self._folder, self._every = os.path.abspath(folder), whole_number("every", every, 1)
         self._writer: Any = None
         self._waiting: list[tuple[float, dict[str, Any]]] = []

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.handler import Handler
-from ..callbacks import TensorBoard
+from ..callbacks.tensorboard import TensorBoard, require_library
 from ..errors import ConfigError, DataError, Error
 from ..network.network import Network
 from ..support.remarks import discard
@@ -77,6 +77,8 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
     settings = Settings(configure)
     args, saved = _all_flags(typed, settings, ranks)
     transfer_options.check(args)
+    if args.tensorboard:
+        require_library("--tensorboard")  # before the data, which may take minutes
     if not saved:
         ranks.from_first("--out", lambda: out_folder.check(args.out, overwrite=args.overwrite))
     with options.open_handler(args, args.seed) as h:

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -266,3 +267,9 @@ def test_the_device_flags_reach_the_handler(gocunets, digits, monkeypatch):
     monkeypatch.setitem(BACKENDS, "cpu", lambda options: seen.append(options) or reference(Options()))
     gocunets(*START, "--epochs", 1, "--backend", "cpu", "--device", 2, "--threads", 3, "--deterministic")
     assert seen == [Options(device=2, threads=3, deterministic=True)]
+
+
+def test_a_missing_tensorboard_is_reported_before_the_data_is_looked_for(gocunets, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    result = gocunets("train", "--data", "nowhere", "--tensorboard", "--backend", "reference")
+    assert result.status == 2 and "--tensorboard needs the package tensorboardX" in result.err
