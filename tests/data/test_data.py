@@ -462,7 +462,7 @@ class TestFashionMnist:
 def test_inputs_that_are_resized_for_prediction_are_not_hashed(name, tmp_path, monkeypatch):
     rows = np.arange(128, dtype=np.uint8).reshape(2, 64)
     np.save(tmp_path / "x.npy", rows.reshape(2, 8, 8))
-    np.savetxt(tmp_path / "x.csv", rows, "%d", ",")
+    np.savetxt(tmp_path / "x.csv", rows, "%d", ",", header=",".join(f"pixel{n}" for n in range(64)), comments="")
     monkeypatch.setattr("gocunets_py.data.samples.picture_marks", lambda _: pytest.fail("Nothing reads the marks."))
     (lot,) = inputs.read_inputs([tmp_path / name], (1, 4, 4), Preprocess(4))
     assert lot.x.shape == (2, 1, 4, 4)
