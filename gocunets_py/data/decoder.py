@@ -96,11 +96,14 @@ def likeness(image: "Image") -> bytes:
     return image.convert("L").tobytes() + some.tobytes()
 
 
-def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
-    """Without a target, it reads only the headers."""
+def decode_all(paths: Sequence[str], target: Target | None, place: Sequence[int] | None = None) -> Decoded:
+    """Without a target, it reads only the headers.
+
+    With a `place`, a file's descriptor and an offset, the pixels go there, and an unreadable picture leaves a gap.
+    """
     pixels, faults, headers, marks = [], list[str | None](), set(), b""
     with warnings.catch_warnings(action="ignore"):  # Pillow's are about metadata, and a limit lower than ours
-        for path in paths:
+        for number, path in enumerate(paths):
             try:
                 # Given a path, Pillow maps a plain TIFF into memory, and then scrambles it if it is stored sideways.
                 with open(path, "rb") as file:
@@ -109,11 +112,21 @@ def decode_all(paths: Sequence[str], target: Target | None) -> Decoded:
                     if decoded:
                         file.seek(0)
                         marks += mark(file.read()) + mark(decoded[1])
-                        pixels.append(decoded[0])
-                faults.append(None)
             except Exception as error:  # on damaged files, Pillow's readers raise a dozen kinds
                 faults.append(reason(error))
+                continue
+            faults.append(None)
+            if decoded and place:
+                _write(place[0], decoded[0], place[1] + number * len(decoded[0]))
+            elif decoded:
+                pixels.append(decoded[0])
     return Decoded(b"".join(pixels), faults, list(headers), marks.hex())
+
+
+def _write(descriptor: int, data: bytes, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def _read(file: IO[bytes], target: Target | None) -> tuple[Header, tuple[bytes, bytes] | None]:
@@ -491,23 +504,15 @@ def reason(error: Exception) -> str:
 
 
 def _serve() -> None:
-    """Answers each line of JSON, the arguments of `decode_all`, with a line of its findings, then the pixels.
-
-    If the line also gives a file's descriptor and an offset, the pixels go there.
-    """
+    """Answers each line of JSON, the arguments of `decode_all`, with a line of its findings, then the pixels."""
     for number in (signal.SIGINT, signal.SIGHUP):  # the parent ends it
         signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin.buffer:
         paths, target, place = json.loads(line)
-        # It lives until the next is made. Else malloc gives the memory back, and each job faults it in anew.
-        decoded = decode_all(paths, target and Target(*target))
-        (pixels, *findings), failure = decoded, None
         try:
-            while place and pixels:
-                written = os.pwrite(place[0], pixels, place[1])
-                pixels, place[1] = pixels[written:], place[1] + written
-        except OSError as error:
-            pixels, failure = b"", error.errno
+            (pixels, *findings), failure = decode_all(paths, target and Target(*target), place), None
+        except OSError as error:  # of the place
+            (pixels, *findings), failure = Decoded(b"", [], [], ""), error.errno
         sys.stdout.buffer.writelines([json.dumps([*findings, failure]).encode(), b"\n", pixels])
         sys.stdout.buffer.flush()
 

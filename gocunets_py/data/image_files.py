@@ -155,9 +155,9 @@ def _read(
             bar.update(len(faults))
             yield data
 
-    dtype, (workers, step) = decoder.DTYPES[target.depth], _sharing(len(paths), target)
+    dtype = decoder.DTYPES[target.depth]
     # Workers write a large set straight to its file. Through pipes, this process would hold them all back.
-    direct = workers > 1 and len(paths) * target.nbytes > most_in_memory()
+    direct = _workers(len(paths)) > 1 and len(paths) * target.nbytes > most_in_memory()
     with (
         tqdm(desc="Decoding", total=len(paths), unit="image", leave=False, delay=0.3, disable=not watched) as bar,
         scratch_file() if direct else contextlib.nullcontext() as file,
@@ -166,47 +166,48 @@ def _read(
         x = collect_images(pixels(results), *target[:3], dtype)
         if file:
             x = np.memmap(file, dtype, "r+").reshape(-1, target.height, target.width, target.channels)
-            x = np.moveaxis(_without_gaps(x, kept, step), -1, 1)
+            x = np.moveaxis(_without_gaps(x, kept), -1, 1)
     return x, kept, unreadable, headers, np.frombuffer(marks, "<u8").reshape(-1, 2)
 
 
-def _without_gaps(x: np.ndarray, kept: list[int], step: int) -> np.ndarray:
-    """Each job of `step` pictures has written those that it could read from its first one's place."""
-    count = 0
-    for job, own in itertools.groupby(kept, lambda number: number // step):
-        size = len(list(own))
-        if count != job * step:
-            x[count : count + size] = x[job * step : job * step + size]
-            release(x[count : job * step + size])
-        count += size
-    return x[:count]
+def _without_gaps(x: np.ndarray, kept: list[int]) -> np.ndarray:
+    """The rows `kept`, moved to the front."""
+    if kept[-1] >= len(kept):
+        for start, piece in pieces(x[: len(kept)]):
+            if (rows := kept[start : start + len(piece)])[-1] >= start + len(piece):
+                piece[...] = x[rows]
+                release(x)
+    return x[: len(kept)]
 
 
 def lines(items: list[str], most: int = MAX_LISTED) -> str:
     return "".join(f"\n  {item}" for item in items[:most] + ["and more"] * (len(items) > most))
 
 
-def _sharing(pictures: int, target: Target | None) -> tuple[int, int]:
-    """How many workers, and how many pictures make a job."""
-    count = min(usable_cores(), MAX_WORKERS, math.ceil(pictures / MAX_WITHOUT_WORKERS))
-    return count, max(
-        1, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // (target.nbytes if target else 1), pictures // (4 * count))
-    )
+def _workers(pictures: int) -> int:
+    return min(usable_cores(), MAX_WORKERS, math.ceil(pictures / MAX_WITHOUT_WORKERS))
+
+
+def _jobs(pictures: int, workers: int, held_bytes: int) -> Iterator[slice]:
+    """They shrink towards the end, so that all workers finish together. A job holds `held_bytes` a picture."""
+    start, most = 0, min(MAX_JOB_IMAGES, MAX_JOB_BYTES // max(1, held_bytes))
+    while start < pictures:
+        yield slice(start, start := start + max(1, min(most, (pictures - start) // (2 * workers))))
 
 
 def _decoded(paths: Sequence[str], target: Target | None, file: int | None = None) -> Generator[Decoded, None, None]:
     """Results in order. Processes do the work, since on small images threads would mostly wait for Python's lock."""
-    count, step = _sharing(len(paths), target)
-    starts = range(0, len(paths), step)
+    count = _workers(len(paths))
+    jobs = _jobs(len(paths), count, target.nbytes if target and file is None else 0)
     if count == 1:
-        yield from (decoder.decode_all(paths[start : start + step], target) for start in starts)
+        yield from (decoder.decode_all(paths[job], target) for job in jobs)
         return
     idle = queue.SimpleQueue[_Worker]()
 
-    def run(start: int) -> Decoded:
+    def run(job: slice) -> Decoded:
         worker = idle.get()
         try:
-            return worker.decode(paths[start : start + step], start)
+            return worker.decode(paths[job], job.start)
         finally:
             idle.put(worker)
 
@@ -216,9 +217,9 @@ def _decoded(paths: Sequence[str], target: Target | None, file: int | None = Non
             idle.put(worker := _Worker(target, file))
             stack.callback(worker.close)
         stack.callback(threads.shutdown, cancel_futures=True)
-        # A few jobs ahead: enough that a slow one idles no worker, and few enough to keep memory flat.
-        futures = (threads.submit(run, start) for start in starts)
-        ahead = collections.deque(itertools.islice(futures, 2 * count + 2))
+        # Jobs that give pixels run only a few ahead: a slow one then idles no worker, and memory stays flat.
+        futures = (threads.submit(run, job) for job in jobs)
+        ahead = collections.deque(itertools.islice(futures, 2 * count + 2 if file is None else None))
         while ahead:
             yield ahead.popleft().result()
             ahead.extend(itertools.islice(futures, 1))

@@ -205,15 +205,18 @@ def test_readers_keep_within_the_cgroups_limits(tmp_path, monkeypatch):
         load("a.npz")
 
 
-def test_workers_fill_a_large_sets_file_and_unreadable_pictures_leave_no_gap(monkeypatch):
+@pytest.mark.parametrize("unreadable", [(3, 130), (0, 209), (199, 200)], ids=str)
+def test_workers_fill_a_large_sets_file_and_unreadable_pictures_leave_no_gap(unreadable, monkeypatch):
     write_noise("photos", range(210), "a")
-    for number in 3, 130:
+    monkeypatch.setattr(storage, "PIECE_BYTES", 20 * 64)
+    for number in unreadable:
         Path(f"photos/a/{number:04}.png").write_text("not a picture")
     monkeypatch.setattr(image_files, "usable_cores", lambda: 2)
     monkeypatch.setattr(image_files, "most_in_memory", lambda: 0)
     with pytest.warns(UserWarning, match="Skipped 2"):
         data = load("photos")
-    expected = [np.random.default_rng(n).integers(0, 256, (1, 8, 8), np.uint8) for n in range(210) if n not in (3, 130)]
+    kept = [number for number in range(210) if number not in unreadable]
+    expected = [np.random.default_rng(number).integers(0, 256, (1, 8, 8), np.uint8) for number in kept]
     assert np.array_equal(data.x, expected) and not data.x.flags.owndata
 
 
