@@ -2,8 +2,11 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from ..backends.handler import Handler
 from ..data.class_folders import LAYOUTS, ClassFolders
@@ -12,6 +15,7 @@ from ..data.file_table import FileTable, FileTables
 from ..data.held_out import Seen
 from ..data.image_files import Unreadable
 from ..data.mask_folders import MaskFolders
+from ..data.meanwhile import meanwhile
 from ..data.pictures import Pictures
 from ..data.targets import Task, UnknownClass
 from ..errors import ConfigError, DataError
@@ -54,12 +58,13 @@ def _record(args: argparse.Namespace) -> Seen | None:
     return (world() if args.distributed else Ranks()).from_first("--resume", RunFolder(args.out).read_seen)
 
 
-def fresh(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Reading]:
+def fresh(args: argparse.Namespace, handler: Callable[[], Handler]) -> tuple[Network, Parts, Reading]:
+    """The first call of `handler` opens it, which on a GPU takes most of a second."""
     net, seen, path = None, None, data_options.path(args)
     if not model_options.is_ready(args.model) and os.path.exists(args.model):
         if args.model.endswith(".py"):
             raise ConfigError(f"Name the function that makes the network: --model {args.model}:FUNCTION.")
-        net, seen = model_options.load(args, h), model_options.seen(args)
+        net, seen = model_options.load(args, handler()), model_options.seen(args)
         if seen is None and net._meaning.task:
             note("The model lies outside its run's folder, so there is no record of the samples that it has seen.")
         for layer in net.layers.values():
@@ -76,7 +81,8 @@ def fresh(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Reading
     if isinstance(source := reading.source(path), Pictures):
         source.check()
     try:
-        train = reading.load(path, "train", enlarged)
+        with _while_reading(source, handler):
+            train = reading.load(path, "train", enlarged)
     except DataError as error:  # the model may need a new head
         other_task = isinstance(source, FileTable | FileTables) or (
             isinstance(source, Pictures) and not reading.classes
@@ -91,16 +97,30 @@ def fresh(args: argparse.Namespace, h: Handler) -> tuple[Network, Parts, Reading
             f"'{path}' has only the class {train.classes[0]!r}, but a classifier needs two or more.{advice}"
         )
     args.model = args.model or ("unet" if train.task == "segment" else named if weights else "fashion-cnn")
-    begun = transfer_options.with_head_for(net, train) if net else _new_network(args, train, h)
-    if isinstance(source, MaskFolders) and len(begun._graph.outputs[0].shape) < 3:
-        raise ConfigError(
-            f"'{path}' holds masks, but {args.model} gives no class for each pixel. Leave --model out, for a U-Net."
-        )
-    data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
-    if begun is not net:
+
+    @functools.cache
+    def network() -> Network:
+        made = transfer_options.with_head_for(net, train) if net else _new_network(args, train, handler())
+        if isinstance(source, MaskFolders) and len(made._graph.outputs[0].shape) < 3:
+            raise ConfigError(
+                f"'{path}' holds masks, but {args.model} gives no class for each pixel. Leave --model out, for a U-Net."
+            )
+        return made
+
+    with _while_reading(source, network):
+        data = parts.for_training(args, reading, train, seen or Seen(), resumes=False)
+    if (begun := network()) is not net:
         begun = with_scale_of(begun, data.train)
     defaults.settle(args, begun, data.train, new_head=bool(weights or (net and begun is not net)))
     return begun, data, reading
+
+
+def _while_reading(source: object, work: Callable[[], object]) -> AbstractContextManager[None]:
+    """Other processes decode pictures. With other data `work` comes first, so that its errors do not wait."""
+    if isinstance(source, Pictures):
+        return meanwhile(work)
+    work()
+    return nullcontext()
 
 
 def _new_network(args: argparse.Namespace, train: Dataset, h: Handler) -> Network:

@@ -2,9 +2,11 @@
 
 import argparse
 import errno
+import functools
 import sys
 import time
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -81,14 +83,16 @@ def _train(typed: argparse.Namespace, ranks: Ranks) -> None:
         require_library("--tensorboard")  # before the data, which may take minutes
     if not saved:
         ranks.from_first("--out", lambda: out_folder.check(args.out, overwrite=args.overwrite))
-    with options.open_handler(args, args.seed) as h:
-        net, data, reading = starting.resumed(args, saved, h) if saved else starting.fresh(args, h)
+    with ExitStack() as stack:
+        handler = functools.cache(lambda: stack.enter_context(options.open_handler(args, args.seed)))
+        net, data, reading = starting.resumed(args, saved, handler()) if saved else starting.fresh(args, handler)
         if args.freeze:
             transfer_options.freeze(net)
         with out_folder.settled(args, ranks):
             result = _fit(args, settings, net, data, ranks)
         if ranks.rank == 0:
-            result |= _test(args, h, data, reading) | {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
+            result |= _test(args, handler(), data, reading)
+            result |= {"model": str(args.out / LATEST), "best": str(args.out / BEST)}
             _report(result, as_json=args.json)
 
 

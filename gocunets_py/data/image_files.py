@@ -22,9 +22,10 @@ from ..support.quota import usable_cores
 from ..tensor.layout import Shape
 from . import decoder
 from .decoder import Decoded, Header, Target
+from .meanwhile import do_waiting_work
 from .preprocess import MAX_SCALED, Preprocess, is_channels_last
 from .source import Samples
-from .storage import collect_images, most_in_memory, pieces, release, scratch_file
+from .storage import collect_images, most_in_memory, needing_room, pieces, release, scratch_file
 
 MAX_UNREADABLE = 0.01
 MAX_LISTED = 20
@@ -165,7 +166,8 @@ def _read(
     ):
         x = collect_images(pixels(results), *target[:3], dtype)
         if file:
-            x = np.memmap(file, dtype, "r+").reshape(-1, target.height, target.width, target.channels)
+            with needing_room():
+                x = np.memmap(file, dtype, "r+").reshape(-1, target.height, target.width, target.channels)
             x = np.moveaxis(_without_gaps(x, kept), -1, 1)
     return x, kept, unreadable, headers, np.frombuffer(marks, "<u8").reshape(-1, 2)
 
@@ -200,6 +202,7 @@ def _decoded(paths: Sequence[str], target: Target | None, file: int | None = Non
     count = _workers(len(paths))
     jobs = _jobs(len(paths), count, target.nbytes if target and file is None else 0)
     if count == 1:
+        do_waiting_work()
         yield from (decoder.decode_all(paths[job], target) for job in jobs)
         return
     idle = queue.SimpleQueue[_Worker]()
@@ -220,6 +223,7 @@ def _decoded(paths: Sequence[str], target: Target | None, file: int | None = Non
         # Jobs that give pixels run only a few ahead: a slow one then idles no worker, and memory stays flat.
         futures = (threads.submit(run, job) for job in jobs)
         ahead = collections.deque(itertools.islice(futures, 2 * count + 2 if file is None else None))
+        do_waiting_work()
         while ahead:
             yield ahead.popleft().result()
             ahead.extend(itertools.islice(futures, 1))
@@ -250,7 +254,8 @@ class _Worker:
         if (line := self._answers.readline()).endswith(b"\n"):
             faults, headers, marks, failure = json.loads(line)
             if failure:
-                raise OSError(failure, os.strerror(failure))
+                with needing_room():
+                    raise OSError(failure, os.strerror(failure))
             size = 0 if place else faults.count(None) * nbytes
             if len(data := self._answers.read(size)) == size:
                 return Decoded(data, faults, [Header(*header) for header in headers], marks)

@@ -32,17 +32,13 @@ def collect(parts: Iterable[bytes | np.ndarray], dtype: Any, sample_shape: tuple
             data = part if isinstance(part, bytes) else np.asarray(part, dtype).tobytes()
             held += b"" if file else data
             if file or len(held) > MAX_IN_MEMORY or (len(held) > PIECE_BYTES and len(held) > most()):
-                try:
-                    rest, held = memoryview(data if file else held), bytearray()
-                    file = file or stack.enter_context(tempfile.TemporaryFile(buffering=0))
+                rest, held = memoryview(data if file else held), bytearray()
+                file = file or stack.enter_context(scratch_file())
+                with needing_room():
                     while rest:
                         rest = rest[file.write(rest) :]
-                except OSError as error:
-                    raise _no_room(error) from error
-        try:
+        with needing_room():
             elements = np.memmap(file, dtype, "r+") if file else np.frombuffer(held, dtype)
-        except OSError as error:
-            raise _no_room(error) from error
     return elements.reshape(-1, *sample_shape)
 
 
@@ -51,26 +47,30 @@ def collect_images(parts: Iterable[bytes], channels: int, height: int, width: in
     return np.moveaxis(collect(parts, dtype, (height, width, channels)), -1, 1)
 
 
+def scratch_file() -> IO[bytes]:
+    with needing_room():
+        return tempfile.TemporaryFile(buffering=0)
+
+
 @contextlib.contextmanager
-def scratch_file() -> Iterator[IO[bytes]]:
-    """As `collect` uses, for others to fill."""
+def needing_room() -> Iterator[None]:
+    """For each use of a scratch file."""
     try:
-        with tempfile.TemporaryFile(buffering=0) as file:
-            yield file
+        yield
     except OSError as error:
-        raise _no_room(error) from error
+        raise DataError(
+            f"Large data is kept in '{tempfile.gettempdir()}' while in use, but that failed: {error.strerror}. "
+            "Set TMPDIR to a folder with room."
+        ) from error
 
 
-def _no_room(error: OSError) -> DataError:
-    return DataError(
-        f"Large data is kept in '{tempfile.gettempdir()}' while in use, but that failed: {error.strerror}. "
-        "Set TMPDIR to a folder with room."
-    )
+def rows_in_piece(array: np.ndarray) -> int:
+    return max(1, PIECE_BYTES // max(1, array[:1].nbytes))
 
 
 def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Views of a few megabytes, each with the number of its first sample."""
-    step = max(1, PIECE_BYTES // max(1, array[:1].nbytes))
+    step = rows_in_piece(array)
     for start in range(0, len(array), step):
         yield start, array[start : start + step]
         release(array)

@@ -13,7 +13,8 @@ from safetensors.numpy import save_file
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.data import storage
+from gocunets_py.backends.handler import BACKENDS
+from gocunets_py.data import image_files, storage
 from gocunets_py.trainers.feed import streaming
 from gocunets_py.trainers.run.progress import Progress
 from tests.support.commands import save
@@ -250,3 +251,18 @@ def test_a_copy_in_another_format_is_known_also_when_pictures_are_enlarged(gocun
     save("set/val/red/new.bmp", tinted(9, 0, (24, 32)))
     flags = ("--size", 8, "--augment", "resized-crop", "--epochs", 1)
     assert "Left out of validation: 1 of 2" in gocunets("train", "--data", "set", *POOLED, *flags).err
+
+
+def test_the_handler_opens_while_workers_decode_and_its_error_ends_them(gocunets, monkeypatch):
+    write_classes()
+    workers, start = [], image_files._Worker
+
+    def refuse(options):
+        raise gn.BackendError(f"{sum(worker._process.poll() is None for worker in workers)} workers run.")
+
+    monkeypatch.setattr(image_files, "usable_cores", lambda: 2)
+    monkeypatch.setattr(image_files, "_Worker", lambda *given: workers.append(start(*given)) or workers[-1])
+    monkeypatch.setitem(BACKENDS, "reference", refuse)
+    result = gocunets("train", "--data", "photos", *POOLED)
+    assert result.status == 2 and "error: 2 workers run." in result.err
+    assert None not in [worker._process.poll() for worker in workers]

@@ -12,6 +12,7 @@ from PIL import Image
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.data import image_files, load, storage
+from gocunets_py.data.meanwhile import meanwhile
 from gocunets_py.support import quota
 from tests.support.commands import save, write_noise
 
@@ -256,3 +257,33 @@ def test_faint_pictures_in_plain_arrays_get_their_contrast_too():
     net = gn.Network.chain((1, 4, 4), [L.Flatten(), L.Dense(2)], handler=gn.Handler("reference"))
     gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.Adam(0.03)).fit((x, [0, 1]), epochs=1, progress=False)
     assert_allclose([net.preprocess.mean, net.preprocess.std], [[30 / 65535], [10 / 65535]])
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_waiting_work_is_done_once_before_any_picture_is_waited_for(cores, monkeypatch):
+    write_noise("photos", range(40))
+    monkeypatch.setattr(image_files, "usable_cores", lambda: cores)
+    events = []
+    with meanwhile(lambda: events.append("work")):
+        for _ in range(2):
+            events.append(len(load("photos")))
+    with meanwhile(lambda: events.append("at the end")):
+        events.append("no pictures")
+    assert events == ["work", 40, 40, "no pictures", "at the end"]
+
+
+def test_an_error_of_waiting_work_is_not_blamed_on_the_scratch_file(monkeypatch):
+    write_noise("photos", range(40))
+    monkeypatch.setattr(image_files, "usable_cores", lambda: 2)
+    monkeypatch.setattr(image_files, "most_in_memory", lambda: 0)
+    with pytest.raises(FileNotFoundError, match="absent"), meanwhile(Path("absent").read_text):
+        load("photos")
+
+
+def test_a_worker_that_cannot_write_names_the_folder(monkeypatch):
+    write_noise("photos", range(40))
+    monkeypatch.setattr(image_files, "usable_cores", lambda: 2)
+    monkeypatch.setattr(image_files, "most_in_memory", lambda: 0)
+    with open("photos/a/0000.png", "rb") as read_only, pytest.raises(gn.DataError, match="Set TMPDIR"):
+        monkeypatch.setattr(image_files, "scratch_file", lambda: read_only)
+        load("photos")
