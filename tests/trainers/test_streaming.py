@@ -8,7 +8,9 @@ import pytest
 import gocunets_py as gn
 from gocunets_py import layers as L
 from gocunets_py.data import storage
+from gocunets_py.data.columns import Column
 from gocunets_py.trainers.feed import streaming
+from gocunets_py.trainers.feed.uploads import uploaded
 from tests.support.training import assert_same
 
 
@@ -95,3 +97,10 @@ def test_a_wrong_label_is_found_in_any_piece(handler, monkeypatch):
     monkeypatch.setattr(storage, "PIECE_BYTES", 64)
     with pytest.raises(gn.DataError, match="Sample 70 "):
         trainer_for(handler, (1, 2, 2)).evaluate((np.ones((77, 1, 2, 2)), 3 * (np.arange(77) == 70)))
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)], ids=["channels first", "channels last"])
+def test_a_set_is_uploaded_whole_through_a_few_buffers(handler, axes, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(77, 3, 5)).transpose(axes)
+    monkeypatch.setattr(storage, "PIECE_BYTES", 4 * x[0].nbytes)
+    assert np.array_equal(uploaded(handler, Column.of(x)).to_numpy(), x.astype(np.float32))

@@ -7,7 +7,6 @@ import numpy as np
 
 from ...backends.handler import Handler
 from ...data.columns import Column
-from ...data.storage import pieces
 from ...ir.elementwise import cast, positions
 from ...ir.graph import Value
 from ...ir.indexing import take_rows
@@ -17,6 +16,7 @@ from ...tensor.layout import check_limits
 from ...tensor.volume import Form, Volume
 from ...tracing.arguments import Argument, Staged
 from ...tracing.trace import Trace
+from .uploads import uploaded
 
 
 class Feed(Protocol):
@@ -71,7 +71,7 @@ class Resident(Table):
             x if isinstance(x, Column) else Column.of(x)._replace(is_target=number == len(arrays))
             for number, x in enumerate(arrays, 1)
         ]
-        super().__init__(h, columns, [_in_place(h, x) if h._backend.is_host else _uploaded(h, x) for x in columns])
+        super().__init__(h, columns, [_in_place(h, x) if h._backend.is_host else uploaded(h, x) for x in columns])
 
     def stretches(self, order: np.ndarray, sizes: Sequence[int]) -> Iterator[Sequence[int]]:
         self.start(order)
@@ -87,13 +87,6 @@ def _in_place(h: Handler, column: Column) -> Volume:
     assert lies_in_place(array)
     form = Form(array.shape, as_dtype(array.dtype), tuple(stride // array.itemsize for stride in array.strides))
     return Volume._wrap(h, Memory(array.ctypes.data, array), form, column.layout)
-
-
-def _uploaded(h: Handler, column: Column) -> Volume:
-    volume = Volume._empty(h, Form.dense(column.shape, column.dtype, column.layout), column.layout)
-    for start, piece in pieces(column.array):
-        volume[start : start + len(piece)].copy_from(piece)
-    return volume
 
 
 class Batch(Staged):

@@ -1,5 +1,7 @@
-"""Bringing a batch to the device on a stream of its own, while the step before it runs."""
+"""Bringing data to the device: a whole set, or a batch on a stream of its own while the step before it runs."""
 
+import itertools
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,14 +10,41 @@ import numpy as np
 
 from ...backends.handler import Handler
 from ...data.columns import Column
+from ...data.storage import release, rows_in_piece
 from ...tensor import dlpack
-from ...tensor.dtypes import as_numbers, is_float
+from ...tensor.dtypes import as_numbers, convert, is_float
 from ...tensor.layout import is_dense
 from ...tensor.volume import Form, Volume
 from ...tracing.arguments import Argument
 
 THREADS = 4  # one alone fills pinned memory more slowly than a GPU trains on it
 PIECE_BYTES = 1 << 20  # stays in the cache between its copy and its check
+
+
+def uploaded(h: Handler, column: Column) -> Volume:
+    """Threads bring its pieces into pinned memory. The driver would do that on one, page faults and all."""
+    array, rows = column.array, rows_in_piece(column.array)
+    volume = Volume._empty(h, Form.dense(column.shape, column.dtype, column.layout), column.layout)
+    if len(array) <= rows:
+        volume.copy_from(array)
+        return volume
+    parts = [slice(start, min(start + rows, len(array))) for start in range(0, len(array), rows)]
+    form = Form.dense((rows, *column.shape[1:]), column.dtype, column.layout)
+
+    def staged(part: slice, pinned: np.ndarray) -> np.ndarray:
+        form.over(pinned)[: part.stop - part.start] = convert(array[part], column.dtype)
+        return pinned
+
+    with h._turn() as backend, ThreadPoolExecutor(THREADS) as threads:
+        ahead = deque(threads.submit(staged, part, backend.pinned(form.nbytes)) for part in parts[: THREADS + 1])
+        for part, later in itertools.zip_longest(parts, parts[len(ahead) :]):
+            pinned = ahead.popleft().result()
+            volume[part].copy_from(form.over(pinned)[: part.stop - part.start])
+            backend.synchronize()
+            release(array[part])
+            if later:
+                ahead.append(threads.submit(staged, later, pinned))
+    return volume
 
 
 class Uploader:
