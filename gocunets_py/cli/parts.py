@@ -35,10 +35,12 @@ def tenth(train: Dataset, seed: int) -> np.ndarray:
 
 def for_training(args: argparse.Namespace, reading: Reading, train: Dataset, seen: Seen, *, resumes: bool) -> Parts:
     """`seen` is the record of the model that is trained further, or of the run that `resumes`."""
+    train._hash_once()
     keys = train._keys()
     if part := validation_part(args.data, args.validation, reading):
         path, seen = args.validation or args.data, seen.adding(trained=keys)
         validation = reading.like(train).load(path, part)
+        validation._hash_once()
         if (trained := seen.was_trained(own := validation._keys())).all():
             raise DataError(
                 f"Every validation sample of '{path}' is also trained on, so none can validate. Pass --validation "

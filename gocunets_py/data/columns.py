@@ -17,6 +17,7 @@ class Column(NamedTuple):
     array: np.ndarray
     dtype: DType
     is_target: bool = False
+    digests: np.ndarray | None = None  # the array's `pixel_digests`, if they are known
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Column":

@@ -39,6 +39,7 @@ class Dataset:
     # What `split` held out, and what it drew at first: the samples of a run that began in format version 1.
     _drawn: tuple[np.ndarray, np.ndarray] | None = None
     _marks: np.ndarray | None = None  # the reader's
+    _digests: np.ndarray | None = None
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class Dataset:
     def _subset(self, chosen: np.ndarray) -> "Dataset":
         if chosen.all():
             return self
-        return self._of(np.flatnonzero(chosen), select(self.x, chosen), select(self.y, chosen))
+        return self._part(np.flatnonzero(chosen), select(self.x, chosen), select(self.y, chosen))
 
     def _shrunk(self, kept: np.ndarray) -> "Dataset":
         """As `_subset`, with no second copy of the samples: the last ones fill the gaps. This set is spent."""
@@ -117,7 +118,13 @@ class Dataset:
             self.x[gap], self.y[gap] = self[rows[gap]]
             if number % 64 == 0:
                 release(self.x)
-        return self._of(rows, self.x[:count], self.y[:count])
+        return self._part(rows, self.x[:count], self.y[:count])
+
+    def _part(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> "Dataset":
+        """As `_of`, for an `x` that holds just what those rows held."""
+        part = self._of(rows, x, y)
+        part._digests = None if self._digests is None else self._digests[rows]
+        return part
 
     def _of(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> "Dataset":
         paths, ignored = self.paths and [self.paths[row] for row in rows], self.ignore_index
@@ -127,8 +134,13 @@ class Dataset:
         part._marks = None if self._marks is None else self._marks[rows]
         return part
 
+    def _hash_once(self) -> None:
+        """Lets its keys and a run's fingerprint share one pass over the pixels, which nobody may change afterwards."""
+        if self.x.dtype == np.uint8:
+            self._digests = held_out.pixel_digests(self.x)
+
     def _keys(self) -> np.ndarray:
-        return held_out.sample_keys(self.x, self.paths, self._marks)
+        return held_out.sample_keys(self.x, self.paths, self._marks, self._digests)
 
 
 def as_classes(names: Any) -> list[str] | None:

@@ -1,5 +1,6 @@
 """Knowing samples by their content, and choosing which of them to hold out."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,12 +13,17 @@ from .storage import over_pieces
 _NONE = np.zeros(0, np.uint64)
 
 
-def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.ndarray | None = None) -> np.ndarray:
+def sample_keys(
+    x: np.ndarray,
+    paths: Sequence[str] | None = None,
+    marks: np.ndarray | None = None,
+    digests: np.ndarray | None = None,
+) -> np.ndarray:
     """A row of hashes for each sample: of its numbers, and those that know it under any other framing.
 
-    These are the reader's `marks`, or else its file's and its picture's.
+    These are the reader's `marks`, or else its file's and its picture's. `digests` are its `pixel_digests`.
     """
-    columns = [number_keys(x)]
+    columns = [number_keys(x) if digests is None else digests[:, 0]]
     if marks is not None:
         return np.column_stack([*columns, marks])
     if paths:
@@ -27,6 +33,11 @@ def sample_keys(x: np.ndarray, paths: Sequence[str] | None = None, marks: np.nda
 
 def number_keys(x: np.ndarray) -> np.ndarray:
     return _column(x, mark)
+
+
+def pixel_digests(x: np.ndarray) -> np.ndarray:
+    """Each uint8 sample's whole SHA-256, as a row. It begins with its key, and a run's fingerprint is made of it."""
+    return _column(x, lambda row: hashlib.sha256(row.data).digest()).reshape(len(x), -1)
 
 
 def picture_marks(x: np.ndarray) -> np.ndarray:

@@ -112,7 +112,7 @@ class Supervised(Recipe):
         """A network with no names for its classes takes those of `training_data`. They are its first output's."""
         net, training = self.net, what == "the training data"
         inputs, targets = as_datasets(net, data)
-        columns = [Column.of(each.x) for each in inputs]
+        columns = [Column.of(each.x)._replace(digests=each._digests) for each in inputs]
         raws = self._wanted(columns, [each.y for each in targets], training, any_size=not training)
         for x in columns:
             x.require_finite(what)

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import gocunets_py as gn
+from gocunets_py.trainers.feed.samples import fingerprint
 from tests.support.commands import save, write_noise
 
 LINEAR = """
@@ -204,3 +205,17 @@ def test_a_model_that_has_left_its_folder_keeps_nearly_the_same_tenth(train, fit
     assert again == held
     assert len(validated) == 10 and len(validated & trained) <= 1
     assert "no record of the samples" in result.err
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 4, 4), (70,)], ids=str)
+@pytest.mark.parametrize("way", ["_subset", "_shrunk"])
+def test_one_pass_of_hashes_gives_the_same_keys_and_fingerprint(shape, way):
+    x, y = np.random.default_rng(0).integers(0, 256, (9, *shape), np.uint8), np.arange(9) % 2
+    data = gn.data.Dataset(x, y)
+    data._hash_once()
+    part = getattr(data, way)(np.arange(9) % 4 > 0)
+    net = gn.Network.chain(shape, [gn.layers.Flatten(), gn.layers.Dense(2)], handler=gn.Handler("reference"))
+    recipe, plain = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1))._recipe, gn.data.Dataset(*part[:])
+    known, hashed = (recipe.columns(each, "the data") for each in (part, plain))
+    assert known[0].digests is not None and fingerprint(known) == fingerprint(hashed)
+    assert np.array_equal(part._keys(), plain._keys())

@@ -84,7 +84,10 @@ def fingerprint(columns: Sequence[Column]) -> str:
     digest = hashlib.sha256()
     for column in columns:
         digest.update(f"{column.shape} {column.dtype.name}".encode())
-        digest.update(over_pieces(functools.partial(_hashes, column=column), column.array))
+        if column.digests is not None and column.row_bytes >= SMALL_SAMPLE:
+            digest.update(column.digests.tobytes())
+        else:
+            digest.update(over_pieces(functools.partial(_hashes, column=column), column.array))
     return digest.hexdigest()
 
 
