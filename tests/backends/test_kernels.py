@@ -23,7 +23,7 @@ from gocunets_py.ir.graph import placeholder
 from gocunets_py.ir.randomness import derive_key, uniform
 from gocunets_py.ir.reduction import winner
 from gocunets_py.ops.normalization import moments, normalize, softmax
-from gocunets_py.ops.pooling import window_maxima, window_means
+from gocunets_py.ops.pooling import Pooling, window_maxima, window_means
 from gocunets_py.planner.lower import as_loops, is_product
 from gocunets_py.planner.rewrite import rewrite
 from gocunets_py.planner.scheduling.bind import Task
@@ -146,6 +146,7 @@ TILINGS = [
     ((3001, 16), [0]),
     ((2500, 7), [0]),
     ((20, 2600), [0]),
+    ((1100, 24), [0]),
     ((9, 16, 15, 17), [0, 2, 3]),
     ((5, 40, 9, 9), [2, 3]),
 ]
@@ -177,6 +178,19 @@ def test_pooling(handler, seed):
         case.output_with_gradients(window_maxima(x, pooling), x)
 
     assert_agrees(handler, build, seed, tolerance=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "stride"), [((4, 24, 150, 151), 3, 2), ((3, 8, 90_001), 5, 3), ((2, 8, 21, 20, 19), 3, 2)]
+)
+def test_large_pools_whose_windows_overlap(handler, shape, window, stride):
+    """On a GPU one thread makes the gradients of all the cells between two strides."""
+
+    def build(case):
+        x = case.given(case.random.integers(-99, 99, shape), "bfloat16")
+        case.output_with_gradients(window_maxima(x, Pooling.over(shape, window, stride, 1, 1, False)), x)
+
+    assert_agrees(handler, build, layout="channels_last", tolerance=TOLERANCES["bfloat16"])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

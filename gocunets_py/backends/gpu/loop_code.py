@@ -1,6 +1,7 @@
 """One fused loop as a device function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ...ir.graph import Value
 from ...planner.fusion.nest import Access, Nest
@@ -22,6 +23,7 @@ class LoopCode(TermCode):
         state = max((state_bytes(running, phase) for phase in phases), default=0)
         self._tiling = t = tile(nest, processors, state)
         super().__init__(nest, buffer_of, t.width)
+        self._twin_axes = {dimension.axis for dimension in t.twins}
         self.buffers = {x: slot for slot, x in enumerate(dict.fromkeys(buffer_of(a.value) for a in nest.accesses))}
 
         self.blocks = t.blocks
@@ -62,13 +64,13 @@ class LoopCode(TermCode):
     def _open_positions(self) -> None:
         """Opens a lambda in which `outer` is each of a thread's positions along the axes that stay."""
         t = self._tiling
-        stretch = f"stretch<{extent(t.outer)}, {t.teams}, {t.trips}, {self._unroll(extent(t.inner))}>"
+        stretch = f"stretch<{extent(t.outer)}, {t.teams}, {t.trips}, {self._unroll(extent(t.inner + t.twins))}>"
         self._lines.append(f"{stretch}(outer, [&](unsigned outer) INLINE {{")
 
     def _write_position(self) -> None:
         nest, phases = self._nest, self._body.phases
         reduced = {dimension.axis for dimension in self._tiling.inner}
-        per_position = [n for n in nest.live if not self._counters(n) & reduced]
+        per_position = [n for n in nest.live if not self._counters(n) & (reduced | self._twin_axes)]
         swept = [(store, access) for store, access in nest.stores if store.per_cell and reduced]
         for phase in range(max(phases[n] for n in nest.live) + 1):
             self._compute(n for n in per_position if phases[n] == phase)
@@ -76,21 +78,35 @@ class LoopCode(TermCode):
             stores = [(store.term, access) for store, access in swept if phases[store.term] == phase]
             if running or stores:
                 self._write_sweep(phase, running, stores)
-        self._lines.append("if (active && row == 0) {")
-        for store, access in nest.stores:
-            if not (store.per_cell and reduced):
-                self._store(store.term, access)
-        self._lines.append("}")
+        ends = [(store.term, access) for store, access in nest.stores if not (store.per_cell and reduced)]
+        with self._each_twin():
+            self._compute(self._body.live([term for term, _ in ends], past_reductions=False))
+            self._lines.append("if (active && row == 0) {")
+            for term, access in ends:
+                self._store(term, access)
+            self._lines.append("}")
+
+    @contextmanager
+    def _each_twin(self) -> Iterator[None]:
+        if twins := self._tiling.twins:
+            self._lines.append(f"EACH(twin, {extent(twins)}) {{\nauto& state0 = states[twin];")
+            self._decode("twin", twins)
+        yield
+        if twins:
+            self._lines.append("}")
 
     def _write_sweep(self, phase: int, running: list[Running], stores: list[tuple[int, Access]]) -> None:
         t, add, outside = self._tiling, self._lines.append, set(self._done)
         if running:
-            add(f"State{phase} state{phase}[{self._state_lanes}];")
+            name = f"states[{extent(t.twins)}]" if t.twins else f"state{phase}"
+            add(f"State{phase} {name}[{self._state_lanes}];")
         self._open_sweep(backwards=t.splits > 1 and all(r.position is None for r in running))
         self._decode("inner", t.inner)
         roots = [*(r.operand for r in running), *(term for term, _ in stores)]
-        self._compute(self._body.live(roots))
-        self._accumulate(running)
+        self._compute(n for n in self._body.live(roots) if not self._counters(n) & self._twin_axes)
+        with self._each_twin():
+            self._compute(self._body.live(roots))
+            self._accumulate(running)
         for term, access in stores:
             self._store(term, access)
         add("});")

@@ -68,15 +68,16 @@ class Nest:
             return min(access.value.size, self.loop.size) * access.form.dtype.itemsize
 
         contiguous: Counter[int] = Counter()
-        for access in self.accesses:
+        for number, access in enumerate(self.accesses):
+            weight = 2 if number < len(self.loads) else 3  # scattering costs more than gathering
             for axis in axes:
-                contiguous[axis] += traffic(access) * (access.address.step(axis) == 1)
+                contiguous[axis] += weight * traffic(access) * (access.address.step(axis) == 1)
         lane = max(axes, key=lambda axis: (contiguous[axis], axis), default=None)
         heaviest = sorted(self.accesses, key=lambda access: -traffic(access))
 
         def stride(axis: int) -> int:
             # In a transposition, the other operand's contiguous axis comes next, so that its cache lines are used up.
-            if contiguous[axis] * 2 >= traffic(heaviest[0]):
+            if contiguous[axis] >= traffic(heaviest[0]):
                 return 1
             return next((abs(step) for access in heaviest if (step := access.address.step(axis))), 0)
 
