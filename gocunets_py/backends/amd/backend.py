@@ -59,7 +59,7 @@ class MiopenBackend(GpuBackend):
         build = functools.partial(hiprtc.compile_kernel, architecture=target)
         self._compiler = Compiler(build, self.description, runtime, hiprtc.OPTIONS)
         # A GPU that this ROCm cannot compile for is refused now, while "auto" can still pass over it.
-        self._compiler.submit(prelude() + 'extern "C" __global__ void nothing() {}').result()
+        self._compiler.submit(prelude() + 'extern "C" __global__ void nothing() {}')()
         self._stream, self.pool = Stream(), memory.Pool(options.device)
         self.dlpack_device = (ROCM, options.device)
         self.stream: int | None = self._stream.pointer

@@ -2,8 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from ctypes import c_uint64, c_void_p
 from typing import Any
 
@@ -18,7 +17,7 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # CUDA's list ends in 0
 class Function:
     """It waits for the compiler only at its first launch, so that many kernels compile at once."""
 
-    def __init__(self, code: KernelCode, binary: Future[bytes], stream: Stream) -> None:
+    def __init__(self, code: KernelCode, binary: Callable[[], bytes], stream: Stream) -> None:
         self._name, self._blocks, self._shared_bytes = code.name, code.blocks, code.dynamic_shared_bytes
         self._binary, self._stream = binary, stream
         self._arguments = (c_uint64 * (2 + len(code.buffers)))()
@@ -28,7 +27,7 @@ class Function:
 
     @functools.cached_property
     def _handle(self) -> Any:
-        binary = self._binary.result()
+        binary = self._binary()
         module = hip("hipModuleLoadData", binary)
         release_with(self, _unload, module, binary, self._stream)
         return hip("hipModuleGetFunction", module, self._name.encode())

@@ -173,7 +173,8 @@ class GpuBackend(ABC):
     def _choose(self, schedule: Schedule) -> list[tuple[Kernel, list[Value]]]:
         works = [launch.work for launch in schedule.launches]
         codes = {work: kernel_code(work, schedule, self.processors) for work in works if isinstance(work, Bundle)}
-        functions = dict(zip(codes, self.load(list(codes.values()))))
+        longest_first = sorted(codes, key=lambda work: -len(codes[work].source))  # so that all compilers end together
+        functions = dict(zip(longest_first, self.load([codes[work] for work in longest_first])))
         return [
             self._call(work, schedule)
             if isinstance(work, Call)

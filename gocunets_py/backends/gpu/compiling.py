@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from ...support.quota import usable_cores
 from ..cache import DiskCache
@@ -19,8 +19,10 @@ class Compiler:
     def __init__(self, build: Callable[[str], bytes], *context: object) -> None:
         self._build, self._disk = build, DiskCache(*context)
 
-    def submit(self, source: str) -> Future[bytes]:
-        return _threads().submit(self._binary, source)
+    def submit(self, source: str) -> Callable[[], bytes]:
+        """A function that gives the binary. If its turn has not come by then, the caller compiles it at once."""
+        future = _threads().submit(self._binary, source)
+        return lambda: self._binary(source) if future.cancel() else future.result()
 
     def _binary(self, source: str) -> bytes:
         binary = self._disk.get(source)

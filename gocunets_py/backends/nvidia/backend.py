@@ -27,11 +27,11 @@ from ...tensor.dlpack import CUDA
 from ...tensor.dtypes import BFLOAT16, DType
 from ..gpu.backend import KEPT_FUNCTIONS, Function, GpuBackend
 from ..gpu.kernel_code import KernelCode
-from ..tuning import Tuner
+from ..tuning import KEPT_CHOICES, Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
 from .launching import CopyStream, Loader
-from .offers import NvidiaOffers
+from .offers import NvidiaOffers, Times
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
 from .ways import Ways, takes_loops
@@ -64,8 +64,9 @@ class CudnnBackend(GpuBackend):
         self.pool = cuda.MemoryPool()
         self._loader = Loader(card, self._streams)
         self._functions = LruCache[Function](KEPT_FUNCTIONS)
+        timed = LruCache[Times](KEPT_CHOICES)
         self._tuner = Tuner[Ways](
-            lambda ways: NvidiaOffers(ways, self, self._dnn_handles, self.kernel_names),
+            lambda ways: NvidiaOffers(ways, self, self._dnn_handles, self.kernel_names, timed),
             (card, self.description, cudnn.__version__, replace(options, device=0, threads=None)),
             deterministic=options.deterministic,
             temporary_memory=self.temporary_memory,

@@ -2,8 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from ctypes import c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -46,13 +45,9 @@ class Function:
     With `early`, its blocks are started while the kernel before it ends, and wait at their first instruction.
     """
 
-    def __init__(self, code: KernelCode, cubin: Future[bytes], streams: Sequence[Any], early: bool) -> None:
-        self._name, self._shared_bytes, self._cubin, self._streams = (
-            code.name,
-            code.dynamic_shared_bytes,
-            cubin,
-            streams,
-        )
+    def __init__(self, code: KernelCode, cubin: Callable[[], bytes], streams: Sequence[Any], early: bool) -> None:
+        self._name, self._shared_bytes = code.name, code.dynamic_shared_bytes
+        self._cubin, self._streams = cubin, streams
         self._arguments = (c_uint64 * (2 + len(code.buffers)))()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
         addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)
@@ -64,7 +59,7 @@ class Function:
     @functools.cached_property
     def _handle(self) -> c_void_p:
         self._module = libraries.module("cupy").cuda.Module()
-        self._module.load(self._cubin.result())
+        self._module.load(self._cubin())
         handle = c_void_p(self._module.get_function(self._name).ptr)
         if self._shared_bytes:
             _check(

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from ...planner.algorithms import Family
+from ...support.lru import LruCache
 from ...tensor.dtypes import FLOAT32
 from ..gpu.backend import GpuBackend
 from ..gpu.direct import DirectKernel
@@ -23,9 +24,9 @@ SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one
 LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
 # The first tiling is 2% off the best, which only a long kernel makes worth a trial.
-MOST_TILINGS, SECONDS_PER_TILING = 3, 25e-6
+MOST_TILINGS, SECONDS_PER_TILING = 3, 30e-6
 # A tiled kernel's estimate over cuDNN's: up to which it needs no trial, is the likelier to win, and is worth compiling.
-CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.15, 1.5
+CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.1, 1.2
 TILED_PRODUCTS_PER_CYCLE = 750  # at best, on each multiprocessor
 RIVAL = 1.1  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
 MIN_DEFAULT_WORKSPACE = 16 << 20
@@ -38,6 +39,7 @@ FAMILIES: dict[Family, str] = {
 }
 
 KernelNames = Callable[[Callable[[], None]], str]
+Times = dict[str, float]
 
 
 class _PlanCandidate(Candidate):
@@ -70,10 +72,16 @@ class _TiledCandidate(Candidate):
 
 
 class NvidiaOffers(Offers):
-    """A candidate's time includes an estimate for the loops that it leaves."""
+    """A candidate's time includes an estimate for the loops that it leaves.
 
-    def __init__(self, ways: Ways, backend: GpuBackend, handles: Sequence[DnnHandle], names: KernelNames) -> None:
+    `timed` keeps the seconds of cuDNN's plans, which are the same whatever loops stand around a convolution.
+    """
+
+    def __init__(
+        self, ways: Ways, backend: GpuBackend, handles: Sequence[DnnHandle], names: KernelNames, timed: LruCache[Times]
+    ) -> None:
         super().__init__(ways.node)
+        self._bare_times = timed.get(self.key, dict)
         self.key += ways.key
         self._ways, self._backend, self._options = ways, backend, backend.options
         self._handles, self._kernel_names = handles, names
@@ -90,7 +98,7 @@ class NvidiaOffers(Offers):
             return []
         ways = sorted(self._ways.tiled(), key=lambda way: way.estimate)
         firsts = {way.call: way for way in reversed(ways) if way.estimate <= RIVAL * ways[0].estimate}
-        count = min(MOST_TILINGS, math.ceil(ways[0].estimate / SECONDS_PER_TILING)) if ways else 0
+        count = min(MOST_TILINGS, math.ceil(ways[0].own_seconds / SECONDS_PER_TILING)) if ways else 0
         chosen = ways[:count] + [way for way in ways[count:] if firsts.get(way.call) is way and count > 1]
         worthy = (way for way in chosen if self._is_within(way.estimate, WORTH_TRYING))
         return [_TiledCandidate(self._backend, way) for way in worthy]
@@ -117,11 +125,15 @@ class NvidiaOffers(Offers):
         if candidate not in self._times:
             way = candidate.way if isinstance(candidate, _TiledCandidate) else None
             buffers, left = (way.call.buffers, way.seconds_left) if way else ([], self._ways.bare_seconds_left)
-            self._times[candidate] = self.trial.seconds(candidate.kernel, to_beat, buffers) + left
+            seconds = self.trial.seconds(candidate.kernel, to_beat, buffers)
+            self._times[candidate] = seconds + left
+            if not way:
+                self._bare_times[candidate.name] = seconds
         return self._times[candidate]
 
     def _plans(self, *, deterministic: bool) -> Iterator[Plan]:
-        return plans(self.node, self._handles[0], tf32=self._options.tf32, deterministic=deterministic)
+        tf32, compiling = self._options.tf32, bool(self.op.pin) or self._size != "small"
+        return plans(self.node, self._handles[0], tf32=tf32, deterministic=deterministic, compiling=compiling)
 
     @functools.cached_property
     def deterministic_plans(self) -> set[str]:
@@ -156,7 +168,9 @@ class NvidiaOffers(Offers):
             return ours
         if ours and self._is_within(min(map(self.seconds, ours)), 1):
             return ours
-        theirs = itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size])
+        theirs = list(itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size]))
+        known = (each for each in theirs if each.name in self._bare_times)
+        self._times |= {each: self._bare_times[each.name] + self._ways.bare_seconds_left for each in known}
         return [*ours, *theirs, *filter(self._fits, [] if ours else [self._loops])]
 
     def restore(self, name: str, data: bytes) -> Candidate | None:

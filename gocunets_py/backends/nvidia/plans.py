@@ -88,8 +88,11 @@ class Plan:
             return bytes(self._graph.serialize())
 
 
-def plans(node: Value, handle: DnnHandle, *, tf32: bool, deterministic: bool) -> Iterator[Plan]:
-    """Each plan that cuDNN can build, in the order of its heuristics. None of them is checked."""
+def plans(node: Value, handle: DnnHandle, *, tf32: bool, deterministic: bool, compiling: bool) -> Iterator[Plan]:
+    """Each plan that cuDNN can build, in the order of its heuristics. None of them is checked.
+
+    `compiling` allows those whose kernels cuDNN compiles first, which takes seconds.
+    """
     if node.ndim > 5:
         return
     try:
@@ -101,6 +104,8 @@ def plans(node: Value, handle: DnnHandle, *, tf32: bool, deterministic: bool) ->
             graph = _graph(node, handle)
             graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
             graph.deselect_numeric_notes(barred)
+            if not compiling:
+                graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
     except Unsupported:
         return
     seen = set()

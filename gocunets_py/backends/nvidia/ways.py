@@ -22,6 +22,7 @@ LAUNCH_SECONDS, SHARE_OF_BANDWIDTH = 2.5e-6, 0.8
 CYCLE_SECONDS = 1 / 1.75e9
 LIBRARY_PRODUCTS_PER_CYCLE = 1400  # at best, on each multiprocessor
 LIBRARY_SLOWDOWNS = {4: 3.0, 32: 2.0, 64: 1.5}  # by a group's channels, with more than one tap
+SLOWDOWN_OF_WEIGHTS, SLOWDOWN_OF_VOLUMES = 1.15, 1.3
 
 
 class TiledWay(NamedTuple):
@@ -34,8 +35,12 @@ class TiledWay(NamedTuple):
         return self.tiling.name + self.call.suffix
 
     @property
+    def own_seconds(self) -> float:
+        return self.tiling.cycles * CYCLE_SECONDS
+
+    @property
     def estimate(self) -> float:
-        return self.tiling.cycles * CYCLE_SECONDS + self.seconds_left
+        return self.own_seconds + self.seconds_left
 
 
 def takes_loops(node: Value, card: Card) -> bool:
@@ -69,6 +74,8 @@ class Ways:
         g = node.op.geometry
         channels = min(g.w[0] // g.groups, g.w[1]) if math.prod(g.kernel) > 1 else math.inf
         slowdown = next((factor for most, factor in LIBRARY_SLOWDOWNS.items() if channels <= most), 1)
+        slowdown *= SLOWDOWN_OF_WEIGHTS if node.op.direction == "backward_weights" else 1
+        slowdown *= SLOWDOWN_OF_VOLUMES if len(g.kernel) == 3 else 1
         moving = self._seconds(sum(x.nbytes for x in (*node.inputs, node)), 0)
         alone = max(self.multiplying(LIBRARY_PRODUCTS_PER_CYCLE), moving) + LAUNCH_SECONDS
         return alone * slowdown + self.bare_seconds_left

@@ -22,6 +22,7 @@ from gocunets_py.backends.trial import Trial
 from gocunets_py.ir.convolution import Conv, Geometry
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
+from gocunets_py.support.lru import LruCache
 from gocunets_py.tensor.dtypes import FLOAT32
 from tests.emulator import EmulatedBackend
 from tests.emulator.tiles import EmulatedTiles
@@ -40,12 +41,14 @@ class Cudnn:
 
     cudnnGraphNotSupportedError = NotSupported
     numerical_note = SimpleNamespace(REDUCED_PRECISION_REDUCTION=0, NONDETERMINISTIC=1, TENSOR_CORE=2)
+    behavior_note = SimpleNamespace(RUNTIME_COMPILATION=0)
     heur_mode = SimpleNamespace(A=0, FALLBACK=1)
 
     def __init__(self):
         self.backend = EmulatedBackend(Options())
         self.seconds = {"eng0": 3.0, "eng1": 1.0, "eng2": 2.0, "loops": 9.0}
         self.faults, self.wrong, self.timed = {}, set(), []
+        self.compiled_first = set()
 
     def create_handle(self):
         return SimpleNamespace(backend_handle=7)
@@ -63,14 +66,14 @@ class Cudnn:
         self.backend.options, handles = Options(**options), [plans.DnnHandle(0)]
 
         def offers(node):
-            return NvidiaOffers(Ways.bare(node, CARDS["t4"]), self.backend, handles, lambda work: "xmma")
+            return NvidiaOffers(Ways.bare(node, CARDS["t4"]), self.backend, handles, lambda work: "xmma", LruCache())
 
         return tuning.Tuner(offers, (self.backend.options,), deterministic=self.backend.options.deterministic)
 
 
 class Graph:
     def __init__(self, cudnn):
-        self.cudnn, self.selected = cudnn, None
+        self.cudnn, self.selected, self.barred = cudnn, None, set()
 
     def meet(self, stage, index):
         if fault := self.cudnn.faults.get((stage, index)) or self.cudnn.faults.get(stage):
@@ -82,6 +85,9 @@ class Graph:
     def deselect_numeric_notes(self, notes):
         pass
 
+    def deselect_behavior_notes(self, notes):
+        self.barred = self.cudnn.compiled_first
+
     def get_execution_plan_count(self):
         return 3
 
@@ -90,6 +96,8 @@ class Graph:
 
     def build_plan_at_index(self, index):
         self.meet("build", index)
+        if index in self.barred:
+            raise NotSupported("Deselecting execution plan")
         self.selected = index
 
     def get_workspace_size_plan_at_index(self, index):
@@ -144,6 +152,23 @@ def test_a_wrong_plan_loses_however_fast(cudnn):
     assert [each.name for each in cudnn.tuner().algorithms(NODE)] == ["eng2", "eng0", "loops"]
 
 
+@pytest.mark.parametrize(("small_below", "chosen"), [(2**22, "eng2"), (0, "eng1")])
+def test_a_small_problem_waits_for_no_plan_that_cudnn_must_compile(cudnn, monkeypatch, small_below, chosen):
+    monkeypatch.setattr("gocunets_py.backends.nvidia.offers.SMALL_PROBLEM", small_below)
+    cudnn.compiled_first = {1}
+    assert cudnn.tuner().kernel(NODE).name == chosen
+
+
+def test_plans_are_timed_once_whatever_loops_stand_around_them(cudnn):
+    times, handles, found = LruCache(), [plans.DnnHandle(0)], []
+    for left in (0, 10):
+        ways = Ways.bare(NODE, CARDS["t4"])
+        ways.bare_seconds_left = left
+        offers = NvidiaOffers(ways, cudnn.backend, handles, None, times)
+        found.append([offers.seconds(each) for each in offers.shortlist(offers.candidates(None))[:2]])
+    assert found == [[3, 1], [13, 11]] and cudnn.timed == ["eng0", "eng1"]
+
+
 def test_options_bar_plans(cudnn):
     assert cudnn.tuner(deterministic=True).kernel(NODE).name == "eng0" and not cudnn.timed
     assert cudnn.tuner(workspace_limit=99).kernel(NODE).name == "eng0"
@@ -191,7 +216,7 @@ def test_loops_for_want_of_a_plan_are_announced_every_time(cudnn, monkeypatch):
 
 
 def test_choices_saved_under_earlier_rules_are_not_used(cudnn):
-    key = NvidiaOffers(Ways.bare(NODE, CARDS["t4"]), cudnn.backend, [], None).key
+    key = NvidiaOffers(Ways.bare(NODE, CARDS["t4"]), cudnn.backend, [], None, LruCache()).key
     for context in [(Options(),), (tuning.RULES - 1, Options())]:
         DiskCache(*context).put(key, b"loops")
     assert cudnn.tuner().kernel(NODE).name == "eng1"
@@ -276,7 +301,8 @@ def test_a_kernel_that_takes_on_loops_is_timed_whole_and_remembered(monkeypatch,
 
         def __init__(self, options):
             super().__init__(options)
-            self._tuner = tuning.Tuner(lambda ways: Offers(ways, self, handles, None), (), deterministic=False)
+            times = LruCache()
+            self._tuner = tuning.Tuner(lambda ways: Offers(ways, self, handles, None, times), (), deterministic=False)
 
     class Offers(NvidiaOffers):
         def _theirs(self):

@@ -16,6 +16,8 @@ class Cycles(NamedTuple):
 
     memory_byte: float = 0.064
     cache_byte: float = 0.023
+    half_read: float = 1.6  # how much dearer a byte is when another block has the other half of its sector
+    half_write: float = 2.5
     cell: float = 7.8  # for a warp to find a cell of a box
     operation: float = 2.9  # on an octet, for a warp
     matrix: float = 1.15  # loaded by a warp
@@ -101,6 +103,12 @@ class _Box:
         return self._trips * (c.cell * (1 + bool(work.staged)) + c.operation * work.operations if work else c.cell)
 
 
+def _moved(work: Work | None, is_operand: bool, in_half_sectors: bool, c: Cycles) -> float:
+    """What an octet of an operand, or of the result, costs in octets of memory."""
+    read, stored = (work.read, work.stored) if work else (is_operand, not is_operand)
+    return read * c.half_read + stored * c.half_write if in_half_sectors else read + stored
+
+
 class Costs:
     """`second` is the epilogue, or a weight gradient's second prologue. The memory is as the kernels lay it out."""
 
@@ -128,8 +136,8 @@ class Costs:
     def cycles(self, splits: int, shared_bytes: int, on: Processors, c: Cycles = CYCLES) -> float:
         p, t, first, second, parts = self._p, self._t, self._first, self._second, self._parts
         (groups, rows, columns), rounds = t.warp, up(self.tiles, splits)
-        octets = math.prod(p.input) * p.ins * (first.read + first.stored if first else 1)
-        octets += math.prod(p.output) * p.outs * (second.read + second.stored if second else 1)
+        octets = math.prod(p.input) * p.ins * _moved(first, True, t.groups * t.in_slice == 1 < p.groups * p.ins, c)
+        octets += math.prod(p.output) * p.outs * _moved(second, self._of_weights, t.octets == 1 < p.groups * p.outs, c)
         cached = parts * self._patch.bytes * (first.staged if first else 1) + self._output.bytes
         computing = parts * self._patch.computing(c) + self._output.computing(c)
         loads = 4 * rows * ((t.strip - 1) * p.stride[2] + self._down)
