@@ -1,5 +1,6 @@
 """C++ for the scalar parts of a loop: types, numbers, functions and indices."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -66,12 +67,13 @@ _WRAPPING = {
 }
 
 
+@functools.cache  # NumPy is slow to name a type
 def stored_type(dtype: DType) -> str:
     return _TYPES[dtype.name]
 
 
 def register_type(dtype: DType) -> str:
-    return _TYPES[wide(dtype).name]
+    return stored_type(wide(dtype))
 
 
 def literal(number: float, dtype: DType) -> str:

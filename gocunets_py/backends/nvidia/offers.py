@@ -21,7 +21,7 @@ from .tiled.tilings import Tiling
 from .ways import TiledWay, Ways
 
 SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one launch's time
-LARGE_PROBLEM = 2**32  # above which a few per cent are worth a long search
+LARGE_PROBLEM = 2**33  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
 # The first tiling is 2% off the best, which only a long kernel makes worth a trial.
 MOST_TILINGS, SECONDS_PER_TILING = 3, 30e-6
