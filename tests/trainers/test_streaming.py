@@ -79,6 +79,7 @@ def test_a_memory_map_is_never_copied_or_converted_whole(handler, streamed, tmp_
     net = gn.Network.chain((2, 512), [L.BatchNorm()], handler=handler)
     trainer = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), batch_size=64, run_dir=tmp_path / "run")
     monkeypatch.setattr(storage, "PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(storage, "MAX_THREADS", 2)  # each holds a piece, and this map has few
     if streamed:
         stream(monkeypatch, 1 << 19)
     first = gn.Trainer(net, gn.losses.CrossEntropy(), gn.optimizers.SGD(0.1), run_dir=tmp_path / "first")
