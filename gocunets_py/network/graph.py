@@ -1,5 +1,6 @@
 """The calls between a network's inputs and its outputs, and their layers' names."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -34,6 +35,11 @@ class Graph:
     def takes_one_sample(self) -> bool:
         """Whether it was imported for a batch of exactly one."""
         return all(not x._batched and x.shape and x._like.shape[0] == 1 and 0 not in x._free for x in self.inputs)
+
+    @functools.cached_property
+    def output_counts(self) -> dict[Call, int]:
+        """Unused ones too. Finding them applies each layer, which is too slow for every checkpoint."""
+        return {call: len(as_list(call.outputs())) for call in self.calls}
 
     def _find_calls(self) -> list[Call]:
         given, calls, waiting = {_source(node) for node in self.inputs}, set(), list(self.outputs)

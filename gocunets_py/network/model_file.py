@@ -186,7 +186,7 @@ def describe(graph: Graph) -> Description:
 
     def step(call: Call, inputs: list[int]) -> list[int]:
         calls.append(_Call(layer=positions[call.layer], inputs=inputs))
-        return [next(numbers) for _ in as_list(call.outputs())]
+        return [next(numbers) for _ in range(graph.output_counts[call])]
 
     outputs = graph.walk(range(len(graph.inputs)), step)
     description = Description(
