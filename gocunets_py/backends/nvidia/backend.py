@@ -1,6 +1,5 @@
 """One NVIDIA GPU."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,7 +29,7 @@ from ..gpu.kernel_code import KernelCode
 from ..tuning import KEPT_CHOICES, Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
-from .launching import CopyStream, Loader
+from .launching import CopyStream, Loader, Replay
 from .offers import NvidiaOffers, Times
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
@@ -49,7 +48,8 @@ class CudnnBackend(GpuBackend):
         try:
             self.card = card = cards.find(options.device)
             self.activate()
-            self._streams = [cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+            # The main stream's blocks go first, since more waits for them. The lower number is the more urgent.
+            self._streams = [cuda.Stream(non_blocking=True, priority=-(not n)) for n in range(STREAMS)]
         except RuntimeError as error:
             raise BackendError(f"GPU {options.device} could not be opened: {error}. {libraries.cure()}") from error
         self._dnn_handles = [DnnHandle(stream.ptr) for stream in self._streams]
@@ -147,7 +147,7 @@ class CudnnBackend(GpuBackend):
         self._cuda.runtime.streamWaitEvent(then, event.ptr)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return functools.partial(self._graph(work).launch, self._streams[0])
+        return Replay(self._graph(work), self._streams[0].ptr)
 
     def kernel_names(self, work: Callable[[], None]) -> str:
         """A text that holds the name of each kernel that `work` launches."""

@@ -1,7 +1,8 @@
-"""Compiling kernels in the background, and launching them through the driver."""
+"""Launching kernels and graphs through the driver."""
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_uint, c_uint64, c_void_p
 from typing import Any
@@ -16,6 +17,7 @@ from .card import Card
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _EARLY_LAUNCH = (c_uint64 * 9)(6, 1)  # one CUlaunchAttribute: programmatic stream serialization, on
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_USE_NODE_PRIORITY = c_uint64(8)
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -26,7 +28,7 @@ def _check(name: str, status: int) -> None:
     if status:
         text = ctypes.c_char_p()
         libraries.driver().cuGetErrorString(status, ctypes.byref(text))
-        raise BackendError(f"The kernel {name} could not be launched: {(text.value or b'').decode()} ({status}).")
+        raise BackendError(f"{name} could not be launched: {(text.value or b'').decode()} ({status}).")
 
 
 class Loader:
@@ -71,6 +73,20 @@ class Function:
         self._arguments[:] = [*arguments]
         if status := self._launch(self._configs[stream], self._handle, None, self._extra):
             _check(self._name, status)
+
+
+class Replay:
+    """A captured graph, whose kernels keep their streams' priorities. CuPy's own would give them all one."""
+
+    def __init__(self, graph: Any, stream: int) -> None:
+        driver, self._handle, self._stream = libraries.driver(), c_void_p(), c_void_p(stream)
+        instantiate = driver.cuGraphInstantiateWithFlags
+        _check("A graph", instantiate(ctypes.byref(self._handle), c_void_p(graph.graph), _USE_NODE_PRIORITY))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._handle).atexit = False
+        self._graph, self._launch = graph, driver.cuGraphLaunch
+
+    def __call__(self) -> None:
+        _check("A graph", self._launch(self._handle, self._stream))
 
 
 class CopyStream:
