@@ -131,6 +131,26 @@ def test_norms_and_activations_ride_on_the_convolutions(backend, block, shape, p
     assert sum("_and_sums" in name for name in names) >= sums
 
 
+@pytest.mark.only("emulated", "cudnn")
+@pytest.mark.usefixtures("tensor_cores")
+def test_loops_ride_on_a_convolution_of_one_pixel(backend, monkeypatch):
+    """As in squeeze-excite on one sample, where all that a loop does depends on the channel alone."""
+
+    def step(s, x, first, second):
+        y = gn.ops.relu(gn.ops.conv(gn.ops.relu(x), first) - 3)
+        return y, gn.ops.conv(y, second) * y
+
+    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
+    monkeypatch.setattr(CudnnBackend, "prepare", EmulatedTiles.prepare)
+    x, first, second = np.arange(-8, 8).reshape(1, 16, 1, 1), *(n * np.eye(16)[..., None, None] for n in (2, -1))
+    with gn.Handler(backend) as h:
+        compiled = gn.compile(step, handler=h)
+        found = compiled(*(Volume.from_numpy(h, each, dtype=BFLOAT16) for each in (x, first, second)))
+        y = np.maximum(2 * x - 3, 0)
+        np.testing.assert_array_equal([np.asarray(each, float) for each in found], [y, -y * y])
+        assert compiled.explain().count("_and_map") == 2
+
+
 @pytest.mark.only("emulated")
 def test_a_prologue_reads_a_state_before_its_loop_updates_it(backend, monkeypatch):
     def step(s, x, w):

@@ -82,7 +82,8 @@ class TileLoop(TermCode):
         handed = [store.term for store, _ in nest.stores if store.target is self._passing]
         roots = [*handed, *(term for term, _ in each_cell), *(r.operand for r in self._in_phase(0))]
         add(f"template <class Each> DEVICE void run(const int i{lane}, Each each) {{")
-        self._compute(n for n in self._body.live(roots) if self._counters(n) <= {lane})
+        if len(nest.dimensions) > 1:  # of one pixel, even the product's result depends on the channel alone
+            self._compute(n for n in self._body.live(roots) if self._counters(n) <= {lane})
         add("each([&](unsigned place, bool owned, const Octet* staged, unsigned stage, Octet* passing) INLINE {")
         self._decode("place", nest.dimensions[:-1])
         self._compute(self._body.live(roots))
