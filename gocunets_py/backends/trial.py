@@ -6,7 +6,7 @@ It works on memory of its own, so tuning never touches a user's state.
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -19,7 +19,7 @@ from ..tensor.dtypes import wide
 # Of each element plus a typical one. Rounding stays well under these; a wrong plan is off by about 1.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "float16": 4e-3, "tf32": 4e-3, "bfloat16": 2e-2}
 PATTERN = 262_147  # a prime, so that no stride lines up with the repeats of the random operands
-CHUNK = 1 << 20
+CHUNK_BYTES = 2 << 20
 LONG_SECONDS = 2e-3  # beside which a launch's overhead is lost
 ALL_ONES = 0xFF  # NaN in every float type
 
@@ -65,28 +65,36 @@ class Trial:
             self._backend.upload(self._memory[x].pointer + start, pattern.view(np.uint8)[: nbytes - start])
 
     @functools.cached_property
-    def _expected(self) -> tuple[np.ndarray, float]:
+    def _expected(self) -> tuple[Memory, float]:
         """The trusted kernel's output, and the size of a typical element."""
         assert self._trusted
         for x in self._node.inputs:
             if x in self._memory:  # a prologue that was timed may have stored anything there, NaN too
                 self._fill_at_random(x, x.nbytes)
-        output = self._output(self._trusted())
-        return output, math.sqrt(np.mean(output[:: 1 + output.size // PATTERN].astype(np.float64) ** 2))
+        output, step = self._backend.allocate(self._node.nbytes), 1 + self._node.size // PATTERN
+        self._run(self._trusted(), output.pointer)
+        some = np.concatenate([chunk[::step].astype(np.float64) for chunk in self._chunks(output.pointer)])
+        return output, math.sqrt(np.mean(some**2))
 
-    def _output(self, kernel: Kernel) -> np.ndarray:
-        backend, out = self._backend, self.pointers[-1]
+    def _run(self, kernel: Kernel, out: int) -> None:
+        backend = self._backend
         scratch = backend.allocate(kernel.scratch_bytes)
         backend.fill(scratch.pointer, kernel.scratch_bytes, ALL_ONES)
         backend.fill(out, self._node.nbytes, ALL_ONES)
-        kernel.launch(self.pointers, scratch.pointer, 0)
-        return backend.download(out, self._node.nbytes).view(self._node.dtype)
+        kernel.launch([*self.pointers[:-1], out], scratch.pointer, 0)
+        backend.synchronize()
+
+    def _chunks(self, output: int) -> Iterator[np.ndarray]:
+        """Fresh host memory for a whole output would take longer than all the rest of a trial."""
+        nbytes, dtype = self._node.nbytes, self._node.dtype
+        for start in range(0, nbytes, CHUNK_BYTES):
+            yield self._backend.download(output + start, min(CHUNK_BYTES, nbytes - start)).view(dtype)
 
     def is_right(self, kernel: Kernel) -> bool:
         expected, typical = self._expected
-        output, dtype, bits = self._output(kernel), wide(self._node.dtype), f"u{self._node.dtype.itemsize}"
-        for start in range(0, output.size, CHUNK):
-            got, want = (array[start : start + CHUNK] for array in (output, expected))
+        output, dtype, bits = self.pointers[-1], wide(self._node.dtype), f"u{self._node.dtype.itemsize}"
+        self._run(kernel, output)
+        for got, want in zip(self._chunks(output), self._chunks(expected.pointer)):
             unequal = np.flatnonzero(got.view(bits) != want.view(bits))  # few, in the types that NumPy is slow at
             got, want = got[unequal].astype(dtype), want[unequal].astype(dtype)
             with np.errstate(invalid="ignore"):

@@ -87,6 +87,9 @@ class Offers(ABC):
     def seconds(self, candidate: Candidate, to_beat: float = math.inf) -> float:
         return self.trial.seconds(candidate.kernel, to_beat)
 
+    def is_right(self, candidate: Candidate) -> bool:
+        return self.trial.is_right(candidate.kernel)
+
     def start_compiling(self) -> None:  # noqa: B027
         """Lets the compiler work ahead, while earlier problems are timed."""
 
@@ -162,7 +165,7 @@ class Tuner(Generic[P]):
 
 def _is_right(offers: Offers, candidate: Candidate) -> bool:
     with suppress(Unsupported):
-        return candidate.trusted or offers.trial.is_right(candidate.kernel)
+        return candidate.trusted or offers.is_right(candidate)
     return False
 
 

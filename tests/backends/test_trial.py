@@ -56,6 +56,13 @@ def test_only_the_right_candidate_passes(direction, dtype):
     assert [fault for fault, spoil in FAULTS.items() if trial.is_right(Candidate(backend, node, spoil))] == []
 
 
+def test_every_chunk_is_compared(monkeypatch):
+    monkeypatch.setattr("gocunets_py.backends.trial.CHUNK_BYTES", 120)
+    backend, node, trial = trial_of("forward", "float32")
+    assert trial.is_right(Candidate(backend, node))
+    assert [fault for fault, spoil in FAULTS.items() if trial.is_right(Candidate(backend, node, spoil))] == []
+
+
 @pytest.mark.parametrize("stored", [0, np.nan])
 def test_what_a_timed_prologue_stored_does_not_blind_the_check(stored):
     backend, node, trial = trial_of("forward", "float32")

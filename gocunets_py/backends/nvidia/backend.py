@@ -30,7 +30,7 @@ from ..tuning import KEPT_CHOICES, Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
 from .launching import CopyStream, Loader, Replay
-from .offers import NvidiaOffers, Times
+from .offers import Findings, NvidiaOffers
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
 from .ways import Ways, takes_loops
@@ -64,9 +64,9 @@ class CudnnBackend(GpuBackend):
         self.pool = cuda.MemoryPool()
         self._loader = Loader(card, self._streams)
         self._functions = LruCache[Function](KEPT_FUNCTIONS)
-        timed = LruCache[Times](KEPT_CHOICES)
+        known = LruCache[Findings](KEPT_CHOICES)
         self._tuner = Tuner[Ways](
-            lambda ways: NvidiaOffers(ways, self, self._dnn_handles, self.kernel_names, timed),
+            lambda ways: NvidiaOffers(ways, self, self._dnn_handles, self.kernel_names, known),
             (card, self.description, cudnn.__version__, replace(options, device=0, threads=None)),
             deterministic=options.deterministic,
             temporary_memory=self.temporary_memory,

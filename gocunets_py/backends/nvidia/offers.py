@@ -7,6 +7,7 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from ...planner.algorithms import Family
 from ...support.lru import LruCache
@@ -39,7 +40,14 @@ FAMILIES: dict[Family, str] = {
 }
 
 KernelNames = Callable[[Callable[[], None]], str]
-Times = dict[str, float]
+
+
+@dataclass
+class Findings:
+    """What trials have shown of cuDNN's plans for one convolution. It holds whatever loops stand around that."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    right: set[str] = field(default_factory=set)  # as they come back from their saved form
 
 
 class _PlanCandidate(Candidate):
@@ -72,16 +80,18 @@ class _TiledCandidate(Candidate):
 
 
 class NvidiaOffers(Offers):
-    """A candidate's time includes an estimate for the loops that it leaves.
-
-    `timed` keeps the seconds of cuDNN's plans, which are the same whatever loops stand around a convolution.
-    """
+    """A candidate's time includes an estimate for the loops that it leaves."""
 
     def __init__(
-        self, ways: Ways, backend: GpuBackend, handles: Sequence[DnnHandle], names: KernelNames, timed: LruCache[Times]
+        self,
+        ways: Ways,
+        backend: GpuBackend,
+        handles: Sequence[DnnHandle],
+        names: KernelNames,
+        known: LruCache[Findings],
     ) -> None:
         super().__init__(ways.node)
-        self._bare_times = timed.get(self.key, dict)
+        self._known = known.get(self.key, Findings)
         self.key += ways.key
         self._ways, self._backend, self._options = ways, backend, backend.options
         self._handles, self._kernel_names = handles, names
@@ -128,8 +138,15 @@ class NvidiaOffers(Offers):
             seconds = self.trial.seconds(candidate.kernel, to_beat, buffers)
             self._times[candidate] = seconds + left
             if not way:
-                self._bare_times[candidate.name] = seconds
+                self._known.seconds[candidate.name] = seconds
         return self._times[candidate]
+
+    def is_right(self, candidate: Candidate) -> bool:
+        if not isinstance(candidate.kernel, SavedPlan):
+            return super().is_right(candidate)
+        if candidate.name not in self._known.right and super().is_right(candidate):
+            self._known.right.add(candidate.name)
+        return candidate.name in self._known.right
 
     def _plans(self, *, deterministic: bool) -> Iterator[Plan]:
         tf32, compiling = self._options.tf32, bool(self.op.pin) or self._size != "small"
@@ -169,8 +186,8 @@ class NvidiaOffers(Offers):
         if ours and self._is_within(min(map(self.seconds, ours)), 1):
             return ours
         theirs = list(itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size]))
-        known = (each for each in theirs if each.name in self._bare_times)
-        self._times |= {each: self._bare_times[each.name] + self._ways.bare_seconds_left for each in known}
+        timed, left = self._known.seconds, self._ways.bare_seconds_left
+        self._times |= {each: timed[each.name] + left for each in theirs if each.name in timed}
         return [*ours, *theirs, *filter(self._fits, [] if ours else [self._loops])]
 
     def restore(self, name: str, data: bytes) -> Candidate | None:

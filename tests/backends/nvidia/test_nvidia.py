@@ -159,14 +159,20 @@ def test_a_small_problem_waits_for_no_plan_that_cudnn_must_compile(cudnn, monkey
     assert cudnn.tuner().kernel(NODE).name == chosen
 
 
-def test_plans_are_timed_once_whatever_loops_stand_around_them(cudnn):
-    times, handles, found = LruCache(), [plans.DnnHandle(0)], []
-    for left in (0, 10):
+def test_plans_are_timed_and_checked_once_whatever_loops_stand_around_them(cudnn, monkeypatch):
+    known, handles, made, checked, is_right = LruCache(), [plans.DnnHandle(0)], [], [], Trial.is_right
+
+    def offers(seconds_left):
         ways = Ways.bare(NODE, CARDS["t4"])
-        ways.bare_seconds_left = left
-        offers = NvidiaOffers(ways, cudnn.backend, handles, None, times)
-        found.append([offers.seconds(each) for each in offers.shortlist(offers.candidates(None))[:2]])
-    assert found == [[3, 1], [13, 11]] and cudnn.timed == ["eng0", "eng1"]
+        ways.key, ways.bare_seconds_left = str(seconds_left), seconds_left
+        made.append(NvidiaOffers(ways, cudnn.backend, handles, None, known))
+        return made[-1]
+
+    monkeypatch.setattr(Trial, "is_right", lambda trial, kernel: checked.append(kernel.name) or is_right(trial, kernel))
+    cudnn.wrong = {1}
+    assert [each.name for each in tuning.Tuner(offers, None, deterministic=False).kernels([0, 10])] == ["eng0"] * 2
+    assert [sorted(each._times.values()) for each in made] == [[1, 3, 9], [11, 13, 19]]
+    assert cudnn.timed == ["eng0", "eng1", "loops", "loops"] and checked == ["eng1", "eng0", "eng1"]
 
 
 def test_options_bar_plans(cudnn):
@@ -301,8 +307,8 @@ def test_a_kernel_that_takes_on_loops_is_timed_whole_and_remembered(monkeypatch,
 
         def __init__(self, options):
             super().__init__(options)
-            times = LruCache()
-            self._tuner = tuning.Tuner(lambda ways: Offers(ways, self, handles, None, times), (), deterministic=False)
+            known = LruCache()
+            self._tuner = tuning.Tuner(lambda ways: Offers(ways, self, handles, None, known), (), deterministic=False)
 
     class Offers(NvidiaOffers):
         def _theirs(self):
