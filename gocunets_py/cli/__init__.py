@@ -1,7 +1,6 @@
 """The `gocunets` command. Each command is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
-import atexit
 import gc
 import io
 import signal
@@ -24,7 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and gives its exit status."""
     if argv is None:  # the process is the command's own
         gc.freeze()  # the imports' objects last, so no collection need visit them
-        atexit.register(gc.freeze)  # and the system frees the rest sooner than a last one would
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser().parse_args(words, argparse.Namespace(words=words))
     if isinstance(sys.stdout, io.TextIOWrapper):

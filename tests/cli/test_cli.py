@@ -277,6 +277,12 @@ def test_the_module_is_the_command(tmp_path):
     assert result.stderr.startswith("gocunets summary: error:") and result.stderr.count("\n") == 1
 
 
+def test_a_file_that_your_python_leaves_open_is_flushed(tmp_path):
+    (tmp_path / "mine.py").write_text(f"log = open({str(tmp_path / 'log')!r}, 'w')\nlog.write('kept')\ndef f(): pass\n")
+    subprocess.run([*COMMAND, "summary", "fashion-cnn", "--import", tmp_path / "mine.py"], cwd=ROOT, check=True)
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
     save_linear(tmp_path / "m", np.eye(2), ["é", "b"])
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
