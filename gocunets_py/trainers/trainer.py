@@ -254,7 +254,7 @@ class Trainer:
             arrays = None if isinstance(train, Loader) else columns
             order = Sampling(sampling, arrays, recipe.seed, recipe.ignored, drop_last=bool(drop_last))
             recipe.settle(data, columns)
-            self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size])) for x in columns]
+            self._sample = [x._replace(array=np.array(x.array[: recipe.batch_size]), digests=None) for x in columns]
             if self._folder:
                 self._folder.note_samples(data, validation)
             self._run = Run(recipe, self._steps, goal, train, order, held_out, display, listeners)

@@ -83,7 +83,7 @@ class Replay:
         instantiate = driver.cuGraphInstantiateWithFlags
         _check("A graph", instantiate(ctypes.byref(self._handle), c_void_p(graph.graph), _USE_NODE_PRIORITY))
         weakref.finalize(self, driver.cuGraphExecDestroy, self._handle).atexit = False
-        self._graph, self._launch = graph, driver.cuGraphLaunch
+        self._launch = driver.cuGraphLaunch
 
     def __call__(self) -> None:
         _check("A graph", self._launch(self._handle, self._stream))

@@ -35,7 +35,7 @@ def augmented_batch(recipe: Recipe, columns: Sequence[Column]) -> Callable[[], s
     tracer: Any = _Drawing(recipe.seed)
     count = min(max(2, MOST_CELLS // stored[0].size), MOST_SAMPLES, len(stored))
     rows = tracer.generator.choice(len(stored), count, replace=False).astype(np.int32)
-    batch = [as_value(column._replace(array=column.array[rows]).converted()) for column in columns]
+    batch = [as_value(column._replace(array=column.array[rows], digests=None).converted()) for column in columns]
     try:
         x, y = recipe.arguments(tracer, batch, inputs, as_value(np.int32(0)), as_value(rows))
     except Error:  # the step has been traced, so one of the user's own needs its batch size
