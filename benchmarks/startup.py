@@ -1,6 +1,8 @@
 """Wall times of whole processes on the GPU, with an empty cache and a full one.
 
-python -m benchmarks.startup [--data FOLDER]
+python -m benchmarks.startup [networks] [--data FOLDER]
+
+With networks, it times just their first steps.
 """
 
 import argparse
@@ -13,9 +15,9 @@ import time
 
 FIRST_STEP = """
 import time
-from benchmarks.networks import WORKLOADS
+from benchmarks.networks import GPU_WORKLOADS
 import gocunets_py as gn
-workload = WORKLOADS["{name}"]
+workload = GPU_WORKLOADS["{name}"]
 float(workload.trainer(gn.Handler("cudnn")).step(*workload.data(workload.batch)))
 print(time.time())
 """
@@ -23,7 +25,7 @@ print(time.time())
 
 def run(*arguments, cache):
     """When the process began, how long it took, and its last line."""
-    began, environment = time.time(), os.environ | {"XDG_CACHE_HOME": cache}
+    began, environment = time.time(), os.environ | dict.fromkeys(("XDG_CACHE_HOME", "CUDA_CACHE_PATH"), cache)
     output = subprocess.run([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, check=True).stdout
     return began, time.time() - began, json.loads(output.splitlines()[-1])
 
@@ -56,16 +58,7 @@ def torch_recipe(data):
     print(json.dumps({"test_accuracy": accuracy}))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="fashion-mnist", help="Fashion-MNIST, by name or as a folder")
-    data = parser.parse_args().data
-    for name in ("fashion-cnn", "resnet20"):
-        with tempfile.TemporaryDirectory() as cache:
-            for state in ("cold", "warm"):
-                began, _, ended = run("-c", FIRST_STEP.format(name=name), cache=cache)
-                print(f"{name}, {state}: the first step ends {ended - began:.1f} s after the process starts")
-
+def whole_runs(data):
     ours = ["-m", "gocunets_py", "train", "--data", data, "--epochs", "3", "--backend", "cudnn", "--json"]
     theirs = ["-c", "import sys; from benchmarks.startup import torch_recipe; torch_recipe(sys.argv[1])", data]
     with tempfile.TemporaryDirectory() as cache:
@@ -73,6 +66,20 @@ def main():
         for title, arguments in (commands | {"PyTorch, eager": theirs}).items():
             _, seconds, result = run(*arguments, cache=cache)
             print(f"3 epochs of Fashion-MNIST, {title}: {result['test_accuracy']:.2%} in {seconds:.1f} s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="fashion-mnist", help="Fashion-MNIST, by name or as a folder")
+    parser.add_argument("networks", nargs="*")
+    args = parser.parse_args()
+    for name in args.networks or ("fashion-cnn", "resnet20"):
+        with tempfile.TemporaryDirectory() as cache:
+            for state in ("cold", "warm"):
+                began, _, ended = run("-c", FIRST_STEP.format(name=name), cache=cache)
+                print(f"{name}, {state}: the first step ends {ended - began:.1f} s after the process starts")
+    if not args.networks:
+        whole_runs(args.data)
 
 
 if __name__ == "__main__":
