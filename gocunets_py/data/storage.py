@@ -64,8 +64,8 @@ def needing_room() -> Iterator[None]:
         ) from error
 
 
-def rows_in_piece(array: np.ndarray) -> int:
-    return max(1, PIECE_BYTES // max(1, array[:1].nbytes))
+def rows_in_piece(array: np.ndarray, nbytes: int | None = None) -> int:
+    return max(1, (nbytes or PIECE_BYTES) // max(1, array[:1].nbytes))
 
 
 def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -78,7 +78,7 @@ def pieces(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 def over_pieces(function: Callable[[np.ndarray], bytes], array: np.ndarray) -> bytes:
     """The results for each of its pieces, joined. For work that lets go of Python's lock, as a hash does."""
-    step = max(1, SHARED_BYTES // max(1, array[:1].nbytes))
+    step = rows_in_piece(array, SHARED_BYTES)
     starts, count = range(0, len(array), step), min(usable_cores(), MAX_THREADS)
 
     def work(first: int) -> bytes:

@@ -110,7 +110,7 @@ class Slot:
         return finite
 
     def _staged(self, x: np.ndarray, place: np.ndarray) -> bool:
-        step = max(1, PIECE_BYTES // max(1, x[:1].nbytes))
+        step = rows_in_piece(x, PIECE_BYTES)
 
         def move(starts: Sequence[int]) -> bool:
             finite = True
