@@ -102,10 +102,10 @@ class LoopCode(TermCode):
             add(f"State{phase} {name}[{self._state_lanes}];")
         self._open_sweep(backwards=t.splits > 1 and all(r.position is None for r in running))
         self._decode("inner", t.inner)
-        roots = [*(r.operand for r in running), *(term for term, _ in stores)]
-        self._compute(n for n in self._body.live(roots) if not self._counters(n) & self._twin_axes)
+        needed = self._body.live([*(r.operand for r in running), *(term for term, _ in stores)])
+        self._compute(n for n in needed if not self._counters(n) & self._twin_axes)
         with self._each_twin():
-            self._compute(self._body.live(roots))
+            self._compute(needed)
             self._accumulate(running)
         for term, access in stores:
             self._store(term, access)

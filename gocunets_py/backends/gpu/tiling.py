@@ -64,13 +64,14 @@ def _held(nest: Nest) -> int:
 
 
 def _twins(nest: Nest, outer: list[Dimension]) -> list[Dimension]:
-    twins: list[Dimension] = []
-    if nest.loop.reduced and not nest.lane.reduced and not any(store.per_cell for store, _ in nest.stores):
-        loaded = set[int]().union(*(nest.body.axes[n] for n in nest.loads))
-        for dimension in reversed(outer):
-            if dimension.axis not in loaded and extent([*twins, dimension]) <= MOST_TWINS:
-                twins.insert(0, dimension)
-    return [] if nest.loop.revisits_rows() else twins
+    loop = nest.loop
+    if not loop.reduced or nest.lane.reduced or loop.revisits_rows() or any(store.per_cell for store in loop.stores):
+        return []
+    twins, loaded = list[Dimension](), set[int]().union(*(nest.body.axes[n] for n in nest.loads))
+    for dimension in reversed(outer):
+        if dimension.axis not in loaded and extent([*twins, dimension]) <= MOST_TWINS:
+            twins.insert(0, dimension)
+    return twins
 
 
 def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
