@@ -115,12 +115,13 @@ class EmulatedBackend(HostMemory, GpuBackend):
         return [self._function(code, kernel) for code, kernel in zip(codes, compile_kernels(codes))]
 
     def _function(self, code, kernel):
-        sizes = [code.scratch_bytes, 4 * code.tickets]
+        sizes = [code.mailbox_bytes]
         sizes += [x.op.form.nbytes if isinstance(x.op, Input) else x.nbytes for x in code.buffers]
 
         def run(pointers):
-            bytes_at(pointers[0], sizes[0])[:] = POISON
             kernel.run(code.blocks, pointers, sizes, self._random)
+            if bytes_at(pointers[0], sizes[0]).any():
+                raise KernelFault(f"{code.name} left something in its mailbox.")
 
         return lambda pointers, stream: self.submit(stream, functools.partial(run, tuple(pointers)))
 

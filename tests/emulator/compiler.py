@@ -67,7 +67,7 @@ def _runtime():
 
 def _wrapped(code, key):
     """The kernel after its prelude, with an entry point and its own section for shared memory."""
-    types = ["char", "unsigned", *(stored_type(x.dtype) for x in code.buffers)]
+    types = ["Letter", *(stored_type(x.dtype) for x in code.buffers)]
     arguments = ", ".join(f"({name}*)ranges[{2 * i}]" for i, name in enumerate(types))
     body = code.source.removeprefix(prelude()).replace("using Octet =", f"{WARPS}\nusing Octet =")
     return f"""
@@ -102,7 +102,7 @@ class HostKernel:
         operands = (ranges.ctypes.data, len(ranges), self._shared)
         if fault := self._launch(self._entry, *operands, block_order.ctypes.data, blocks, thread_order.ctypes.data):
             places = ", ".join(f"{pointer:#x}+{size}" for pointer, size in zip(pointers, sizes))
-            raise KernelFault(f"In {self._name}, {fault.decode()}. Its scratch, tickets and buffers are {places}.")
+            raise KernelFault(f"In {self._name}, {fault.decode()}. Its mailbox and buffers are {places}.")
 
 
 def compile_kernels(codes):

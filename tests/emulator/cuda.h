@@ -10,6 +10,7 @@ struct Coordinate { unsigned x; };
 extern "C" {
 extern Coordinate threadIdx, blockIdx;
 void __syncthreads();
+int __syncthreads_or(int);
 unsigned atomicInc(unsigned* counter, unsigned last);
 unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
 
@@ -20,6 +21,5 @@ float powf(float, float);
 double pow(double, double);
 }
 
-#define __threadfence()
 #define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, float(x))

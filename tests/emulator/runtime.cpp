@@ -107,6 +107,18 @@ void __syncthreads() {
   hand_over(current, &scheduler);
 }
 
+int __syncthreads_or(int mine) {
+  static bool any;
+  current->barrier = __builtin_return_address(0);
+  any = false;
+  hand_over(current, &scheduler);
+  any |= mine;
+  hand_over(current, &scheduler);
+  const bool result = any;
+  hand_over(current, &scheduler);
+  return result;
+}
+
 unsigned atomicInc(unsigned* counter, unsigned last) {
   check(Word(counter), 4, 4, "counts in");
   unsigned old = *counter;

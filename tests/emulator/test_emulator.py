@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gocunets_py.backends.gpu.backend import LoopKernel
 from gocunets_py.backends.gpu.kernel_code import KernelCode, prelude
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.backend import Options
@@ -13,15 +14,15 @@ def run(body, blocks=1):
     """What a kernel leaves in 256 floats that start as 0, 1, 2..."""
     backend, x = EmulatedBackend(Options()), np.arange(256, dtype=np.float32)
     source = f"""{prelude()}
-    extern "C" __global__ void probe(char* scratch, unsigned* tickets, float* x) {{
+    extern "C" __global__ void probe(Letter* mailbox, float* x) {{
       __shared__ float shared[256];
       unsigned i = threadIdx.x;
       {body}
     }}"""
-    (function,) = backend.load([KernelCode("probe", source, [placeholder(x.shape, x.dtype)], blocks, 0, 0)])
+    code = KernelCode("probe", source, [placeholder(x.shape, x.dtype)], blocks, mailbox_bytes=8)
     memory = backend.allocate(x.nbytes)
     backend.upload(memory.pointer, x.view(np.uint8))
-    function((0, 0, memory.pointer), 0)
+    LoopKernel(backend, code, *backend.load([code])).launch([memory.pointer], 0, 0)
     return backend.download(memory.pointer, x.nbytes).view(x.dtype)
 
 
@@ -34,6 +35,7 @@ def run(body, blocks=1):
         ("float v[2]; load(x + 1, v); x[i] = v[0];", "misaligned"),
         ("float v[4] = {}; store(v, x + 2);", "misaligned"),
         ("float v[8]; load(x + 2, v); x[i] = v[0];", "misaligned"),
+        ("*mailbox = 1;", "left something in its mailbox"),
         ("if (i < 9) __syncthreads();", "only some threads"),
         ("if (i < 9) __syncthreads(); else { x[i] = 0; __syncthreads(); }", "only some threads"),
     ],

@@ -20,7 +20,7 @@ class Function:
     def __init__(self, code: KernelCode, binary: Callable[[], bytes], stream: Stream) -> None:
         self._name, self._blocks, self._shared_bytes = code.name, code.blocks, code.dynamic_shared_bytes
         self._binary, self._stream = binary, stream
-        self._arguments = (c_uint64 * (2 + len(code.buffers)))()
+        self._arguments = (c_uint64 * (1 + len(code.buffers)))()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
         addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)
         self._extra = (c_void_p * 5)(_BUFFER_POINTER, addresses[0], _BUFFER_SIZE, addresses[1], _END)

@@ -1,6 +1,8 @@
 """The planner's steps, put together for any GPU."""
 
+import functools
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +42,7 @@ LOOPS = Algorithm("loops", "direct", 0.0, 0, deterministic=True)  # a convolutio
 RUNS_BEFORE_CAPTURE = 2
 PROFILE_REPEATS = 20
 KEPT_FUNCTIONS = 4096  # besides those that a plan still uses
+SMALLEST_MAILBOX = 1 << 16
 MAX_GRAPHS = 8  # fresh results go round a few addresses
 
 Function = Callable[[Sequence[int], int], None]  # arguments, and a stream
@@ -107,6 +110,18 @@ class GpuBackend(ABC):
 
     def all_sum(self, node: Value) -> Kernel:
         raise NotImplementedError
+
+    @functools.cached_property
+    def _mailboxes(self) -> weakref.WeakValueDictionary[int, Memory]:
+        return weakref.WeakValueDictionary()
+
+    def mailboxes(self, nbytes: int) -> tuple[Memory, list[int]]:
+        """One for each stream. Kernels leave them empty, so all of a size share them, and find them in the cache."""
+        size = max(SMALLEST_MAILBOX, 1 << (nbytes - 1).bit_length())
+        if (memory := self._mailboxes.get(size)) is None:
+            memory = self._mailboxes[size] = self.allocate(size * STREAMS)
+            self.fill(memory.pointer, size * STREAMS, 0)
+        return memory, [memory.pointer + size * stream for stream in range(STREAMS)]
 
     def release_unused(self) -> None:  # noqa: B027
         """Gives the driver back the memory that nothing uses."""
@@ -189,17 +204,15 @@ def convolutions(schedule: Schedule) -> list[Value]:
 
 
 class LoopKernel:
+    scratch_bytes = 0
+
     def __init__(self, backend: GpuBackend, code: KernelCode, function: Function) -> None:
-        self.name, self.scratch_bytes = code.name, code.scratch_bytes
-        self._function, self._tickets = function, [0] * STREAMS
-        if code.tickets:
-            # One set a stream, since a convolution's kernel may be running on several.
-            self._memory = backend.allocate(4 * code.tickets * STREAMS)
-            backend.fill(self._memory.pointer, 4 * code.tickets * STREAMS, 0)
-            self._tickets = [self._memory.pointer + 4 * code.tickets * stream for stream in range(STREAMS)]
+        self.name, self._function, self._mailboxes = code.name, function, [0] * STREAMS
+        if code.mailbox_bytes:
+            self._memory, self._mailboxes = backend.mailboxes(code.mailbox_bytes)
 
     def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
-        self._function((scratch, self._tickets[stream], *pointers), stream)
+        self._function((self._mailboxes[stream], *pointers), stream)
 
 
 class _Graph:

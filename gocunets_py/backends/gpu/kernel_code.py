@@ -11,24 +11,26 @@ from ...planner.scheduling.launches import Bundle
 from ...planner.scheduling.schedule import Schedule
 from .expressions import stored_type
 from .loop_code import LoopCode
+from .term_code import LETTER_BYTES
 from .tiling import BLOCKS_PER_PROCESSOR
 
 
 @functools.cache
 def prelude() -> str:
-    return resources.files(__package__).joinpath("prelude.cu").read_text("utf-8")
+    return "".join(
+        resources.files(__package__).joinpath(f"{name}.cu").read_text("utf-8") for name in ("prelude", "folds")
+    )
 
 
 @dataclass(frozen=True)
 class KernelCode:
-    """`name(scratch, tickets, *buffers)`. The source holds only our own text and numbers, never a user's string."""
+    """`name(mailbox, *buffers)`. The source holds only our own text and numbers, never a user's string."""
 
     name: str
     source: str
     buffers: list[Value]
     blocks: int
-    scratch_bytes: int
-    tickets: int
+    mailbox_bytes: int = 0
     dynamic_shared_bytes: int = 0
 
 
@@ -48,20 +50,19 @@ def kernel_code(bundle: Bundle, schedule: Schedule, processors: int) -> KernelCo
     # The compiler forgets a loop's own __restrict__ inside a lambda, and then holds each load behind the last store.
     parameters = "".join(f", {stored_type(x.dtype)}* __restrict__ b{slot}" for x, slot in slots.items())
     bounds = f"__launch_bounds__(THREADS, {BLOCKS_PER_PROCESSOR})"
-    lines.append(f'extern "C" __global__ void {bounds} {name}(char* scratch, unsigned* tickets{parameters}) {{')
+    lines.append(f'extern "C" __global__ void {bounds} {name}(Letter* mailbox{parameters}) {{')
     lines.append(f"__shared__ Vector<char, 16> shared[{max(loop.shared_bytes for loop in loops) // 16 + 1}];")
     lines.append("const unsigned block = block_after_earlier_kernels();")
-    blocks = scratch = tickets = 0
+    blocks = mailbox = 0
     calls = []
     # Reductions go first: they end in a serial fold, which the other loops can hide.
     for loop in sorted(loops, key=lambda loop: not loop.shared_bytes):
         buffers = "".join(f", b{slots[x]}" for x in loop.buffers)
-        arguments = f"block - {blocks}, shared[0].at, scratch + {scratch}, tickets + {tickets}{buffers}"
+        arguments = f"block - {blocks}, shared[0].at, mailbox + {mailbox // LETTER_BYTES}{buffers}"
         calls.append((blocks, f"{spaces[loop.source]}::run({arguments});"))
-        blocks, tickets = blocks + loop.blocks, tickets + loop.tickets
-        scratch += -(-loop.scratch_bytes // 16) * 16
+        blocks, mailbox = blocks + loop.blocks, mailbox + loop.mailbox_bytes
     lines.append(f"if (block < {blocks}) {_dispatch(calls)}\n}}")
-    return KernelCode(name, "\n".join(lines), list(slots), blocks, scratch, tickets)
+    return KernelCode(name, "\n".join(lines), list(slots), blocks, mailbox)
 
 
 def _dispatch(calls: list[tuple[int, str]]) -> str:

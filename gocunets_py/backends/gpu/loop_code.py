@@ -14,7 +14,7 @@ UNROLLED_OPERATIONS = 1200  # past this, unrolling costs more in registers and c
 
 
 class LoopCode(TermCode):
-    """`source` defines `run(block, shared, scratch, tickets, *buffers)`. Terms are computed at the outermost level
+    """`source` defines `run(block, shared, mailbox, *buffers)`. Terms are computed at the outermost level
     that their counters allow: once a thread, once an outer position, or in each sweep over the reduced axes."""
 
     def __init__(self, nest: Nest, buffer_of: Callable[[Value], Value], processors: int) -> None:
@@ -28,8 +28,8 @@ class LoopCode(TermCode):
 
         self.blocks = t.blocks
         self.shared_bytes = self._state_lanes * PITCH * state if t.rows > 1 else 0
-        self.scratch_bytes = t.blocks * t.columns * self._state_lanes * state if t.splits > 1 else 0
-        self.tickets = t.tiles * t.groups if t.splits > 1 else 0
+        self._meets = t.meets and bool(running)
+        self.mailbox_bytes = t.tiles * t.groups * self.meeting_bytes(t.columns * self._state_lanes, t.splits)
 
         for phase in phases:
             self._declare_state(phase)
@@ -43,7 +43,7 @@ class LoopCode(TermCode):
             f", {'' if x in written else 'const '}{stored_type(x.dtype)}* __restrict__ b{number}"
             for number, x in enumerate(self.buffers)
         )
-        add(f"LINKAGE void run(unsigned block, char* shared, char* scratch, unsigned* tickets{parameters}) {{")
+        add(f"LINKAGE void run(unsigned block, char* shared, Letter* mailbox{parameters}) {{")
         add(f"unsigned column = block % {t.tiles} * {t.columns} + threadIdx.x % {t.columns};")
         add(f"unsigned team = threadIdx.x / {t.columns * t.rows}, row = threadIdx.x / {t.columns} % {t.rows};")
         add(f"unsigned split = block / {t.tiles} % {t.splits}, group = block / {t.tiles * t.splits};")
@@ -53,13 +53,23 @@ class LoopCode(TermCode):
         add("if (!active) return;" if t.rows == 1 else "if (!active) column = outer = 0;")
         if not lane.reduced:
             add(f"const int i{lane.axis} = column * {t.width};")
+        if self._meets:
+            kind = f"Meeting<{t.columns}, {self._state_lanes}, {t.splits}, State0>"
+            add(f"const {kind} meeting(mailbox, group * {t.tiles} + block % {t.tiles}, split);")
         fixed = set() if lane.reduced else {lane.axis}
-        self._compute(n for n in self._nest.live if self._counters(n) <= fixed and not self._body.phases[n])
+        self._compute(n for n in self._wide_terms() if self._counters(n) <= fixed and not self._body.phases[n])
         if t.rows == 1:
             self._open_positions()
         self._decode("outer", t.outer)
         self._write_position()
         add("});\n}" if t.rows == 1 else "}")
+
+    def _wide_terms(self) -> list[int]:
+        """Those that a thread makes for all of its lanes."""
+        if not self._meets:
+            return self._nest.live
+        each_cell = [store.term for store, _ in self._nest.stores if store.per_cell]
+        return self._body.live([*each_cell, *(r.operand for r in self._in_phase(0))])
 
     def _open_positions(self) -> None:
         """Opens a lambda in which `outer` is each of a thread's positions along the axes that stay."""
@@ -70,7 +80,7 @@ class LoopCode(TermCode):
     def _write_position(self) -> None:
         nest, phases = self._nest, self._body.phases
         reduced = {dimension.axis for dimension in self._tiling.inner}
-        per_position = [n for n in nest.live if not self._counters(n) & (reduced | self._twin_axes)]
+        per_position = [n for n in self._wide_terms() if not self._counters(n) & (reduced | self._twin_axes)]
         swept = [(store, access) for store, access in nest.stores if store.per_cell and reduced]
         for phase in range(max(phases[n] for n in nest.live) + 1):
             self._compute(n for n in per_position if phases[n] == phase)
@@ -79,12 +89,25 @@ class LoopCode(TermCode):
             if running or stores:
                 self._write_sweep(phase, running, stores)
         ends = [(store.term, access) for store, access in nest.stores if not (store.per_cell and reduced)]
+        if self._meets:
+            return self._write_meeting(ends)
         with self._each_twin():
             self._compute(self._body.live([term for term, _ in ends], past_reductions=False))
             self._lines.append("if (active && row == 0) {")
             for term, access in ends:
                 self._store(term, access)
             self._lines.append("}")
+
+    def _write_meeting(self, ends: list[tuple[int, Access]]) -> None:
+        t, lane, add = self._tiling, self._nest.lane, self._lines.append
+        cells, inside = t.columns * self._state_lanes, "true"
+        add("{")
+        self._decode("group", t.outer)
+        if not lane.reduced:
+            add(f"const unsigned cell = block % {t.tiles} * {cells} + threadIdx.x % {cells};")
+            add(f"const int i{lane.axis} = {(inside := f'cell < {lane.extent}')} ? cell : 0;")
+        self._finish(ends, f"meeting.fold(state0, totals[0], shared) && {inside}")
+        add("}")
 
     @contextmanager
     def _each_twin(self) -> Iterator[None]:
@@ -111,10 +134,7 @@ class LoopCode(TermCode):
             self._store(term, access)
         add("});")
         self._done = outside
-        if running and t.splits > 1:
-            meeting = f"state{phase}, shared, scratch, tickets, group * {t.tiles} + block % {t.tiles}, split"
-            add(f"if (!across_blocks<{t.columns}, {t.splits}>({meeting})) return;")
-        elif running and t.rows > 1:
+        if running and t.rows > 1 and not self._meets:
             add(f"across_block<{t.columns}, {t.rows}>(state{phase}, shared);")
 
     def _open_sweep(self, *, backwards: bool) -> None:

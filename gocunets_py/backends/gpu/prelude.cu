@@ -4,7 +4,7 @@
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 
 constexpr unsigned THREADS = 256;
-constexpr unsigned PITCH = THREADS + 4;  // keeps one thread's lanes in different banks of shared memory
+constexpr unsigned up(unsigned count, unsigned unit) { return (count + unit - 1) / unit; }
 
 // A kernel may be started before the one ahead of it has ended. All that it does hangs on this number, so nothing,
 // not even a load of read-only memory, can be moved ahead of the wait.
@@ -108,37 +108,7 @@ DEVICE unsigned mix(unsigned x) {
   return x ^ x >> 16;
 }
 
-// ---- Running reductions.
-
-template <class T> struct Sum {
-  T value;
-  DEVICE void add(T x) { value += x; }
-  DEVICE void merge(const Sum& other) { add(other.value); }
-};
-template <class T> struct Product {
-  T value;
-  DEVICE void add(T x) { value *= x; }
-  DEVICE void merge(const Product& other) { add(other.value); }
-};
-template <bool MAX, bool SKIP_NAN, class T> DEVICE bool beats(T a, T b) {
-  return !(MAX ? a <= b : a >= b) && (SKIP_NAN ? a == a : b == b);
-}
-template <class T, bool MAX, bool SKIP_NAN> struct Extreme {
-  T value;
-  DEVICE void add(T x) { value = !SKIP_NAN ? (MAX ? maximum(value, x) : minimum(value, x)) : beats<MAX, true>(x, value) ? x : value; }
-  DEVICE void merge(const Extreme& other) { add(other.value); }
-};
-// It starts as the worst value at position 0, which is the right answer when nothing beats that.
-template <class T, bool MAX, bool SKIP_NAN> struct Winner {
-  T value;
-  unsigned index;
-  DEVICE void take(bool wins, T x, unsigned at) { value = wins ? x : value; index = wins ? at : index; }
-  DEVICE void add_later(T x, unsigned at) { take(beats<MAX, SKIP_NAN>(x, value), x, at); }
-  DEVICE void add(T x, unsigned at) { take(at < index ? !beats<MAX, SKIP_NAN>(value, x) : beats<MAX, SKIP_NAN>(x, value), x, at); }
-  DEVICE void merge(const Winner& other) { add(other.value, other.index); }
-};
-
-// ---- Loops, and reductions across threads. All fold in a fixed order, so every run gives the same bits.
+// ---- Loops.
 
 // Calls body(i) for i = start, start + STEP, ... below END. Constant trips let the loads of several go out together.
 template <unsigned END, unsigned STEP, int UNROLL, class Body> DEVICE void sweep(unsigned start, Body body) {
@@ -153,72 +123,4 @@ template <unsigned END, unsigned STEP, unsigned TRIPS, int UNROLL, class Body> D
   if (TRIPS == 1 || END % (STEP * TRIPS) == 0 || start + (TRIPS - 1) * STEP < END) return sweep<TRIPS * STEP, STEP, UNROLL>(start, body);
 #pragma unroll 1
   for (; start < END; start += STEP) body(start);
-}
-
-// A block is teams of ROWS by COLUMNS threads, and each column of a team folds its rows: sixteen to one a round.
-template <unsigned COLUMNS, unsigned ROWS, unsigned LEFT, int N, class State> DEVICE void fold_rows(State* shared) {
-  __syncthreads();
-  if constexpr (LEFT > 1) {
-    constexpr unsigned NEXT = (LEFT + 15) / 16, TEAMS = THREADS / (ROWS * COLUMNS);
-    sweep<N * TEAMS * NEXT * COLUMNS, THREADS, 1>(threadIdx.x, [&](unsigned job) INLINE {
-      unsigned group = job / (NEXT * COLUMNS);
-      State* cell = shared + group / TEAMS * PITCH + group % TEAMS * ROWS * COLUMNS + job % (NEXT * COLUMNS);
-      State total = *cell;
-      EACH(k, (LEFT - 1) / NEXT)
-        if (LEFT % NEXT == 0 || job / COLUMNS % NEXT + (k + 1) * NEXT < LEFT) total.merge(cell[(k + 1) * NEXT * COLUMNS]);
-      *cell = total;
-    });
-    fold_rows<COLUMNS, ROWS, NEXT, N>(shared);
-  }
-}
-
-// Leaves every thread with its column's totals.
-template <unsigned COLUMNS, unsigned ROWS, int N, class State> DEVICE void across_block(State (&state)[N], char* memory) {
-  State* shared = reinterpret_cast<State*>(memory);
-  __syncthreads();  // an earlier fold may still be being read
-  EACH(l, N) shared[l * PITCH + threadIdx.x] = state[l];
-  fold_rows<COLUMNS, ROWS, ROWS, N>(shared);
-  const unsigned team = threadIdx.x / (ROWS * COLUMNS) % (THREADS / (ROWS * COLUMNS));
-  EACH(l, N) state[l] = shared[l * PITCH + team * ROWS * COLUMNS + threadIdx.x % COLUMNS];
-}
-
-// Publishes what the block wrote before its last barrier, and sees what the holders of earlier tickets published.
-DEVICE unsigned take_ticket(unsigned* counter, unsigned last) {
-  unsigned ticket;
-#if __CUDA_ARCH__ >= 700
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(counter), "r"(last) : "memory");
-#else
-  __threadfence();
-  ticket = atomicInc(counter, last);
-  __threadfence();
-#endif
-  return ticket;
-}
-
-// SPLITS blocks of one team each leave their totals in memory, and the last to arrive folds them all.
-// Only that block gets true. The ticket wraps to zero by itself, ready for the next launch.
-template <unsigned COLUMNS, unsigned SPLITS, int N, class State>
-DEVICE bool across_blocks(State (&state)[N], char* memory, char* scratch, unsigned* ticket, unsigned group, unsigned split) {
-  constexpr unsigned ROWS = THREADS / COLUMNS;
-  struct alignas(sizeof(State) * N % 16 ? alignof(State) : 16) Totals { State at[N]; };
-  Totals* totals = reinterpret_cast<Totals*>(scratch) + group * SPLITS * COLUMNS + threadIdx.x % COLUMNS;
-  bool& is_last = *reinterpret_cast<bool*>(memory);  // not memory of its own, since a tiling may take all there is
-  let_next_kernel_start();
-  across_block<COLUMNS, ROWS>(state, memory);
-  if (threadIdx.x < COLUMNS) {
-    Totals mine;
-    EACH(l, N) mine.at[l] = state[l];
-    totals[split * COLUMNS] = mine;
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) is_last = take_ticket(ticket + group, SPLITS - 1) == SPLITS - 1;
-  __syncthreads();
-  if (!is_last) return false;
-  EACH(l, N) state[l] = State();
-  if (threadIdx.x < ROWS * COLUMNS) sweep<SPLITS, ROWS, 4>(threadIdx.x / COLUMNS, [&](unsigned other) INLINE {
-    Totals theirs = totals[other * COLUMNS];
-    EACH(l, N) state[l].merge(theirs.at[l]);
-  });
-  across_block<COLUMNS, ROWS>(state, memory);
-  return true;
 }

@@ -12,7 +12,7 @@ def scatter_code(node: Value, processors: int) -> KernelCode:
     name = f"scatter_{node.inputs[1].size}_into_{count}x{width}"
     parameters = f"const {kind}* __restrict__ added, const int* __restrict__ rows, {kind}* __restrict__ total"
     source = f"""{prelude()}
-extern "C" __global__ void __launch_bounds__(THREADS) {name}(char* scratch, unsigned* tickets, {parameters}) {{
+extern "C" __global__ void __launch_bounds__(THREADS) {name}(Letter* mailbox, {parameters}) {{
 constexpr unsigned COUNT = {count}, WIDTH = {width}, OWNERS = {owners}, ADDED = {node.inputs[1].size};
 const unsigned thread = block_after_earlier_kernels() * THREADS + threadIdx.x, owner = thread / WIDTH;
 if (owner >= OWNERS) return;
@@ -28,4 +28,4 @@ for (unsigned i = 0; i < ADDED; i++) {{
 }}
 total[held * WIDTH] = sum;
 }}"""
-    return KernelCode(name, source, [*node.inputs, node], -(-owners * width // THREADS), 0, 0)
+    return KernelCode(name, source, [*node.inputs, node], -(-owners * width // THREADS))

@@ -6,9 +6,11 @@ from ...ir.graph import Value
 from ...planner.fusion.index import Atom, Index
 from ...planner.fusion.nest import Access, Dimension, Nest
 from ...planner.fusion.reductions import Running, running_reductions, sweeps_in_order
-from ...tensor.dtypes import BFLOAT16, FLOAT16, wide
+from ...tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, wide
 from .expressions import function, literal, register_type
 from .tiling import THREADS, extent
+
+LETTER_BYTES, TICKET_LETTERS = 8, 16  # as in folds.cu
 
 
 def state_bytes(running: Iterable[Running], phase: int) -> int:
@@ -50,6 +52,14 @@ class TermCode:
     def _state_bytes(self, phase: int) -> int:
         return state_bytes(self._running.values(), phase)
 
+    def _holds_floats(self, phase: int) -> bool:
+        return all(wide(r.dtype) == FLOAT32 and r.position is None for r in self._in_phase(phase))
+
+    def meeting_bytes(self, cells: int, splits: int) -> int:
+        """What the blocks that share some results take of a mailbox."""
+        letters = -(-self._state_bytes(0) // (LETTER_BYTES if self._holds_floats(0) else 4))
+        return LETTER_BYTES * (TICKET_LETTERS + splits * cells * letters) if splits > 1 and letters else 0
+
     def _declare_state(self, phase: int) -> None:
         add = self._lines.append
         add(f"struct State{phase} {{")
@@ -60,6 +70,7 @@ class TermCode:
             add(f"{template} r{r.number}{{{literal(r.start, r.dtype)}}};")
         merges = " ".join(f"r{r.number}.merge(other.r{r.number});" for r in self._in_phase(phase))
         add(f"DEVICE void merge(const State{phase}& other) {{ {merges} }}")
+        add(f"static constexpr bool FLOATS = {int(self._holds_floats(phase))};")
         add(f"}};\nstatic_assert(sizeof(State{phase}) <= {self._state_bytes(phase)} && THREADS == {THREADS});")
 
     def _accumulate(self, running: list[Running], *, in_order: bool = True) -> None:
@@ -71,6 +82,20 @@ class TermCode:
             else:
                 method = "add_later" if in_order and sweeps_in_order(self._nest, r.position) else "add"
                 add(f"EACH(l, {self._width}) {state}.{method}({x}, {self._index(r.position)});")
+
+    def _finish(self, stores: list[tuple[int, Access]], meeting: str) -> None:
+        """What follows from the totals, for one lane: a norm's roots and divisions would take long for all eight.
+
+        `meeting` gives the thread its `totals`, or false. Other operands are loaded meanwhile.
+        """
+        self._done, self._width, self._state_lanes = set(), 1, 1
+        needed = self._body.live([term for term, _ in stores], past_reductions=False)
+        self._compute(n for n in needed if not self._body.phases[n])
+        self._lines.append(f"State0 totals[1];\nif (!({meeting})) return;\n{{\nconst auto& state0 = totals;")
+        self._compute(needed)
+        for term, access in stores:
+            self._store(term, access)
+        self._lines.append("}")
 
     # ---- Terms
 

@@ -34,6 +34,7 @@ class Tiling:
     groups: int  # blocks along the outer dimensions
     trips: int = 1  # outer positions for each team
     twins: list[Dimension] = field(default_factory=list)
+    meets: bool = False  # it is one team, which has a thread for each result and needs none in a second sweep
 
     @property
     def teams(self) -> int:
@@ -120,8 +121,9 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
     if whole_block and all_columns % columns and rows > 2:
         columns = min(range(columns // 2 + 1, 3 * columns // 2 + 1), key=lambda n: (-all_columns % n, n % 2, -n))
         rows = THREADS // columns
-    if whole_block and not nest.loop.revisits_rows():
+    results = columns * (1 if lane.reduced else width)
+    if meets := whole_block and rows > 1 and results <= THREADS and not nest.loop.revisits_rows():
         splits = max(1, min(resident // (-(-all_columns // columns) * positions), row // (rows * TRIPS // 2)))
         splits = splits if row > rows * TRIPS * 2 else 1  # meeting in memory costs more than a few trips
     groups = -(-positions // (THREADS // (columns * rows)))
-    return Tiling(width, all_columns, outer, inner, columns, rows, splits, groups)
+    return Tiling(width, all_columns, outer, inner, columns, rows, splits, groups, meets=meets)

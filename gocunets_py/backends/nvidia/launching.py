@@ -50,7 +50,7 @@ class Function:
     def __init__(self, code: KernelCode, cubin: Callable[[], bytes], streams: Sequence[Any], early: bool) -> None:
         self._name, self._shared_bytes = code.name, code.dynamic_shared_bytes
         self._cubin, self._streams = cubin, streams
-        self._arguments = (c_uint64 * (2 + len(code.buffers)))()
+        self._arguments = (c_uint64 * (1 + len(code.buffers)))()
         self._size = ctypes.c_size_t(ctypes.sizeof(self._arguments))
         addresses = ctypes.addressof(self._arguments), ctypes.addressof(self._size)
         self._extra = (c_void_p * 5)(_BUFFER_POINTER, addresses[0], _BUFFER_SIZE, addresses[1], None)

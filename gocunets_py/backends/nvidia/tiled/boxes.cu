@@ -1,5 +1,4 @@
 // Boxes of cells, and their way from memory through a prologue into shared memory.
-constexpr unsigned up(unsigned count, unsigned unit) { return (count + unit - 1) / unit; }
 constexpr unsigned WARPS = THREADS / 32;
 
 // A sample and three spatial axes. What lies before an edge wraps around, and so is past the other.

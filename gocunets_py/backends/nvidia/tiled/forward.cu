@@ -44,7 +44,7 @@ DEVICE void fetch_filter(Octet* filter, const Element* weights, unsigned first_g
 }
 
 template <class Prologue, class Epilogue>
-DEVICE void convolve(unsigned block, Octet* filter, char* scratch, unsigned* tickets, Prologue prologue, Stored weights, Epilogue epilogue, Element* out) {
+DEVICE void convolve(unsigned block, Octet* filter, Letter* mailbox, Prologue prologue, Stored weights, Epilogue epilogue, Element* out) {
   using In = Operand<PatchBox, Prologue, TURNS>;
   constexpr unsigned STAGES = GROUP_SLICE * LINES * LINE, INPUT = STAGES + Epilogue::STAGED * ResultBox::STAGE;
   constexpr unsigned RESULTS = INPUT + (In::COPIES == 1 ? In::STAGES : In::SIZE);  // over the patch, if no copy is under way
@@ -64,6 +64,10 @@ DEVICE void convolve(unsigned block, Octet* filter, char* scratch, unsigned* tic
   in.fetch(patch(0), 0);
   fetch_filter(filter, weights.pointer, first_group, 0, first_out);
   end_group_of_copies();
+  const auto meeting = [&]() INLINE {
+    if constexpr (Epilogue::SUMS) return Meeting<GROUP_SLICE * OUT_SLICE, 8, SPLITS, typename Epilogue::State0>(mailbox, slice, split);
+    else return 0;
+  }();
 
 #pragma unroll 1
   for (unsigned round = 0; round < ROUNDS && tile(round * IN_SLICES) < Tiles::COUNT; round++) {
@@ -127,12 +131,8 @@ DEVICE void convolve(unsigned block, Octet* filter, char* scratch, unsigned* tic
   }
 
   if constexpr (Epilogue::SUMS) {
-    constexpr unsigned OCTETS = GROUP_SLICE * OUT_SLICE;
-    static_assert(8 * OCTETS <= THREADS);
-    if constexpr (SPLITS == 1) across_block<OCTETS, THREADS / OCTETS>(epilogue.state0, (char*)filter);
-    else if (!across_blocks<OCTETS, SPLITS>(epilogue.state0, (char*)filter, scratch, tickets, slice, split)) return;
-    const auto* totals = (const typename Epilogue::State0*)filter + threadIdx.x % 8 * PITCH + threadIdx.x / 8;
-    const unsigned channel = 8 * result.first_octet + threadIdx.x;
-    if (threadIdx.x < 8 * OCTETS && channel < 8 * result.end_octet) epilogue.finish(channel, totals);
+    const unsigned channel = 8 * result.first_octet + threadIdx.x % meeting.CELLS;
+    const bool is_real = channel < 8 * result.end_octet;
+    epilogue.finish(is_real ? channel : 0, [&](auto& total) INLINE { return meeting.fold(epilogue.state0, total, (char*)filter) && is_real; });
   }
 }

@@ -85,21 +85,20 @@ class TiledCall:
             pointers, slot = ", ".join(f"b{slot + k}" for k in range(len(operands))), slot + len(operands)
             arguments.append(f"{f'Loop{number}' if loop else 'Stored'}{{{pointers}}}")
         if partial_sums is None:
-            buffers, arguments = self.buffers, ["scratch", "tickets", *arguments, f"b{slot}" if self._stores else "0"]
+            buffers, arguments = self.buffers, ["mailbox", *arguments, f"b{slot}" if self._stores else "0"]
         else:
             buffers, arguments = [*self.buffers[:-1], partial_sums], [*arguments[:2], f"b{slot}"]
         name = f"{p.direction}_{tiling.name}{self.suffix}"
         parameters = "".join(f", {stored_type(x.dtype)}* b{slot}" for slot, x in enumerate(buffers))
         lines.append(f"""
 extern "C" __global__ void __launch_bounds__(THREADS, {TOGETHER})
-{name}(char* scratch, unsigned* tickets{parameters}) {{
+{name}(Letter* mailbox{parameters}) {{
 BLOCK_MEMORY(memory);
 convolve(block_after_earlier_kernels(), memory, {", ".join(arguments)});
 }}""")
-        blocks, last = tiling.blocks(p), self._loops[2]
-        scratch = blocks * tiling.octets * 8 * last.work.state_bytes if last and tiling.splits > 1 else 0
-        tickets = tiling.slices(p) if scratch else 0
-        return KernelCode(name, "\n".join(lines), buffers, blocks, scratch, tickets, tiling.shared_bytes)
+        last = self._loops[2]
+        mailbox = tiling.slices(p) * last.meeting_bytes(8 * tiling.octets, tiling.splits) if last else 0
+        return KernelCode(name, "\n".join(lines), buffers, tiling.blocks(p), mailbox, tiling.shared_bytes)
 
 
 class TiledKernel:
@@ -116,7 +115,7 @@ class TiledKernel:
             self._finish, self._partial_bytes = total.tasks, up(partial_sums.nbytes, ARENA_ALIGNMENT) * ARENA_ALIGNMENT
         code = call.code(tiling, partial_sums)
         self._kernel = LoopKernel(backend, code, *backend.load([code]))
-        self.scratch_bytes = self._partial_bytes + total.workspace_bytes if self._finish else code.scratch_bytes
+        self.scratch_bytes = self._partial_bytes + total.workspace_bytes if self._finish else 0
 
     def launch(self, pointers: Sequence[int], scratch: int, stream: int) -> None:
         self._kernel.launch([*pointers[:-1], scratch] if self._finish else pointers, scratch, stream)

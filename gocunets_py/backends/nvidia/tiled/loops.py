@@ -96,15 +96,9 @@ class TileLoop(TermCode):
         add("}\n});\n}")
 
     def _write_finish(self) -> None:
-        """For one channel, since a norm's square roots and divisions would take long on one thread for all eight."""
-        add, lane = self._lines.append, self._nest.lane.axis
-        add(f"DEVICE void finish(const int i{lane}, const State0* state0) {{")
-        self._done, self._width, self._state_lanes = set(), 1, 1
-        for store, access in self._stores:
-            if not store.per_cell:
-                self._compute(self._body.live([store.term], past_reductions=False))
-                self._store(store.term, access)
-        add("}")
+        self._lines.append(f"template <class Meet> DEVICE void finish(const int i{self._nest.lane.axis}, Meet meet) {{")
+        self._finish([(store.term, access) for store, access in self._stores if not store.per_cell], "meet(totals[0])")
+        self._lines.append("}")
 
     def _statement(self, number: int) -> str:
         if number in self._staged:
