@@ -20,7 +20,7 @@ from .cache import DiskCache
 from .progress import counted
 from .trial import Trial
 
-RULES = 3  # part of every saved choice's key: raise it when earlier choices may no longer be trusted
+RULES = 4  # part of every saved choice's key: raise it when earlier choices may no longer be trusted
 KEPT_CHOICES = 2048
 NOTICEABLE = 2**26  # multiply-adds, from which plain loops are felt
 

@@ -26,7 +26,7 @@ KERNEL_FLAGS = (
     "--param=asan-globals=0"
 )
 RUNTIME_FLAGS = "-O2 -fcf-protection=none -Wl,--no-as-needed -lm"
-ARCHITECTURES = ["sm_90"] if os.environ.get("GOCUNETS_TEST_NVRTC") == "1" else []  # for which NVRTC also compiles
+ARCHITECTURES = [nvrtc.HOPPER] if os.environ.get("GOCUNETS_TEST_NVRTC") == "1" else []  # for which NVRTC also compiles
 KEPT_SOURCES = os.environ.get("GOCUNETS_TEST_KERNELS")  # a folder, from which `make test-amd` gives them to hiprtc
 
 

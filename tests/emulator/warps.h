@@ -60,6 +60,18 @@ UNCHECKED void multiply(float* sums, Words a, Vector<unsigned, 2> b) {
     }
 }
 
+UNCHECKED unsigned of_first_warp(unsigned mine) { return post({mine})[-int(threadIdx.x / 32 % 4 * 32)].at[0]; }
+void show_to_warpgroups() {}
+void begin_products() {}
+template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> void start_product(float* sums, Words a, const Words* b) {
+  const unsigned lane = threadIdx.x % 32, offset = (unsigned long)b;
+  b += int(of_first_warp(offset) - offset) / 16;
+  for (unsigned n = 0; n < WARP_N; n++)
+    multiply(sums + 4 * n, a, load_matrices<2, TRANSPOSED>(b + n * NEXT_COLUMN + lane / 8 % 2 * NEXT_DEEP + lane % 8));
+}
+template <int LATEST> void await_products_but() {}
+template <int COUNT> void await_sums(float*) {}
+
 unsigned opaque(unsigned number) { return number; }
 
 unsigned rounded(float x, bf16 out) { return encode(round_bf16(x), out), out.bits; }

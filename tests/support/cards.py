@@ -23,7 +23,7 @@ STATIC_SHARED_BYTES = 1  # a CUfunction_attribute
 def stand_in_for(name):
     other, find = CARDS[name], card.find
     card.find = lambda device: find(device) and other
-    load = launching.Function._handle.func
+    load = launching.Function.handle.func
 
     def handle(function):
         static, loaded = ctypes.c_int(), load(function)
@@ -32,8 +32,8 @@ def stand_in_for(name):
             raise BackendError(f"{function._name} needs more shared memory than the {other.name} has.")
         return loaded
 
-    launching.Function._handle = functools.cached_property(handle)
-    launching.Function._handle.__set_name__(launching.Function, "_handle")
+    launching.Function.handle = functools.cached_property(handle)
+    launching.Function.handle.__set_name__(launching.Function, "handle")
     if not other.has_bfloat16:
         graph, gemm = plans._graph, cublas.Gemm.__init__
 

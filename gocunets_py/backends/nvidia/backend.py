@@ -29,7 +29,8 @@ from ..gpu.kernel_code import KernelCode
 from ..tuning import KEPT_CHOICES, Tuner
 from . import card as cards
 from . import cublas, libraries, nccl, nvrtc
-from .launching import CopyStream, Loader, Replay
+from .graphs import FILL, Replay
+from .launching import CopyStream, Loader
 from .offers import Findings, NvidiaOffers
 from .plans import DnnHandle
 from .rnn import CudnnRoutines
@@ -63,6 +64,7 @@ class CudnnBackend(GpuBackend):
         )
         self.pool = cuda.MemoryPool()
         self._loader = Loader(card, self._streams)
+        self._fill = self._loader.load(FILL)
         self._functions = LruCache[Function](KEPT_FUNCTIONS)
         known = LruCache[Findings](KEPT_CHOICES)
         self._tuner = Tuner[Ways](
@@ -147,7 +149,7 @@ class CudnnBackend(GpuBackend):
         self._cuda.runtime.streamWaitEvent(then, event.ptr)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        return Replay(self._graph(work), self._streams[0].ptr)
+        return Replay(self._graph(work), self._streams[0].ptr, self._fill)
 
     def kernel_names(self, work: Callable[[], None]) -> str:
         """A text that holds the name of each kernel that `work` launches."""

@@ -29,6 +29,10 @@ class Card:
         return self.shared_bytes if self.capability >= 80 else 0
 
     @property
+    def has_warpgroups(self) -> bool:
+        return self.architecture == nvrtc.HOPPER
+
+    @property
     def starts_kernels_early(self) -> bool:
         return self.capability >= 90
 

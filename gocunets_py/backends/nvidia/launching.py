@@ -1,8 +1,7 @@
-"""Launching kernels and graphs through the driver."""
+"""Launching kernels through the driver."""
 
 import ctypes
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_uint, c_uint64, c_void_p
 from typing import Any
@@ -17,14 +16,13 @@ from .card import Card
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _EARLY_LAUNCH = (c_uint64 * 9)(6, 1)  # one CUlaunchAttribute: programmatic stream serialization, on
 _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
-_USE_NODE_PRIORITY = c_uint64(8)
 
 
 class _LaunchConfig(ctypes.Structure):
     _fields_ = (("sizes", c_uint * 7), ("stream", c_void_p), ("attributes", c_void_p), ("attribute_count", c_uint))
 
 
-def _check(name: str, status: int) -> None:
+def check(name: str, status: int) -> None:
     if status:
         text = ctypes.c_char_p()
         libraries.driver().cuGetErrorString(status, ctypes.byref(text))
@@ -59,34 +57,20 @@ class Function:
         self._launch = libraries.driver().cuLaunchKernelEx
 
     @functools.cached_property
-    def _handle(self) -> c_void_p:
+    def handle(self) -> c_void_p:
         self._module = libraries.module("cupy").cuda.Module()
         self._module.load(self._cubin())
         handle = c_void_p(self._module.get_function(self._name).ptr)
         if self._shared_bytes:
-            _check(
+            check(
                 self._name, libraries.driver().cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes)
             )
         return handle
 
     def __call__(self, arguments: Sequence[int], stream: int) -> None:
         self._arguments[:] = [*arguments]
-        if status := self._launch(self._configs[stream], self._handle, None, self._extra):
-            _check(self._name, status)
-
-
-class Replay:
-    """A captured graph, whose kernels keep their streams' priorities. CuPy's own would give them all one."""
-
-    def __init__(self, graph: Any, stream: int) -> None:
-        driver, self._handle, self._stream = libraries.driver(), c_void_p(), c_void_p(stream)
-        instantiate = driver.cuGraphInstantiateWithFlags
-        _check("A graph", instantiate(ctypes.byref(self._handle), c_void_p(graph.graph), _USE_NODE_PRIORITY))
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._handle).atexit = False
-        self._launch = driver.cuGraphLaunch
-
-    def __call__(self) -> None:
-        _check("A graph", self._launch(self._handle, self._stream))
+        if status := self._launch(self._configs[stream], self.handle, None, self._extra):
+            check(self._name, status)
 
 
 class CopyStream:

@@ -6,6 +6,8 @@ from typing import Any
 from ...errors import BackendError
 from .libraries import cure, library
 
+HOPPER = "sm_90a"  # with the instructions that no later GPU has
+
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(library("nvrtc"), name)(*arguments):
@@ -32,7 +34,9 @@ def architecture_for(capability: int) -> str:
     _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
     known = (ctypes.c_int * count.value)()
     _call("nvrtcGetSupportedArchs", known)
-    return f"sm_{capability}" if capability in known else f"compute_{max(n for n in known if n < capability)}"
+    if capability not in known:
+        return f"compute_{max(n for n in known if n < capability)}"
+    return HOPPER if capability == 90 else f"sm_{capability}"
 
 
 def compile_kernel(source: str, architecture: str) -> bytes:

@@ -28,7 +28,7 @@ PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
 MOST_TILINGS, SECONDS_PER_TILING = 3, 30e-6
 # A tiled kernel's estimate over cuDNN's: up to which it needs no trial, is the likelier to win, and is worth compiling.
 CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.1, 1.2
-TILED_PRODUCTS_PER_CYCLE = 750  # at best, on each multiprocessor
+TILED_PRODUCTS_PER_CYCLE = {False: 750, True: 1300}  # at best, on each multiprocessor, without and with warpgroups
 RIVAL = 1.1  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
 MIN_DEFAULT_WORKSPACE = 16 << 20
 # cuDNN does not say what an engine does, but the names of its kernels do.
@@ -104,7 +104,9 @@ class NvidiaOffers(Offers):
 
     @functools.cached_property
     def _tiled(self) -> list[_TiledCandidate]:
-        if not self._is_within(self._ways.multiplying(TILED_PRODUCTS_PER_CYCLE), WORTH_TRYING):
+        if not self._is_within(
+            self._ways.multiplying(TILED_PRODUCTS_PER_CYCLE[self._ways.has_warpgroups]), WORTH_TRYING
+        ):
             return []
         ways = sorted(self._ways.tiled(), key=lambda way: way.estimate)
         firsts = {way.call: way for way in reversed(ways) if way.estimate <= RIVAL * ways[0].estimate}

@@ -52,6 +52,7 @@ class Ways:
 
     def __init__(self, options: Sequence[Option], card: Card, schedule: Schedule | None = None) -> None:
         self.node, self._card, self._schedule = options[-1].call.value, card, schedule
+        self.has_warpgroups = card.has_warpgroups
         problem = Problem.of(self.node) if card.tile_bytes else None
         calls = [TiledCall(option.call, problem, schedule) for option in options] if problem else []
         left = {call: self._seconds(*option[1:]) for call, option in zip(calls, options) if call.is_possible}
@@ -84,7 +85,7 @@ class Ways:
         return self.node.op.multiply_adds(self.node) / (products_per_cycle * self._card.processors) * CYCLE_SECONDS
 
     def tiled(self) -> Iterator[TiledWay]:
-        on = Processors(self._card.processors, self._card.tile_bytes)
+        on = Processors(self._card.processors, self._card.tile_bytes, self._card.has_warpgroups)
         return (TiledWay(call, tiling, left) for call, left in self._left.items() for tiling in call.tilings(on))
 
     def way(self, name: str, tiling: Tiling) -> TiledWay:

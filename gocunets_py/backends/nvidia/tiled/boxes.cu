@@ -1,5 +1,5 @@
 // Boxes of cells, and their way from memory through a prologue into shared memory.
-constexpr unsigned WARPS = THREADS / 32;
+constexpr unsigned WARPS = THREADS / 32, GROUP_SLICE = WARPS_G * WARP_G;
 
 // A sample and three spatial axes. What lies before an edge wraps around, and so is past the other.
 struct Point { unsigned n, z, y, x; };
@@ -12,7 +12,7 @@ template <unsigned N, unsigned Z, unsigned Y, unsigned X> struct Grid {
   static constexpr Point size() { return {N, Z, Y, X}; }
   static constexpr Point point(unsigned i) { return {N > 1 ? i / (Z * Y * X) : 0, i / (Y * X) % Z, i / X % Y, i % X}; }
   static constexpr unsigned place(Point p) { return ((p.n * Z + p.z) * Y + p.y) * X + p.x; }
-  static constexpr bool holds(Point p) { return (p.n < N) & (p.z < Z) & (p.y < Y) & (p.x < X); }
+  static constexpr bool holds(Point p) { return (!N || p.n < N) & (!Z || p.z < Z) & (!Y || p.y < Y) & (!X || p.x < X); }
 };
 using Unit = Grid<1, 1, 1, 1>;
 
@@ -23,22 +23,28 @@ struct Cell {
   unsigned stage;    // in a stage, where it is this thread's alone
 };
 
-// Cells that are Step apart in a Tensor, OCTETS of each, filled up to ROOM. A thread keeps to one octet.
-template <class Tensor, unsigned ALL_OCTETS, class Cells, class Step, unsigned OCTETS, unsigned ROOM = Cells::COUNT> struct Box {
-  static constexpr unsigned ROWS = THREADS / OCTETS, PITCH = OCTETS | 1, SIZE = ROOM * PITCH, STAGE = ROOM * OCTETS;
+// Cells that are Step apart in a Tensor, filled up to ROOM. Edges has a zero for each axis along which no box leaves it.
+// Of each of the block's groups it has a SLICE of the EACH_GROUP octets. A thread keeps to one octet.
+template <class Tensor, class Edges, unsigned EACH_GROUP, unsigned SLICE, class Cells, class Step, unsigned ROOM = Cells::COUNT> struct Box {
+  static constexpr unsigned OCTETS = GROUP_SLICE * SLICE, ROWS = THREADS / OCTETS, PITCH = OCTETS | 1, SIZE = ROOM * PITCH, STAGE = ROOM * OCTETS;
   Point corner;
-  unsigned first_octet, end_octet;
+  unsigned first_group, first_octet;
   Point owned = {};
 
-  DEVICE bool has_octet() const { return first_octet + threadIdx.x % OCTETS < end_octet; }
-  DEVICE unsigned octet() const { return has_octet() ? first_octet + threadIdx.x % OCTETS : 0; }
-  DEVICE unsigned offset(Cell cell) const { return cell.place * ALL_OCTETS + octet(); }
+  DEVICE bool has_octet(unsigned column = threadIdx.x % OCTETS) const {
+    if (GROUP_SLICE > 1) return GROUPS % GROUP_SLICE == 0 || first_group + column / SLICE < GROUPS;
+    return EACH_GROUP % SLICE == 0 || first_octet + column < EACH_GROUP;
+  }
+  DEVICE unsigned octet(unsigned column = threadIdx.x % OCTETS) const {
+    return has_octet(column) ? first_group * EACH_GROUP + first_octet + column : 0;
+  }
+  DEVICE unsigned offset(Cell cell) const { return cell.place * GROUPS * EACH_GROUP + octet(); }
 
   template <int UNROLL, class Body> DEVICE void each(Body body) const {
-    const unsigned thread = opaque(threadIdx.x), column = thread % OCTETS;
+    const unsigned thread = opaque(threadIdx.x) % THREADS, column = thread % OCTETS;
     if (thread < ROWS * OCTETS) sweep<ROOM, ROWS, UNROLL>(thread / OCTETS, [&](unsigned i) INLINE {
       const Point in = Cells::point(i), at = corner + in * Step::size();
-      const bool real = Tensor::holds(at) & has_octet() & (ROOM == Cells::COUNT || i < Cells::COUNT);
+      const bool real = Edges::holds(at) & has_octet() & (ROOM == Cells::COUNT || i < Cells::COUNT);
       const bool mine = (in.n < owned.n) & (in.z < owned.z) & (in.y < owned.y) & (in.x < owned.x);
       body(Cell{real, mine, Tensor::place(at), i * PITCH + column, i * OCTETS + column});
     });

@@ -1,4 +1,4 @@
-// The instructions of compute capability 8.0 that the tiled convolutions use.
+// The instructions that the tiled convolutions use: those of compute capability 8.0, and the warpgroups of 9.0.
 // An octet is eight 16-bit channels: one copy, and one row of a matrix load.
 using Octet = Vector<unsigned, 4>;
 
@@ -32,6 +32,22 @@ DEVICE void multiply(float* sums, Octet a, Vector<unsigned, 2> b) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]));
+}
+
+// Four warps multiply their rows by one matrix in shared memory, while they go on. kernel.py spells out its width.
+DEVICE void show_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> DEVICE void start_product(float* sums, Octet a, const Octet* b) {
+  const unsigned long long matrix = (unsigned long long)NEXT_COLUMN << 32 | (NEXT_DEEP << 16) + shared_address(b) / 16;
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" WIDTH "k16.f32." ELEMENT "." ELEMENT " " OPERANDS ";"
+               : ALL_OF(sums) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(matrix), "n"(int(TRANSPOSED)));
+}
+template <int LATEST> DEVICE void await_products_but() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(LATEST) : "memory");
+}
+template <int COUNT> DEVICE void await_sums(float* sums) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  EACH(i, COUNT) asm volatile("" : "+f"(sums[i]) : : "memory");
 }
 
 DEVICE unsigned round_pair(float first, float second) {

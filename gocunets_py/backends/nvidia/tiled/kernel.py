@@ -30,6 +30,16 @@ def _text(name: str) -> str:
     return resources.files(__package__).joinpath(f"{name}.cu").read_text("utf-8")
 
 
+def _macros(element: str, columns: int) -> str:
+    """Parts of the instructions' text. A warpgroup's product names each of its sums."""
+    n = 4 * columns
+    sums, rows = (", ".join(f"%{k}" for k in numbers) for numbers in (range(n), range(n, n + 4)))
+    macros = {"ELEMENT": f'"{element}"', "WIDTH": f'"{8 * columns}"'}
+    macros["OPERANDS"] = f'"{{{sums}}}, {{{rows}}}, %{n + 4}, 1, 1, 1, %{n + 5}"'
+    macros["ALL_OF(sums)"] = ", ".join(f'"+f"(sums[{k}])' for k in range(n))
+    return "\n".join(f"#undef {name.partition('(')[0]}\n#define {name} {text}" for name, text in macros.items())
+
+
 class TiledCall:
     """All that does not depend on the tiling. A call with no loops needs no `schedule`.
 
@@ -65,14 +75,16 @@ class TiledCall:
         p, element = self.problem, stored_type(self.call.value.dtype)
         grids = {"Tile": tiling.tile, "Tiles": p.tiles(tiling.tile), "Patch": p.patch(tiling.tile)}
         grids["Result"] = tuple(map(operator.mul, tiling.tile, p.phases))
+        grids["InputEdges"], grids["OutputEdges"] = p.edges(tiling.tile)
         grids |= {name.title().replace("_", ""): each for name, each in asdict(p).items() if isinstance(each, tuple)}
         numbers = {"GROUPS": p.groups, "IN": p.ins, "OUT": p.outs, "NARROW": p.narrow, "IN_SLICE": tiling.in_slice}
         numbers |= {"STRIP": tiling.strip, "SPLITS": tiling.splits, "SHARED_BYTES": tiling.shared_bytes}
         numbers |= {"MIRRORED": p.direction == "backward_data", "STORES_RESULT": self._stores}
+        numbers["WARPGROUPS"] = tiling.warpgroups
         numbers |= dict(
             zip(("WARP_G", "WARP_M", "WARP_N", "WARPS_G", "WARPS_M", "WARPS_N"), tiling.warp + tiling.warps)
         )
-        lines = [prelude(), f'#undef ELEMENT\n#define ELEMENT "{element}"\nusing Element = {element};']
+        lines = [prelude(), _macros(element, tiling.warp[2]), f"using Element = {element};"]
         lines.append(f"constexpr unsigned {', '.join(f'{name} = {int(n)}' for name, n in numbers.items())};")
         lines += [_text("instructions"), _text("boxes")]
         lines += [f"using {name} = Grid<{', '.join(f'{n % 2**32}u' for n in grid)}>;" for name, grid in grids.items()]

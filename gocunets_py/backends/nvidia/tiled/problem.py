@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
 
 from ....ir.convolution import Conv
@@ -105,6 +106,15 @@ class Problem:
 
     def tiles(self, tile: Point) -> Point:
         return tuple(map(up, self.pixels, tile))
+
+    def edges(self, tile: Point) -> tuple[Point, Point]:
+        """The input's size and the output's, with a zero for each axis along which no tile or patch leaves it."""
+        covered = tuple(map(operator.mul, self.tiles(tile), tile))
+        reads = zip(self.input, self.before, self.patch(covered), self.step)
+        inputs = tuple(n if before or (cells - 1) * step >= n else 0 for n, before, cells, step in reads)
+        return inputs, tuple(
+            n if pixels * each > n else 0 for n, pixels, each in zip(self.output, covered, self.phases)
+        )
 
     def patch(self, tile: Point) -> Point:
         """The input cells under a tile."""

@@ -11,6 +11,7 @@ from .tilings import TOGETHER, WARPS, Costs, Processors, Tiling, Work
 MAX_PRODUCTS = 1000  # of a warp in one turn, which are unrolled
 MAX_SUMS = 16  # a warp's products of 16 by 8, at four registers each
 MAX_HELD = 14  # and the factors that it holds meanwhile, at two
+NARROWEST_TOGETHER = 3  # columns, from which a warpgroup is the faster
 KEPT = 24
 
 
@@ -24,8 +25,9 @@ def _strips(p: Problem, tile: Point) -> list[int]:
     return [1, *[strip for strip in range(2, 9) if reused and tile[2] % strip == 0][-2:]]
 
 
-def _forward(p: Problem) -> Iterator[Tiling]:
-    cuts = [(1, size, out) for size in _slices(p.ins, 32)[-3:] for out in _slices(p.outs, 32)[-5:]]
+def _forward(p: Problem, on: Processors) -> Iterator[Tiling]:
+    depths = _slices(p.ins, 32 if math.prod(p.taps) == 1 else 16)[-5:]
+    cuts = [(1, size, out) for size in depths for out in _slices(p.outs, 32)[-5:]]
     cuts += [(groups, p.ins, p.outs) for groups in _slices(p.groups, 16 // max(p.ins, p.outs)) if groups > 1]
     for tile in dict.fromkeys(map(p.tile, (32, 64, 128, 256, 512, 1024))):
         for strip, (groups, in_slice, out_slice) in itertools.product(_strips(p, tile), cuts):
@@ -33,10 +35,13 @@ def _forward(p: Problem) -> Iterator[Tiling]:
             for abreast in (1, 2, 4, 8):
                 warps = (math.gcd(groups, abreast), WARPS // abreast, abreast // math.gcd(groups, abreast))
                 warp = (groups // warps[0], up(math.prod(tile) // strip, 16 * warps[1]), columns // warps[2])
+                together = on.has_warpgroups and abreast <= 2 and warp[2] >= NARROWEST_TOGETHER
                 sums = math.prod(warp) * strip
-                fits = sums <= MAX_SUMS and (strip == 1 or down * warp[2] <= MAX_HELD)
-                if fits and columns % warps[2] == 0 and down * pairs * sums <= MAX_PRODUCTS:
-                    fitting.append((sums + warp[0] * (2 * warp[1] + warp[2]), warp, warps))
+                fits = sums <= MAX_SUMS and (strip == 1 or together or down * warp[2] <= MAX_HELD)
+                products = down * pairs * sums // (min(warp[2], 4) if together else 1)
+                if fits and columns % warps[2] == 0 and products <= MAX_PRODUCTS:
+                    cost = sums + warp[0] * (2 * warp[1] + warp[2] * (not together))
+                    fitting.append((cost, warp, warps, together))
             if fitting:
                 yield Tiling(tile, strip, in_slice, out_slice, *min(fitting)[1:])
 
@@ -55,14 +60,14 @@ def _weight_gradient(p: Problem) -> Iterator[Tiling]:
                     cost = m * n * (warp[1] * warp[2] + 2 * warp[1] + warp[2])
                     fitting.append((cost, warp[2] * n, warp, (groups, m, n)))
             for _, *shape in sorted(fitting)[:2]:
-                yield Tiling._make([tile, strip, in_slice, *shape, 0, 0, 0])
+                yield Tiling._make([tile, strip, in_slice, *shape, False, 0, 0, 0])
 
 
 @functools.lru_cache(1024)
 def tilings(p: Problem, first: Work | None, second: Work | None, on: Processors) -> list[Tiling]:
     """The likeliest first. There are none if nothing fits in shared memory."""
     found = {}
-    for tiling in (_weight_gradient if p.direction == "backward_weights" else _forward)(p):
+    for tiling in _weight_gradient(p) if p.direction == "backward_weights" else _forward(p, on):
         costs = Costs(p, first, second, tiling)
         for together in range(1, TOGETHER + 1):
             rounds = up(costs.tiles, max(1, together * on.number // costs.slices))

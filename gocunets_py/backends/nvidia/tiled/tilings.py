@@ -22,6 +22,8 @@ class Cycles(NamedTuple):
     operation: float = 2.9  # on an octet, for a warp
     matrix: float = 1.15  # loaded by a warp
     product: float = 1.7
+    shared_product: float = 1.15  # by a warpgroup
+    filter_octet: float = 0.06
     overlap: float = 0.45  # the share of the shorter of moving and computing that is not hidden
     alone: float = 1.15  # how much slower a block computes with none beside it
     turn: float = 180
@@ -48,6 +50,7 @@ class Work(NamedTuple):
 class Processors(NamedTuple):
     number: int
     shared_bytes: int
+    has_warpgroups: bool
 
     def holding(self, shared_bytes: int) -> int:
         """How many blocks fit on each."""
@@ -63,6 +66,7 @@ class Tiling(NamedTuple):
     out_slice: int
     warp: tuple[int, int, int]
     warps: tuple[int, int, int]
+    warpgroups: bool = False  # four warps multiply together, and read the filter where it lies
     splits: int = 0
     shared_bytes: int = 0
     cycles: float = 0
@@ -70,7 +74,7 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         parts = (self.tile, [self.strip, self.in_slice], self.warp, self.warps, [self.splits])
-        return "_".join(["tiled", *("x".join(map(str, part)) for part in parts)])
+        return "_".join(["tiled" + "_together" * self.warpgroups, *("x".join(map(str, part)) for part in parts)])
 
     @property
     def groups(self) -> int:
@@ -123,15 +127,19 @@ class Costs:
         self._teams, self._state_bytes = WARPS // math.prod(t.warps), 8 * second.state_bytes if second else 0
         across, along = 2 * self._pairs * self._down, t.warp[2] * t.warps[2]
         across, along = (across, along) if p.direction == "backward_data" else (along, across)
-        self._filter = t.groups * 8 * across * (along | 1)
+        self._filter = t.groups * along * (8 * across + 1)
         self._meeting_bytes = self._teams * t.octets * 8 * (self._down * t.warps[1] * t.warp[1] * 16 + 4) * 4
 
     def shared_bytes(self, rounds: int) -> int:
         patch, output, turns = self._patch, self._output, rounds * self._parts
         if self._of_weights:
             return max(16 * (patch.room(turns) + output.room(turns)), self._meeting_bytes)
-        results = (patch.stages if self._first or turns == 1 else patch.room(turns)) + output.size
-        return max(16 * (self._filter + output.stages + max(patch.room(turns), results)), PITCH * self._state_bytes)
+        if self._parts > 1:
+            octets = max(self._filter, output.size) + patch.room(turns)
+        else:
+            results = (patch.stages if self._first or turns == 1 else patch.room(turns)) + output.size
+            octets = self._filter + max(patch.room(turns), results)
+        return max(16 * (octets + output.stages), PITCH * self._state_bytes)
 
     def cycles(self, splits: int, shared_bytes: int, on: Processors, c: Cycles = CYCLES) -> float:
         p, t, first, second, parts = self._p, self._t, self._first, self._second, self._parts
@@ -141,8 +149,9 @@ class Costs:
         cached = parts * self._patch.bytes * (first.staged if first else 1) + self._output.bytes
         computing = parts * self._patch.computing(c) + self._output.computing(c)
         loads = 4 * rows * ((t.strip - 1) * p.stride[2] + self._down)
-        loads += 2 * columns * (t.strip if self._of_weights else self._down)
-        step = WARPS * max(c.matrix * loads, c.product * rows * columns * t.strip * self._down)
+        products = rows * columns * t.strip * self._down
+        loads += products / 2 if t.warpgroups else 2 * columns * (t.strip if self._of_weights else self._down)
+        step = WARPS * max(c.matrix * loads, (c.shared_product if t.warpgroups else c.product) * products)
         if self._of_weights:
             computing += up(self._pixels // t.strip, 16 * self._teams) * (step + WARPS * c.cell / 2)
             partial_bytes = t.octets * 8 * math.prod(p.taps) * t.in_slice * p.narrow * 4
@@ -150,7 +159,7 @@ class Costs:
         else:
             computing += parts * self._pairs * groups * step + WARPS * math.prod(t.warp) * t.strip * 2 * c.matrix
             filters = self._filter * (rounds * parts if parts > 1 else 1)
-            once = filters / 32 * c.cell * (2 if p.narrow < 8 else 1)
+            once = filters * c.filter_octet * (4 if p.narrow < 8 else 1)
             waiting = rounds * (c.turn + parts * (c.turn + c.filter_turn * (parts > 1)))
         fresh = 16 * p.groups * octets / (self.tiles * self.slices)
         moving = max(rounds * fresh * c.memory_byte, (rounds * cached + 16 * filters) * c.cache_byte)

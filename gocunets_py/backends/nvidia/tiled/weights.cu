@@ -3,7 +3,7 @@
 constexpr unsigned TEAM = WARPS_G * WARPS_M * WARPS_N, TEAMS = WARPS / TEAM, STEPS = up(Strips::COUNT, 16 * TEAMS);
 constexpr unsigned OUT_SLICE = WARPS_N * WARP_N, OUT_SLICES = up(OUT, OUT_SLICE);
 constexpr unsigned SLICES = up(GROUPS, GROUP_SLICE) * OUT_SLICES * IN_SLICES, DEEP = WARPS_M * WARP_M * 16, LINE = DOWN * DEEP + 4;
-using UpstreamBox = Box<Output, GROUPS * OUT, Tile, Unit, GROUP_SLICE * OUT_SLICE, Tile::COUNT + 1>;  // and zeros, for strips past the end
+using UpstreamBox = Box<Output, OutputEdges, OUT, OUT_SLICE, Tile, Unit, Tile::COUNT + 1>;  // and zeros, for strips past the end
 static_assert(WARP_G == 1 && WARPS_M * WARP_M >= PAIRS && TEAMS * GROUP_SLICE * OUT_SLICE * 8 * LINE * 4 <= SHARED_BYTES);
 static_assert(GROUP_SLICE == 1 || (IN_SLICES == 1 && OUT_SLICE == OUT));
 
@@ -20,9 +20,7 @@ DEVICE void convolve(unsigned block, Octet* memory, First first, Second second, 
   const unsigned my_column = my_group * OUT_SLICE + warp / WARPS_M % WARPS_N * WARP_N;
 
   auto patch = [&](unsigned tile) INLINE { return patch_under(tile, first_group, first_in, false); };
-  auto pixels = [&](unsigned tile) INLINE {
-    return UpstreamBox{Tiles::point(tile) * Tile::size(), first_group * OUT + first_out, end_group(first_group) * OUT};
-  };
+  auto pixels = [&](unsigned tile) INLINE { return UpstreamBox{Tiles::point(tile) * Tile::size(), first_group, first_out}; };
   auto fetch = [&](unsigned tile, unsigned round) INLINE {
     in.fetch(patch(tile), round);
     upstream.fetch(pixels(tile), round);
@@ -47,7 +45,7 @@ DEVICE void convolve(unsigned block, Octet* memory, First first, Second second, 
       Vector<unsigned, 2> b[STRIP][WARP_N];
       EACH(s, STRIP) EACH(n, WARP_N) {
         const unsigned pixel = strip < Strips::COUNT ? top + s * Tile::size().x : Tile::COUNT;
-        b[s][n] = load_matrices<2, true>(upstream.cells(round) + pixel * UpstreamBox::PITCH + my_column + n);
+        b[s][n] = load_matrices<2, true>(upstream.cells(round) + (pixel * UpstreamBox::PITCH + my_column) + n);
       }
       EACH(row, STRIP_ROWS) EACH(m, WARP_M) {
         const Octet a = load_matrices<4, true>(cells + offsets[m] + row * PATCH_ROW);
@@ -75,7 +73,7 @@ DEVICE void convolve(unsigned block, Octet* memory, First first, Second second, 
       const Run part = *reinterpret_cast<Run*>(teams + (t * CHANNELS + line) * LINE + down * DEEP + depth * 8 + diagonal + i % RUNS * RUN);
       EACH(l, RUN) total.at[l] += part.at[l];
     }
-    if (channel < end_group(first_group) * OUT * 8 && octet < IN)
+    if (channel < minimum(first_group + GROUP_SLICE, GROUPS) * OUT * 8 && octet < IN)
       reinterpret_cast<Run*>(partial_sums)[(((split * GROUPS * OUT * 8 + channel) * Taps::COUNT + tap) * IN + octet) * RUNS + i % RUNS] = total;
   });
 }
