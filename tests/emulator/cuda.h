@@ -17,6 +17,7 @@ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
 #define UNARY(name) float name##f(float); double name(double);
 UNARY(fabs) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf)
+float fmaf(float, float, float);
 float powf(float, float);
 double pow(double, double);
 }

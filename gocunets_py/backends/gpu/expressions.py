@@ -84,21 +84,21 @@ def literal(number: float, dtype: DType) -> str:
     return f"({register_type(dtype)})__uint_as_float({int(np.float32(number).view(np.uint32)):#x}u)"
 
 
-def function(term: Term, operands: Sequence[Term], names: Sequence[str], *, quick: bool) -> str:
-    """A map term's value, rounded to its type."""
+def unrounded(term: Term, names: Sequence[str], *, quick: bool) -> str:
+    """A map term's value in its register's type."""
     quick = quick and term.detail in _QUICK and wide(term.dtype) == FLOAT32
     template = (_QUICK if quick else _FUNCTIONS)[term.detail]
     if term.dtype.kind in "iu" and term.detail in _WRAPPING:
         unsigned = "(unsigned long long)" if term.dtype.itemsize == 8 else "(unsigned)"
         template = f"({{T}})({_WRAPPING[term.detail].replace('U', unsigned)})"
-    code = template.format(*names, f="f" if wide(term.dtype) == FLOAT32 else "", T=register_type(term.dtype))
+    return template.format(*names, f="f" if wide(term.dtype) == FLOAT32 else "", T=register_type(term.dtype))
+
+
+def needs_rounding(term: Term, operands: Sequence[Term]) -> bool:
     if term.dtype not in (BFLOAT16, FLOAT16):
-        return code
-    if FUNCTIONS[term.detail].exact and all(_fits(operand, term.dtype) for operand in operands):
-        return code
-    return (
-        code if term.detail == "copy" and _fits(operands[0], term.dtype) else f"round_{stored_type(term.dtype)}({code})"
-    )
+        return False
+    is_exact = FUNCTIONS[term.detail].exact or term.detail == "copy"
+    return not (is_exact and all(_fits(operand, term.dtype) for operand in operands))
 
 
 def _fits(term: Term, dtype: DType) -> bool:

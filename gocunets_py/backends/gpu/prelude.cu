@@ -77,6 +77,17 @@ template <int N> DEVICE void store(const float (&from)[N], bf16* to) {
   EACH(l, N / 2) words[l] = __byte_perm(__float_as_uint(from[2 * l]), __float_as_uint(from[2 * l + 1]), 0x7632);
   store(words, reinterpret_cast<unsigned*>(to));
 }
+template <int N> DEVICE void round_and_store(const float (&from)[N], bf16* to) {
+#if __CUDA_ARCH__ >= 800
+  unsigned words[N / 2];
+  EACH(l, N / 2) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[l]) : "f"(from[2 * l + 1]), "f"(from[2 * l]));
+  store(words, reinterpret_cast<unsigned*>(to));
+#else
+  float rounded[N];
+  EACH(l, N) rounded[l] = round_bf16(from[l]);
+  store(rounded, to);
+#endif
+}
 
 // ---- Scalar functions that C++ lacks, or that would hide NaN there.
 
@@ -100,6 +111,12 @@ DEVICE float quick_erf(float x) {
   const float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   const float far = __uint_as_float(__float_as_uint(1 - tail * quick_exp(-square)) | (__float_as_uint(x) & 0x80000000u));
   return square < 0.005f ? x * (1.128379167f - 0.376126389f * square) : far;
+}
+
+// The same bits as a division, which is slow on zeros. It holds where nothing overflows or underflows (Markstein).
+DEVICE float divide_whole(float x, float divisor) {
+  const float inverse = 1 / divisor, rough = x * inverse;
+  return fmaf(fmaf(-rough, divisor, x), inverse, rough);
 }
 
 DEVICE unsigned mix(unsigned x) {

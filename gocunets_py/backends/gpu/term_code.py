@@ -6,8 +6,8 @@ from ...ir.graph import Value
 from ...planner.fusion.index import Atom, Index
 from ...planner.fusion.nest import Access, Dimension, Nest
 from ...planner.fusion.reductions import Running, running_reductions, sweeps_in_order
-from ...tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, wide
-from .expressions import function, literal, register_type
+from ...tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, wide
+from .expressions import literal, needs_rounding, register_type, stored_type, unrounded
 from .tiling import THREADS, extent
 
 LETTER_BYTES, TICKET_LETTERS = 8, 16  # as in folds.cu
@@ -126,7 +126,8 @@ class TermCode:
             case "inside":
                 code = f"unsigned({self._index(term.indices[0])}) < {term.detail}u"
             case "map":
-                code = function(term, [self._body.terms[arg] for arg in term.args], names, quick=self._is_quick(number))
+                code = self._function(number, names)
+                code = f"round_{stored_type(term.dtype)}({code})" if self._is_rounded(number) else code
             case "reduce":
                 r, lane = self._running[number], "l" if self._state_lanes > 1 else 0
                 code = f"state{r.phase}[{lane}].r{r.number}.{'value' if term.detail.index is None else 'index'}"
@@ -141,15 +142,42 @@ class TermCode:
             return f"{kind} t{number}[{width}]; EACH(l, {width}) t{number}[l] = {code};"
         return f"const {kind} t{number} = {code};"
 
+    def _function(self, number: int, names: list[str]) -> str:
+        term, terms = self._body.terms[number], self._body.terms
+        if term.detail == "div" and term.dtype == FLOAT32:
+            x, divisor = (terms[arg] for arg in term.args)
+            is_whole = x.kind == "map" and x.detail == "copy" and terms[x.args[0]].dtype.kind in "iu"
+            if is_whole and divisor.kind == "constant" and 1 <= divisor.detail.number < 2**32:
+                return f"divide_whole({', '.join(names)})"
+        return unrounded(term, names, quick=self._is_quick(number))
+
+    def _is_rounded(self, number: int) -> bool:
+        term = self._body.terms[number]
+        return term.kind == "map" and needs_rounding(term, [self._body.terms[arg] for arg in term.args])
+
+    def _before_rounding(self, number: int) -> str | None:
+        """What rounds to a term, if that was rounded last or just before a ReLU."""
+        term = self._body.terms[number]
+        if self._is_rounded(number):
+            return self._function(number, list(map(self._name, term.args)))
+        inner = term.kind == "map" and term.detail == "relu" and self._before_rounding(term.args[0])
+        return self._function(number, [inner]) if inner else None
+
+    def _store_lanes(self, number: int, dtype: DType, pointer: str) -> None:
+        """One instruction rounds and packs two numbers."""
+        width = self._width
+        early = self._before_rounding(number) if dtype == self._body.terms[number].dtype == BFLOAT16 else None
+        how, x = ("round_and_store", early) if early else ("store", self._name(number))
+        self._lines.append(
+            f"{{ {register_type(dtype)} v[{width}]; EACH(l, {width}) v[l] = {x}; {how}(v, {pointer}); }}"
+        )
+
     def _store(self, number: int, access: Access) -> None:
-        width, x = self._width, self._name(number)
         if self._is_vector(access):
-            kind = register_type(access.form.dtype)
-            code = f"{{ {kind} v[{width}]; EACH(l, {width}) v[l] = {x}; store(v, &{self._element(access, '0')}); }}"
+            self._store_lanes(number, access.form.dtype, f"&{self._element(access, '0')}")
         else:
-            lanes = width if any(index.step(self._nest.lane.axis) for index in access.address.nested()) else 1
-            code = f"EACH(l, {lanes}) encode({x}, {self._element(access)});"
-        self._lines.append(code)
+            lanes = self._width if any(index.step(self._nest.lane.axis) for index in access.address.nested()) else 1
+            self._lines.append(f"EACH(l, {lanes}) encode({self._name(number)}, {self._element(access)});")
 
     def _is_vector(self, access: Access) -> bool:
         width = self._width

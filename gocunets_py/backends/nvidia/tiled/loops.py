@@ -89,7 +89,7 @@ class TileLoop(TermCode):
         self._compute(self._body.live(roots))
         self._accumulate(self._in_phase(0), in_order=False)
         for term in handed:
-            add(f"{{ float v[8]; EACH(l, 8) v[l] = {self._name(term)}; store(v, (Element*)passing); }}")
+            self._store_lanes(term, self._passing.dtype, "(Element*)passing")
         add("if (owned) {")
         for term, access in each_cell:
             self._store(term, access)
