@@ -11,7 +11,7 @@ static unsigned copy_count[THREADS], group_count[THREADS];
 static Words posted[THREADS], posted_b[THREADS];
 
 UNCHECKED void queue(Words* to, Words data) { copies[threadIdx.x][copy_count[threadIdx.x]++] = {to, data, group_count[threadIdx.x]}; }
-void start_copy(Words* to, const Words* from, bool real) {
+template <bool THROUGH_CACHE = false> void start_copy(Words* to, const Words* from, bool real) {
   Words data = *from;
   *to = {~0u, ~0u, ~0u, ~0u};
   queue(to, real ? data : Words{});
@@ -44,8 +44,8 @@ template <bool TRANSPOSED> UNCHECKED Words exchange_rows(Words mine) {
     }
   return result;
 }
-template <int COUNT, bool TRANSPOSED> Vector<unsigned, COUNT> load_matrices(const Words* row) {
-  Words four = exchange_rows<TRANSPOSED>(*row);
+template <int COUNT, bool TRANSPOSED> Vector<unsigned, COUNT> load_matrices(const Words* row, unsigned further) {
+  Words four = exchange_rows<TRANSPOSED>(row[further]);
   return *(Vector<unsigned, COUNT>*)&four;
 }
 
@@ -63,11 +63,11 @@ UNCHECKED void multiply(float* sums, Words a, Vector<unsigned, 2> b) {
 UNCHECKED unsigned of_first_warp(unsigned mine) { return post({mine})[-int(threadIdx.x / 32 % 4 * 32)].at[0]; }
 void show_to_warpgroups() {}
 void begin_products() {}
-template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> void start_product(float* sums, Words a, const Words* b) {
+template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> void start_product(float* sums, Words a, const Words* b, unsigned further) {
   const unsigned lane = threadIdx.x % 32, offset = (unsigned long)b;
   b += int(of_first_warp(offset) - offset) / 16;
   for (unsigned n = 0; n < WARP_N; n++)
-    multiply(sums + 4 * n, a, load_matrices<2, TRANSPOSED>(b + n * NEXT_COLUMN + lane / 8 % 2 * NEXT_DEEP + lane % 8));
+    multiply(sums + 4 * n, a, load_matrices<2, TRANSPOSED>(b + n * NEXT_COLUMN + lane / 8 % 2 * NEXT_DEEP + lane % 8, further));
 }
 template <int LATEST> void await_products_but() {}
 template <int COUNT> void await_sums(float*) {}

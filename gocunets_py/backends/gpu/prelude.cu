@@ -52,14 +52,15 @@ DEVICE float round_f16(float x) { f16 y; encode(x, y); return decode(y); }
 
 template <class T> DEVICE T decode(T x) { return x; }
 template <class T> DEVICE void encode(T x, T& out) { out = x; }
+template <class T> DEVICE T or_zero(bool wanted, T x) { return wanted ? x : T(0); }
 
 // ---- Neighbouring elements move 16 bytes at a time.
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector { T at[N]; };
 
-template <class T, class R, int N> DEVICE void load(const T* from, R (&to)[N]) {
+template <class T, class R, int N> DEVICE void load(const T* from, R (&to)[N], bool else_zeros = true) {
   Vector<T, N> v = *reinterpret_cast<const Vector<T, N>*>(from);
-  EACH(l, N) to[l] = decode(v.at[l]);
+  EACH(l, N) to[l] = or_zero(else_zeros, decode(v.at[l]));
 }
 template <class T, class R, int N> DEVICE void store(const R (&from)[N], T* to) {
   Vector<T, N> v;
@@ -67,9 +68,9 @@ template <class T, class R, int N> DEVICE void store(const R (&from)[N], T* to) 
   *reinterpret_cast<Vector<T, N>*>(to) = v;
 }
 // As words, bfloat16 takes one instruction an element to unpack, and half a one to pack.
-template <int N> DEVICE void load(const bf16* from, float (&to)[N]) {
+template <int N> DEVICE void load(const bf16* from, float (&to)[N], bool else_zeros = true) {
   unsigned words[N / 2];
-  load(reinterpret_cast<const unsigned*>(from), words);
+  load(reinterpret_cast<const unsigned*>(from), words, else_zeros);
   EACH(l, N) to[l] = __uint_as_float(l % 2 ? words[l / 2] & 0xffff0000u : words[l / 2] << 16);
 }
 template <int N> DEVICE void store(const float (&from)[N], bf16* to) {

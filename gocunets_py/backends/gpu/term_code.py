@@ -132,12 +132,13 @@ class TermCode:
                 r, lane = self._running[number], "l" if self._state_lanes > 1 else 0
                 code = f"state{r.phase}[{lane}].r{r.number}.{'value' if term.detail.index is None else 'index'}"
             case "load":
+                # Behind a branch, each guarded load would be waited for in turn. So it reads the first element instead.
                 access, guard = self._nest.loads[number], " && ".join(names)
                 if self._is_vector(access) and not any(map(self._varies, term.args)):
-                    call = f"load(&{self._element(access, '0')}, t{number});"
-                    return f"{kind} t{number}[{width}] = {{}}; " + (f"if ({guard}) {call}" if guard else call)
-                code = f"decode({self._element(access)})"
-                code = f"{guard} ? {code} : 0" if guard else code
+                    call = f"load(&{self._element(access, '0', guard)}, t{number}{f', {guard}' * bool(guard)});"
+                    return f"{kind} t{number}[{width}]; {call}"
+                code = f"decode({self._element(access, 'l', guard)})"
+                code = f"or_zero({guard}, {code})" if guard else code
         if self._varies(number):
             return f"{kind} t{number}[{width}]; EACH(l, {width}) t{number}[l] = {code};"
         return f"const {kind} t{number} = {code};"
@@ -183,10 +184,10 @@ class TermCode:
         width = self._width
         return width > 1 and self._nest.is_contiguous(access.address) and self._nest.is_aligned(access, width)
 
-    def _element(self, access: Access, lane: str = "l") -> str:
+    def _element(self, access: Access, lane: str = "l", guard: str = "") -> str:
         large = access.form.nbytes // access.form.dtype.itemsize >= 2**31
         address = self._index(access.address, lane, "ll" * large)
-        return f"{self._buffer(access)}[{address}]"
+        return f"{self._buffer(access)}[{f'{guard} ? {address} : 0' if guard else address}]"
 
     def _buffer(self, access: Access) -> str:
         return f"b{self.buffers[self._buffer_of(access.value)]}"

@@ -1,5 +1,6 @@
 // Boxes of cells, and their way from memory through a prologue into shared memory.
 constexpr unsigned WARPS = THREADS / 32, GROUP_SLICE = WARPS_G * WARP_G;
+constexpr unsigned in_lines(unsigned octets) { return up(octets, 8) * 8; }
 
 // A sample and three spatial axes. What lies before an edge wraps around, and so is past the other.
 struct Point { unsigned n, z, y, x; };
@@ -26,7 +27,9 @@ struct Cell {
 // Cells that are Step apart in a Tensor, filled up to ROOM. Edges has a zero for each axis along which no box leaves it.
 // Of each of the block's groups it has a SLICE of the EACH_GROUP octets. A thread keeps to one octet.
 template <class Tensor, class Edges, unsigned EACH_GROUP, unsigned SLICE, class Cells, class Step, unsigned ROOM = Cells::COUNT> struct Box {
-  static constexpr unsigned OCTETS = GROUP_SLICE * SLICE, ROWS = THREADS / OCTETS, PITCH = OCTETS | 1, SIZE = ROOM * PITCH, STAGE = ROOM * OCTETS;
+  static constexpr unsigned OCTETS = GROUP_SLICE * SLICE, ROWS = THREADS / OCTETS, PITCH = OCTETS | 1;
+  static constexpr unsigned SIZE = in_lines(ROOM * PITCH), STAGE = in_lines(ROOM * OCTETS);
+  static constexpr bool THROUGH_CACHE = PITCH > OCTETS && (OCTETS > 2 || OCTETS == GROUPS * EACH_GROUP);
   Point corner;
   unsigned first_group, first_octet;
   Point owned = {};
@@ -78,7 +81,7 @@ template <class Box, class Prologue, unsigned TURNS> struct Operand {
   DEVICE void fetch(Box box, unsigned turn) const {
     if constexpr (Prologue::IS_LOOP) box.stage(prologue, memory);
     else box.template each<4>([&](Cell cell) INLINE {
-      start_copy(cells(turn) + cell.slot, (const Octet*)prologue.pointer + (cell.real ? box.offset(cell) : 0), cell.real);
+      start_copy<Box::THROUGH_CACHE>(cells(turn) + cell.slot, (const Octet*)prologue.pointer + (cell.real ? box.offset(cell) : 0), cell.real);
     });
   }
 

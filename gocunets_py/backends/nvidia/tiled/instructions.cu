@@ -3,12 +3,17 @@
 using Octet = Vector<unsigned, 4>;
 
 #ifdef __CUDA_ARCH__  // the tests have their own, to run the rest on a CPU
-#define BLOCK_MEMORY(name) extern __shared__ Octet name[]
+#define BLOCK_MEMORY(name) extern __shared__ __align__(128) Octet name[]
 
-DEVICE unsigned shared_address(const void* pointer) { return unsigned(__cvta_generic_to_shared(pointer)); }
+// A constant that is added only here becomes a part of the instruction.
+DEVICE unsigned shared_address(const Octet* pointer, unsigned further = 0) { return unsigned(__cvta_generic_to_shared(pointer)) + 16 * further; }
 
-DEVICE void start_copy(Octet* to, const Octet* from, bool else_zeros) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(else_zeros * 16) : "memory");
+// Past the L1 cache, a copy runs at a half or a quarter of its speed unless sectors land whole. Through it, fewer can be under way.
+template <bool THROUGH_CACHE = false> DEVICE void start_copy(Octet* to, const Octet* from, bool else_zeros) {
+#define COPY(how) \
+  asm volatile("cp.async." how ".shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(else_zeros * 16) : "memory")
+  if constexpr (THROUGH_CACHE) COPY("ca");
+  else COPY("cg");
 }
 DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int LATEST> DEVICE void await_all_groups_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
@@ -16,10 +21,10 @@ template <int LATEST> DEVICE void await_all_groups_but() { asm volatile("cp.asyn
 // Four 8x8 matrices, or two. Each lane names one row.
 #define LOAD_FOUR(how) \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3]) : "r"(shared_address(row)) : "memory")
+               : "=r"(m.at[0]), "=r"(m.at[1]), "=r"(m.at[2]), "=r"(m.at[3]) : "r"(shared_address(row, further)) : "memory")
 #define LOAD_TWO(how) \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" : "=r"(m.at[0]), "=r"(m.at[1]) : "r"(shared_address(row)) : "memory")
-template <int COUNT, bool TRANSPOSED> DEVICE Vector<unsigned, COUNT> load_matrices(const Octet* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2" how ".shared.b16 {%0, %1}, [%2];" : "=r"(m.at[0]), "=r"(m.at[1]) : "r"(shared_address(row, further)) : "memory")
+template <int COUNT, bool TRANSPOSED> DEVICE Vector<unsigned, COUNT> load_matrices(const Octet* row, unsigned further) {
   Vector<unsigned, COUNT> m;
   if constexpr (COUNT == 4 && TRANSPOSED) LOAD_FOUR(".trans");
   else if constexpr (COUNT == 4) LOAD_FOUR("");
@@ -37,8 +42,8 @@ DEVICE void multiply(float* sums, Octet a, Vector<unsigned, 2> b) {
 // Four warps multiply their rows by one matrix in shared memory, while they go on. kernel.py spells out its width.
 DEVICE void show_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> DEVICE void start_product(float* sums, Octet a, const Octet* b) {
-  const unsigned long long matrix = (unsigned long long)NEXT_COLUMN << 32 | (NEXT_DEEP << 16) + shared_address(b) / 16;
+template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> DEVICE void start_product(float* sums, Octet a, const Octet* b, unsigned further) {
+  const unsigned long long matrix = (unsigned long long)NEXT_COLUMN << 32 | shared_address(b) / 16 + (further + (NEXT_DEEP << 16));
   asm volatile("wgmma.mma_async.sync.aligned.m64n" WIDTH "k16.f32." ELEMENT "." ELEMENT " " OPERANDS ";"
                : ALL_OF(sums) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(matrix), "n"(int(TRANSPOSED)));
 }

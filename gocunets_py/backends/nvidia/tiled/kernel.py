@@ -88,7 +88,7 @@ class TiledCall:
         lines.append(f"constexpr unsigned {', '.join(f'{name} = {int(n)}' for name, n in numbers.items())};")
         lines += [_text("instructions"), _text("boxes")]
         lines += [f"using {name} = Grid<{', '.join(f'{n % 2**32}u' for n in grid)}>;" for name, grid in grids.items()]
-        lines += [_text("windows"), _text("forward" if partial_sums is None else "weights")]
+        lines += map(_text, ("windows", "filter", "forward") if partial_sums is None else ("windows", "weights"))
 
         arguments, slot = [], 0
         for number, (loop, operands) in enumerate(zip(self._loops, self._operands)):

@@ -62,7 +62,7 @@ class TileLoop(TermCode):
             guards, access = self._body.terms[number].args, self._nest.loads[number]
             self._compute(guards)
             inside = " && ".join([*map(self._name, guards), "true"])
-            octet = f"(const Octet*)({inside} ? &{self._element(access, '0')} : {self._buffer(access)})"
+            octet = f"(const Octet*)&{self._element(access, '0', inside)}"
             add(f"start_copy(staged + {k} * stage, {octet}, {inside});")
         add("}")
         self._done = set()

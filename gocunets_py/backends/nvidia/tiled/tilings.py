@@ -93,9 +93,16 @@ class Tiling(NamedTuple):
         return self.splits * self.slices(p)
 
 
+def _in_lines(octets: int) -> int:
+    return up(octets, 8) * 8
+
+
 class _Box:
     def __init__(self, cells: int, octets: int, work: Work | None) -> None:
-        self.size, self.stages = cells * (octets | 1), work.staged * cells * octets if work else 0
+        self.size, self.stages = (
+            _in_lines(cells * (octets | 1)),
+            _in_lines(cells * octets) * (work.staged if work else 0),
+        )
         self.bytes = 32 * up(octets, 2) * cells  # in whole sectors
         self._trips, self._work = up(cells, THREADS // octets) * WARPS, work
 
@@ -127,7 +134,7 @@ class Costs:
         self._teams, self._state_bytes = WARPS // math.prod(t.warps), 8 * second.state_bytes if second else 0
         across, along = 2 * self._pairs * self._down, t.warp[2] * t.warps[2]
         across, along = (across, along) if p.direction == "backward_data" else (along, across)
-        self._filter = t.groups * along * (8 * across + 1)
+        self._filter = _in_lines(t.groups * along * (8 * across + 1))
         self._meeting_bytes = self._teams * t.octets * 8 * (self._down * t.warps[1] * t.warp[1] * 16 + 4) * 4
 
     def shared_bytes(self, rounds: int) -> int:

@@ -45,10 +45,10 @@ DEVICE void convolve(unsigned block, Octet* memory, First first, Second second, 
       Vector<unsigned, 2> b[STRIP][WARP_N];
       EACH(s, STRIP) EACH(n, WARP_N) {
         const unsigned pixel = strip < Strips::COUNT ? top + s * Tile::size().x : Tile::COUNT;
-        b[s][n] = load_matrices<2, true>(upstream.cells(round) + (pixel * UpstreamBox::PITCH + my_column) + n);
+        b[s][n] = load_matrices<2, true>(upstream.cells(round) + (pixel * UpstreamBox::PITCH + my_column), n);
       }
       EACH(row, STRIP_ROWS) EACH(m, WARP_M) {
-        const Octet a = load_matrices<4, true>(cells + offsets[m] + row * PATCH_ROW);
+        const Octet a = load_matrices<4, true>(cells + offsets[m], row * PATCH_ROW);
         EACH(down, DOWN) if (pixel_meeting(row, down) < STRIP)
           EACH(n, WARP_N) multiply(sums[down][m][n], a, b[pixel_meeting(row, down)][n]);
       }
