@@ -10,7 +10,7 @@ from tests.emulator.backend import EmulatedBackend
 class EmulatedTiles(EmulatedBackend):
     """It takes on as many loops as it can."""
 
-    card = Card("emulated", 90, 2, 96 << 10, 1e9, "sm_90a")
+    card = Card("emulated", 90, 2, 96 << 10, 5e10, "sm_90a")
 
     def prepare(self, schedule):
         def bound(options):

@@ -1,7 +1,8 @@
 // Stand-ins for the tensor-core instructions, from NVIDIA's description of their fragments. Lanes meet at block-wide
 // barriers, so all warps must run the same sequence. Copies land only when they are awaited, as late as is allowed.
 #undef BLOCK_MEMORY
-#define BLOCK_MEMORY(name) __shared__ Vector<unsigned, 4> name[SHARED_BYTES / 16]
+#define BLOCK_MEMORY(name) Vector<unsigned, 4>* name = block_memory
+__shared__ Vector<unsigned, 4> block_memory[SHARED_BYTES / 16];
 #undef UNCHECKED
 #define UNCHECKED __attribute__((no_sanitize_address, noinline))
 using Words = Vector<unsigned, 4>;
@@ -63,11 +64,14 @@ UNCHECKED void multiply(float* sums, Words a, Vector<unsigned, 2> b) {
 UNCHECKED unsigned of_first_warp(unsigned mine) { return post({mine})[-int(threadIdx.x / 32 % 4 * 32)].at[0]; }
 void show_to_warpgroups() {}
 void begin_products() {}
-template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> void start_product(float* sums, Words a, const Words* b, unsigned further) {
-  const unsigned lane = threadIdx.x % 32, offset = (unsigned long)b;
-  b += int(of_first_warp(offset) - offset) / 16;
-  for (unsigned n = 0; n < WARP_N; n++)
-    multiply(sums + 4 * n, a, load_matrices<2, TRANSPOSED>(b + n * NEXT_COLUMN + lane / 8 % 2 * NEXT_DEEP + lane % 8, further));
+// A swizzle changes an address by its own higher bits. Rows run along the depth or, transposed, along the columns.
+template <unsigned WIDE, unsigned BAND, bool TRANSPOSED> void start_product(float* sums, Words a, const Words* b, unsigned further) {
+  const unsigned row = threadIdx.x % 8, deep = threadIdx.x / 8 % 2, start = of_first_warp(b - block_memory) + further;
+  for (unsigned n = 0; n < WARP_N; n++) {
+    const unsigned along = TRANSPOSED ? n : deep, across = TRANSPOSED ? deep : n;
+    const unsigned at = start + along / WIDE * BAND + (8 * across + row) * WIDE + along % WIDE;
+    multiply(sums + 4 * n, a, load_matrices<2, TRANSPOSED>(block_memory, at ^ at / 8 % WIDE));
+  }
 }
 template <int LATEST> void await_products_but() {}
 template <int COUNT> void await_sums(float*) {}

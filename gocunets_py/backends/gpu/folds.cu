@@ -85,12 +85,12 @@ template <class State> struct Letters {
 // others are running, and can wait for them. The counter wraps to zero by itself.
 template <unsigned COLUMNS, unsigned LANES, unsigned SPLITS, class State> struct Meeting {
   static constexpr unsigned CELLS = COLUMNS * LANES, ROWS = THREADS / CELLS, EACH_CELL = Letters<State>::COUNT;
-  static constexpr unsigned TRIPS = up(SPLITS, ROWS), BATCH = up(TRIPS, up(TRIPS * EACH_CELL, 32));
+  static constexpr unsigned PAIRS = up(SPLITS * CELLS * EACH_CELL, 2), TRIPS = up(SPLITS, ROWS), BATCH = up(TRIPS, up(TRIPS * EACH_CELL, 32));
   volatile Letter* letters;
   unsigned split, ticket = 0;
 
   DEVICE Meeting(Letter* mailbox, unsigned number, unsigned split) : split(split) {
-    mailbox += number * (TICKET_LETTERS + SPLITS * CELLS * EACH_CELL);
+    mailbox += number * (TICKET_LETTERS + 2 * PAIRS);
     letters = mailbox + TICKET_LETTERS;
     if (SPLITS > 1 && threadIdx.x == 0) ticket = atomicInc(reinterpret_cast<unsigned*>(mailbox), SPLITS - 1);
   }
@@ -110,8 +110,14 @@ template <unsigned COLUMNS, unsigned LANES, unsigned SPLITS, class State> struct
       shared[threadIdx.x] = collect();
       fold_rows<CELLS, ROWS, ROWS, 1>(shared);
       total = shared[threadIdx.x];
+      clear();
     }
     return has_cell;
+  }
+
+  DEVICE void clear() const {
+    auto* pairs = (Vector<Letter, 2>*)letters;
+    sweep<PAIRS, THREADS, 4>(threadIdx.x, [&](unsigned i) INLINE { pairs[i] = {}; });
   }
 
   // One cell of every ROWS-th block.
@@ -122,18 +128,15 @@ template <unsigned COLUMNS, unsigned LANES, unsigned SPLITS, class State> struct
     for (unsigned first = threadIdx.x; first < end; first += BATCH * ROWS * CELLS) {
       volatile Letter* from = letters + first * EACH_CELL;
       auto each = [&](auto body) INLINE {
-        EACH(k, BATCH) if (SPLITS % (BATCH * ROWS) == 0 || first + k * ROWS * CELLS < end) body(k, from + k * ROWS * CELLS * EACH_CELL);
+        EACH(k, BATCH) if (SPLITS % (BATCH * ROWS) == 0 || first + k * ROWS * CELLS < end) EACH(n, EACH_CELL) body(k, n);
       };
-      Letters<State> batch[BATCH];
+      Letters<State> batch[BATCH] = {};
       for (bool missing = true; missing;) {
         missing = false;
-        each([&](int k, volatile Letter* at) INLINE { EACH(n, EACH_CELL) batch[k].at[n] = at[n]; });
-        each([&](int k, volatile Letter*) INLINE { EACH(n, EACH_CELL) missing |= !unsigned(batch[k].at[n]); });
+        each([&](int k, int n) INLINE { if (!unsigned(batch[k].at[n])) batch[k].at[n] = from[k * ROWS * CELLS * EACH_CELL + n]; });
+        each([&](int k, int n) INLINE { missing |= !unsigned(batch[k].at[n]); });
       }
-      each([&](int k, volatile Letter* at) INLINE {
-        total.merge(batch[k].open());
-        EACH(n, EACH_CELL) at[n] = 0;
-      });
+      each([&](int k, int n) INLINE { if (!n) total.merge(batch[k].open()); });
     }
     return total;
   }

@@ -149,6 +149,5 @@ class LoopCode(TermCode):
             self._lines.append(f"inner = {extent(t.inner) - 1}u - inner;")
 
     def _unroll(self, repeats: int) -> int:
-        return max(
-            1, min(4, 8 // repeats, UNROLLED_OPERATIONS // (len(self._nest.live) * self._tiling.width * repeats))
-        )
+        operations = len(self._wide_terms()) * self._tiling.width * repeats
+        return max(1, min(8 if self._meets else 4, 8 // repeats, UNROLLED_OPERATIONS // operations))

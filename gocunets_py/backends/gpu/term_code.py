@@ -58,7 +58,7 @@ class TermCode:
     def meeting_bytes(self, cells: int, splits: int) -> int:
         """What the blocks that share some results take of a mailbox."""
         letters = -(-self._state_bytes(0) // (LETTER_BYTES if self._holds_floats(0) else 4))
-        return LETTER_BYTES * (TICKET_LETTERS + splits * cells * letters) if splits > 1 and letters else 0
+        return LETTER_BYTES * (TICKET_LETTERS + 2 * -(-splits * cells * letters // 2)) if splits > 1 and letters else 0
 
     def _declare_state(self, phase: int) -> None:
         add = self._lines.append

@@ -12,6 +12,7 @@ BLOCKS_PER_PROCESSOR = 2
 TRIPS = 8  # enough iterations a thread to pay for what it computes once, such as a channel's scale
 MOST_TWINS = 4
 MOST_HELD = 72  # registers of a thread's 128 that its lanes' constants and sums may take
+MOST_IN_NARROW_TEAMS = 2**22  # cells
 SERIAL_ROW = 16  # a reduction this short is never shared between threads
 
 
@@ -110,7 +111,8 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
 
     # Narrow teams leave the last block less to fold; wide ones read whole cache lines, which large operands need.
     large = all_columns * positions * row > 4 * TRIPS * resident * THREADS
-    columns = min(_power_of_two(all_columns), max(4, 32 // width) * (1 + large))
+    narrow = all_columns <= 8 and nest.loop.size <= MOST_IN_NARROW_TEAMS
+    columns = min(_power_of_two(all_columns), max(4, 32 // width) * (1 + large) // (1 + narrow))
     if row <= THREADS * TRIPS and all_columns * positions * row <= 2 * resident * THREADS:
         # A small operand's columns get a block each, which spares them a meeting in memory.
         columns = min(columns, max(8 // width, THREADS * TRIPS // 2 // _power_of_two(row)))

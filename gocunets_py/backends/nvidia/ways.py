@@ -85,7 +85,10 @@ class Ways:
         return self.node.op.multiply_adds(self.node) / (products_per_cycle * self._card.processors) * CYCLE_SECONDS
 
     def tiled(self) -> Iterator[TiledWay]:
-        on = Processors(self._card.processors, self._card.tile_bytes, self._card.has_warpgroups)
+        card = self._card
+        on = Processors(
+            card.processors, card.tile_bytes, card.has_warpgroups, card.bandwidth * CYCLE_SECONDS / card.processors
+        )
         return (TiledWay(call, tiling, left) for call, left in self._left.items() for tiling in call.tilings(on))
 
     def way(self, name: str, tiling: Tiling) -> TiledWay:

@@ -81,7 +81,7 @@ template <class Box, class Prologue, unsigned TURNS> struct Operand {
   DEVICE void fetch(Box box, unsigned turn) const {
     if constexpr (Prologue::IS_LOOP) box.stage(prologue, memory);
     else box.template each<4>([&](Cell cell) INLINE {
-      start_copy<Box::THROUGH_CACHE>(cells(turn) + cell.slot, (const Octet*)prologue.pointer + (cell.real ? box.offset(cell) : 0), cell.real);
+      start_copy<Box::THROUGH_CACHE && (!WARPGROUPS || TURNS == 1)>(cells(turn) + cell.slot, (const Octet*)prologue.pointer + (cell.real ? box.offset(cell) : 0), cell.real);
     });
   }
 

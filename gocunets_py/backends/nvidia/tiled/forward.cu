@@ -52,7 +52,7 @@ DEVICE void convolve(unsigned block, Octet* filter, Letter* mailbox, Prologue pr
       if (IN_SLICES > 1) await_all_groups_but<1>();
       __syncthreads();
 
-      Factors factors{{}, filter + my_group * NEXT_GROUP + my_column * NEXT_COLUMN};
+      Factors factors{{}, filter + Factors::columns(my_group, 0, my_column)};
       EACH(m, WARP_M) factors.windows[m] = in.cells(turn) + my_group * IN_SLICE + window(my_strip + m * 16 + lane % 16);
       if constexpr (WARPGROUPS) factors.multiply_together(sums);
       else factors.multiply_alone(sums);

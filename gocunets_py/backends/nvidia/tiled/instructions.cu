@@ -3,7 +3,7 @@
 using Octet = Vector<unsigned, 4>;
 
 #ifdef __CUDA_ARCH__  // the tests have their own, to run the rest on a CPU
-#define BLOCK_MEMORY(name) extern __shared__ __align__(128) Octet name[]
+#define BLOCK_MEMORY(name) extern __shared__ __align__(1024) Octet name[]
 
 // A constant that is added only here becomes a part of the instruction.
 DEVICE unsigned shared_address(const Octet* pointer, unsigned further = 0) { return unsigned(__cvta_generic_to_shared(pointer)) + 16 * further; }
@@ -42,8 +42,11 @@ DEVICE void multiply(float* sums, Octet a, Vector<unsigned, 2> b) {
 // Four warps multiply their rows by one matrix in shared memory, while they go on. kernel.py spells out its width.
 DEVICE void show_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-template <unsigned NEXT_DEEP, unsigned NEXT_COLUMN, bool TRANSPOSED> DEVICE void start_product(float* sums, Octet a, const Octet* b, unsigned further) {
-  const unsigned long long matrix = (unsigned long long)NEXT_COLUMN << 32 | shared_address(b) / 16 + (further + (NEXT_DEEP << 16));
+template <unsigned WIDE, unsigned BAND, bool TRANSPOSED> DEVICE void start_product(float* sums, Octet a, const Octet* b, unsigned further) {
+  constexpr bool STRIDES_BANDS = TRANSPOSED && WIDE == 1;
+  constexpr unsigned LEADING = STRIDES_BANDS ? 8 : BAND, STRIDE = STRIDES_BANDS ? BAND : 8 * WIDE;
+  constexpr unsigned long long SWIZZLE = WIDE == 8 ? 1 : WIDE == 4 ? 2 : WIDE == 2 ? 3 : 0;
+  const unsigned long long matrix = (SWIZZLE << 30 | STRIDE) << 32 | shared_address(b) / 16 + (further + (LEADING << 16));
   asm volatile("wgmma.mma_async.sync.aligned.m64n" WIDTH "k16.f32." ELEMENT "." ELEMENT " " OPERANDS ";"
                : ALL_OF(sums) : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(matrix), "n"(int(TRANSPOSED)));
 }

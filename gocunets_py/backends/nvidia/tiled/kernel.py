@@ -80,7 +80,7 @@ class TiledCall:
         numbers = {"GROUPS": p.groups, "IN": p.ins, "OUT": p.outs, "NARROW": p.narrow, "IN_SLICE": tiling.in_slice}
         numbers |= {"STRIP": tiling.strip, "SPLITS": tiling.splits, "SHARED_BYTES": tiling.shared_bytes}
         numbers |= {"MIRRORED": p.direction == "backward_data", "STORES_RESULT": self._stores}
-        numbers["WARPGROUPS"] = tiling.warpgroups
+        numbers |= {"WARPGROUPS": tiling.warpgroups, "WIDE": tiling.band(p)}
         numbers |= dict(
             zip(("WARP_G", "WARP_M", "WARP_N", "WARPS_G", "WARPS_M", "WARPS_N"), tiling.warp + tiling.warps)
         )

@@ -8,30 +8,35 @@ from .problem import Point, Problem, up
 
 WARPS = 8
 TOGETHER = 2  # blocks on a multiprocessor, as far as the registers go
+CACHED_BYTES = 1 << 25
 RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 
 
 class Cycles(NamedTuple):
     """What things cost one multiprocessor. They are fitted to the times of some 2,500 tilings on an H100."""
 
-    memory_byte: float = 0.064
-    cache_byte: float = 0.023
-    half_read: float = 1.6  # how much dearer a byte is when another block has the other half of its sector
-    half_write: float = 2.5
-    cell: float = 7.8  # for a warp to find a cell of a box
-    operation: float = 2.9  # on an octet, for a warp
-    matrix: float = 1.15  # loaded by a warp
-    product: float = 1.7
-    shared_product: float = 1.15  # by a warpgroup
-    filter_octet: float = 0.06
-    overlap: float = 0.45  # the share of the shorter of moving and computing that is not hidden
-    alone: float = 1.15  # how much slower a block computes with none beside it
-    turn: float = 180
-    filter_turn: float = 380
-    start: float = 2100
-    sums: float = 3300
-    fold_byte: float = 0.033
+    memory: float = 0.75  # over what its bandwidth would take
+    held_byte: float = 0.029  # of operands that fit in the cache
+    cache_byte: float = 0.021
+    half_read: float = 2.8  # how much dearer a byte is when another block has the other half of its sector
+    half_write: float = 5.1
+    cell: float = 5.5  # for a warp to find a cell of a box
+    operation: float = 2.4  # on an octet, for a warp
+    matrix: float = 1.2  # loaded by a warp
+    product: float = 1.6
+    shared_product: float = 0.79  # by a warpgroup
+    shared_start: float = 2.8
+    crowded: float = 1.4  # how much slower a prologue is while many sums fill the registers
+    filter_octet: float = 0.053
+    overlap: float = 0.59  # the share of the shorter of moving and computing that is not hidden
+    alone: float = 1.2  # how much slower a block computes with none beside it
+    turn: float = 170
+    filter_turn: float = 650
+    start: float = 2700
+    sums: float = 2000
+    fold_byte: float = 0.031
     partial_byte: float = 0.09
+    partial_start: float = 2100
 
 
 CYCLES = Cycles()
@@ -51,6 +56,7 @@ class Processors(NamedTuple):
     number: int
     shared_bytes: int
     has_warpgroups: bool
+    bytes_per_cycle: float  # of each one's share of memory
 
     def holding(self, shared_bytes: int) -> int:
         """How many blocks fit on each."""
@@ -84,6 +90,11 @@ class Tiling(NamedTuple):
     def octets(self) -> int:
         """Of a block's output."""
         return self.groups * self.out_slice
+
+    def band(self, p: Problem) -> int:
+        """The width of the filter's bands, in octets. A warp's columns start at a band's edge."""
+        along = self.warp[2] if p.direction == "backward_data" else 2 * math.prod(p.pairs(self.strip, self.in_slice))
+        return math.gcd(along, 8) if p.narrow == 8 else 1
 
     def slices(self, p: Problem) -> int:
         apart = up(p.ins, self.in_slice) if p.direction == "backward_weights" else 1
@@ -134,7 +145,7 @@ class Costs:
         self._teams, self._state_bytes = WARPS // math.prod(t.warps), 8 * second.state_bytes if second else 0
         across, along = 2 * self._pairs * self._down, t.warp[2] * t.warps[2]
         across, along = (across, along) if p.direction == "backward_data" else (along, across)
-        self._filter = _in_lines(t.groups * along * (8 * across + 1))
+        self._filter = _in_lines(t.groups * along * (8 * across + (t.band(p) == 1)))
         self._meeting_bytes = self._teams * t.octets * 8 * (self._down * t.warps[1] * t.warp[1] * 16 + 4) * 4
 
     def shared_bytes(self, rounds: int) -> int:
@@ -151,14 +162,21 @@ class Costs:
     def cycles(self, splits: int, shared_bytes: int, on: Processors, c: Cycles = CYCLES) -> float:
         p, t, first, second, parts = self._p, self._t, self._first, self._second, self._parts
         (groups, rows, columns), rounds = t.warp, up(self.tiles, splits)
-        octets = math.prod(p.input) * p.ins * _moved(first, True, t.groups * t.in_slice == 1 < p.groups * p.ins, c)
+        octets = (
+            math.prod(p.input)
+            / math.prod(p.step)
+            * p.ins
+            * _moved(first, True, t.groups * t.in_slice == 1 < p.groups * p.ins, c)
+        )
         octets += math.prod(p.output) * p.outs * _moved(second, self._of_weights, t.octets == 1 < p.groups * p.outs, c)
         cached = parts * self._patch.bytes * (first.staged if first else 1) + self._output.bytes
-        computing = parts * self._patch.computing(c) + self._output.computing(c)
+        is_crowded = first and parts > 1 and math.prod(t.warp) * t.strip > 8
+        computing = parts * self._patch.computing(c) * (c.crowded if is_crowded else 1) + self._output.computing(c)
         loads = 4 * rows * ((t.strip - 1) * p.stride[2] + self._down)
         products = rows * columns * t.strip * self._down
         loads += products / 2 if t.warpgroups else 2 * columns * (t.strip if self._of_weights else self._down)
-        step = WARPS * max(c.matrix * loads, (c.shared_product if t.warpgroups else c.product) * products)
+        multiplying = (c.shared_product + c.shared_start / columns if t.warpgroups else c.product) * products
+        step = WARPS * max(c.matrix * loads, multiplying)
         if self._of_weights:
             computing += up(self._pixels // t.strip, 16 * self._teams) * (step + WARPS * c.cell / 2)
             partial_bytes = t.octets * 8 * math.prod(p.taps) * t.in_slice * p.narrow * 4
@@ -169,7 +187,8 @@ class Costs:
             once = filters * c.filter_octet * (4 if p.narrow < 8 else 1)
             waiting = rounds * (c.turn + parts * (c.turn + c.filter_turn * (parts > 1)))
         fresh = 16 * p.groups * octets / (self.tiles * self.slices)
-        moving = max(rounds * fresh * c.memory_byte, (rounds * cached + 16 * filters) * c.cache_byte)
+        fresh *= c.held_byte if 16 * p.groups * octets <= CACHED_BYTES else c.memory / on.bytes_per_cycle
+        moving = max(rounds * fresh, (rounds * cached + 16 * filters) * c.cache_byte)
 
         # Blocks that share a multiprocessor wait at the same time.
         each = up(splits * self.slices, on.number)
@@ -177,4 +196,4 @@ class Costs:
         computing = (rounds * computing + once) * (c.alone if together == 1 else 1)
         busy = max(moving, computing) + c.overlap * min(moving, computing)
         ending = c.sums + splits * t.octets * self._state_bytes * c.fold_byte if self._state_bytes else 0
-        return each * busy + up(each, together) * (waiting + c.start) + ending + c.start * self._of_weights
+        return each * busy + up(each, together) * (waiting + c.start) + ending + c.partial_start * self._of_weights
