@@ -4,14 +4,15 @@ import json
 import sys
 from pathlib import Path
 
-LEFT, FULL, ROW = 120, 420, 46
+LEFT, FULL, ROW = 140, 420, 46
 
 
 def draw(rows):
     times = {}
     for row in rows:
         times.setdefault(row["network"], {})[row["contender"]] = row["milliseconds"]
-    parts = ['<text x="10" y="22" font-weight="bold">One training step on an H100 (shorter is faster)</text>']
+    device = next(row["device"] for row in rows if "device" in row).partition(" (")[0]
+    parts = [f'<text x="10" y="22" font-weight="bold">One training step on an {device} (shorter is faster)</text>']
     for number, (name, contenders) in enumerate(times.items()):
         ours, top = contenders.pop("ours"), 40 + number * ROW
         peer = min(contenders.values())

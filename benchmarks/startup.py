@@ -2,7 +2,7 @@
 
 python -m benchmarks.startup [networks] [--data FOLDER]
 
-With networks, it times just their first steps.
+With networks, it times just their first steps, and then the step that each cold start has tuned.
 """
 
 import argparse
@@ -14,12 +14,13 @@ import tempfile
 import time
 
 FIRST_STEP = """
-import time
+import json, time
+from benchmarks.contenders import ours
 from benchmarks.networks import GPU_WORKLOADS
 import gocunets_py as gn
 workload = GPU_WORKLOADS["{name}"]
 float(workload.trainer(gn.Handler("cudnn")).step(*workload.data(workload.batch)))
-print(time.time())
+print(json.dumps([time.time(), *(list(ours(workload))[1:] if {timed} else [])]))
 """
 
 
@@ -76,8 +77,9 @@ def main():
     for name in args.networks or ("fashion-cnn", "resnet20"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("cold", "warm"):
-                began, _, ended = run("-c", FIRST_STEP.format(name=name), cache=cache)
-                print(f"{name}, {state}: the first step ends {ended - began:.1f} s after the process starts")
+                began, _, (ended, *steps) = run("-c", FIRST_STEP.format(name=name, timed=state == "cold"), cache=cache)
+                step = "".join(f", and a step takes {each['milliseconds']:.4f} ms" for each in steps)
+                print(f"{name}, {state}: the first step ends {ended - began:.1f} s after the process starts{step}")
     if not args.networks:
         whole_runs(args.data)
 

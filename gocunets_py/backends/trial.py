@@ -21,6 +21,7 @@ TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "float16": 4e-3, "tf32": 4e-3, 
 PATTERN = 262_147  # a prime, so that no stride lines up with the repeats of the random operands
 CHUNK_BYTES = 2 << 20
 LONG_SECONDS = 2e-3  # beside which a launch's overhead is lost
+HICCUP_SECONDS = 20e-3  # for which another program may hold the device, or the processor
 ALL_ONES = 0xFF  # NaN in every float type
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -118,10 +119,10 @@ class Trial:
         launch = self.launcher(kernel, buffers)
         launch()  # the first also loads its code
         rough = self._time(launch)
-        if rough > 3 * to_beat + 3e-4:
+        if rough < 3 * to_beat + HICCUP_SECONDS:
+            rough = min(rough, self._time(launch))
+        if rough > min(LONG_SECONDS, 3 * to_beat + 3e-4):
             return rough
-        if rough > LONG_SECONDS:
-            return min(rough, self._time(launch))
         repeats = max(1, min(20, int(LONG_SECONDS / rough)))
         replay = self._capture(lambda: launch(repeats))
         return min(self._time(replay) for _ in range(4)) / repeats

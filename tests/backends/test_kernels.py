@@ -10,6 +10,7 @@ import operator
 import numpy as np
 import pytest
 
+import gocunets_py as gn
 from gocunets_py import ops
 from gocunets_py.backends.gpu.backend import GpuExecutable
 from gocunets_py.backends.gpu.direct import DirectKernel
@@ -161,6 +162,21 @@ def test_large_reductions_run_again_and_again(handler, shape, axes):
             case.trace.write(x, 1 - x)
 
     assert_agrees(handler, build, runs=3, layout="channels_last")
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [("float32", "add"), ("float64", "max"), ("int32", "min"), ("int8", "max")])
+@pytest.mark.parametrize("byte", [0, 255])
+def test_no_total_looks_like_an_empty_mailbox(handler, dtype, kind, byte):
+    """With all bits set, a float is a NaN."""
+    x = np.full((3001, 16 * np.dtype(dtype).itemsize), byte, np.uint8).view(dtype)
+    assert_agrees(handler, lambda case: case.output(ops.reduce(case.given(x, dtype), kind, [0])), runs=2)
+
+
+@pytest.mark.parametrize("divisor", [3, 127.5, 255, 65535, 2**24 - 1])
+def test_whole_numbers_are_divided_to_the_last_bit(handler, divisor):
+    x = np.append(np.arange(-300, 2**16), np.random.default_rng(0).integers(-(2**31), 2**31, 9000)).astype(np.int32)
+    divided = gn.compile(lambda s, x: ops.cast(x, "float32") / divisor, handler=handler)
+    np.testing.assert_array_equal(divided(x), x.astype(np.float32) / np.float32(divisor))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

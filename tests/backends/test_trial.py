@@ -85,4 +85,12 @@ def test_timing_gives_the_seconds_of_one_launch(monkeypatch):
     assert trial.seconds(kernel) == pytest.approx(5e-4)
     launches.clear()
     assert trial.seconds(kernel, to_beat=1e-5) == pytest.approx(5e-4)
-    assert len(launches) == 2
+    assert len(launches) == 3
+
+
+@pytest.mark.parametrize(("times", "expected"), [([5e-3, 1e-4, *[2e-3] * 4], 1e-4), ([6e-3, 5e-3], 5e-3), ([0.5], 0.5)])
+def test_one_hiccup_does_not_condemn_a_candidate(monkeypatch, times, expected):
+    backend, node, trial = trial_of("forward", "float32")
+    left = iter(times)
+    monkeypatch.setattr(trial, "_time", lambda work: next(left))
+    assert trial.seconds(Candidate(backend, node), to_beat=2e-4) == pytest.approx(expected)

@@ -25,10 +25,10 @@ SMALL_PROBLEM = 2**22  # multiply-adds, below which every kernel takes about one
 LARGE_PROBLEM = 2**33  # above which a few per cent are worth a long search
 PLANS_TRIED = {"small": 2, "middling": 6, "large": 14}
 # The first tiling is 2% off the best, which only a long kernel makes worth a trial.
-MOST_TILINGS, SECONDS_PER_TILING = 3, 30e-6
+MOST_TILINGS, SECONDS_PER_TILING = 2, 40e-6
 # A tiled kernel's estimate over cuDNN's: up to which it needs no trial, is the likelier to win, and is worth compiling.
 CERTAIN, LIKELIER, WORTH_TRYING = 0.85, 1.1, 1.2
-TILED_PRODUCTS_PER_CYCLE = {False: 750, True: 1300}  # at best, on each multiprocessor, without and with warpgroups
+UNBEATABLE = {"small": 1, "middling": 1, "large": 0.7}  # its time over that estimate, up to which cuDNN is not tried
 RIVAL = 1.1  # the estimate, over the best, up to which a kernel that takes on fewer loops is timed too
 MIN_DEFAULT_WORKSPACE = 16 << 20
 # cuDNN does not say what an engine does, but the names of its kernels do.
@@ -104,9 +104,7 @@ class NvidiaOffers(Offers):
 
     @functools.cached_property
     def _tiled(self) -> list[_TiledCandidate]:
-        if not self._is_within(
-            self._ways.multiplying(TILED_PRODUCTS_PER_CYCLE[self._ways.has_warpgroups]), WORTH_TRYING
-        ):
+        if not self._is_within(self._ways.least_tiled_seconds, WORTH_TRYING):
             return []
         ways = sorted(self._ways.tiled(), key=lambda way: way.estimate)
         firsts = {way.call: way for way in reversed(ways) if way.estimate <= RIVAL * ways[0].estimate}
@@ -185,7 +183,7 @@ class NvidiaOffers(Offers):
         ours: list[Candidate] = [each for each in self._tiled if self._fits(each)]
         if len(ours) == 1 and self._is_within(self._tiled[0].way.estimate, CERTAIN):
             return ours
-        if ours and self._is_within(min(map(self.seconds, ours)), 1):
+        if ours and self._is_within(min(map(self.seconds, ours)), UNBEATABLE[self._size]):
             return ours
         theirs = list(itertools.islice((each for each in candidates if not each.trusted), PLANS_TRIED[self._size]))
         timed, left = self._known.seconds, self._ways.bare_seconds_left

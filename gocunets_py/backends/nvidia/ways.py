@@ -20,7 +20,7 @@ from .tiled.tilings import Processors, Tiling
 # Estimates, by which a kernel that leaves a loop is weighed against one that takes it on.
 LAUNCH_SECONDS, SHARE_OF_BANDWIDTH = 2.5e-6, 0.8
 CYCLE_SECONDS = 1 / 1.75e9
-LIBRARY_PRODUCTS_PER_CYCLE = 1400  # at best, on each multiprocessor
+LIBRARY_PRODUCTS, WARPGROUP_PRODUCTS, WARP_PRODUCTS = 1400, 1300, 750  # at best, in a cycle of a multiprocessor
 LIBRARY_SLOWDOWNS = {4: 3.0, 32: 2.0, 64: 1.5}  # by a group's channels, with more than one tap
 SLOWDOWN_OF_WEIGHTS, SLOWDOWN_OF_VOLUMES = 1.15, 1.3
 
@@ -52,7 +52,6 @@ class Ways:
 
     def __init__(self, options: Sequence[Option], card: Card, schedule: Schedule | None = None) -> None:
         self.node, self._card, self._schedule = options[-1].call.value, card, schedule
-        self.has_warpgroups = card.has_warpgroups
         problem = Problem.of(self.node) if card.tile_bytes else None
         calls = [TiledCall(option.call, problem, schedule) for option in options] if problem else []
         left = {call: self._seconds(*option[1:]) for call, option in zip(calls, options) if call.is_possible}
@@ -78,10 +77,16 @@ class Ways:
         slowdown *= SLOWDOWN_OF_WEIGHTS if node.op.direction == "backward_weights" else 1
         slowdown *= SLOWDOWN_OF_VOLUMES if len(g.kernel) == 3 else 1
         moving = self._seconds(sum(x.nbytes for x in (*node.inputs, node)), 0)
-        alone = max(self.multiplying(LIBRARY_PRODUCTS_PER_CYCLE), moving) + LAUNCH_SECONDS
+        alone = max(self._multiplying(LIBRARY_PRODUCTS), moving) + LAUNCH_SECONDS
         return alone * slowdown + self.bare_seconds_left
 
-    def multiplying(self, products_per_cycle: float) -> float:
+    @property
+    def least_tiled_seconds(self) -> float:
+        assert isinstance(self.node.op, Conv)
+        together = self._card.has_warpgroups and self.node.op.direction != "backward_weights"
+        return self._multiplying(WARPGROUP_PRODUCTS if together else WARP_PRODUCTS)
+
+    def _multiplying(self, products_per_cycle: float) -> float:
         return self.node.op.multiply_adds(self.node) / (products_per_cycle * self._card.processors) * CYCLE_SECONDS
 
     def tiled(self) -> Iterator[TiledWay]:

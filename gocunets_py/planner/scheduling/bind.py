@@ -41,7 +41,7 @@ Choose = Callable[[Schedule], list[tuple[Kernel, list[Value]]]]
 def bind(program: Program, schedule: Schedule, choose: Choose, *, overlap: bool) -> tuple[list[Task], int]:
     """The tasks, and the bytes of arena that they need. `choose` gives each launch's kernel and buffers."""
     launches, choices = schedule.launches, choose(schedule)
-    turns = (overlapped if overlap else in_order)(launches)
+    turns = overlapped(launches, [kernel.scratch_bytes for kernel, _ in choices]) if overlap else in_order(launches)
     tasks = [Task(kernel, turn, launch.origins()) for launch, turn, (kernel, _) in zip(launches, turns, choices)]
 
     inputs = {value: number for number, value in enumerate(program.inputs)}

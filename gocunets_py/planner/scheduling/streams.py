@@ -4,19 +4,23 @@ The main stream keeps the launches' order. One that the next few do not need goe
 after all that the main stream has been given, so memory that the main stream has done with is free for all of them.
 """
 
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ...ir.collective import AllSum
-from ...ir.graph import Value
+from ...ir.convolution import Conv
+from ...ir.graph import Input, Value
 from ..fusion.fuse import Call
 from .launches import Launch
 
 STREAMS = 4
 MIN_OVERLAP = 2  # launches on the main stream that another must leave room for before it is worth a fork and a join
-# Under way at once. Each chain of launches holds its operands, so more would cost memory.
+# Under way at once, where the operands that they hold would raise the peak of memory.
 MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 3, 16 << 20
+PACKING = 0.85  # of that peak, up to which nothing is joined before it is needed; the arena has gaps
 AMPLE = 2  # once the main stream has moved this many times a launch's bytes, waiting for it costs nothing
 
 
@@ -48,21 +52,46 @@ def _can_wait(launches: Sequence[Launch], needs: Sequence[set[int]]) -> list[boo
     last = len(launches) - 1
     wanted_at, main_from, aside = [last] * len(launches), [0] * (last + 2), [False] * len(launches)
     for position in reversed(range(len(launches))):
-        work = launches[position].work
-        collective = isinstance(work, Call) and isinstance(work.value.op, AllSum)  # ranks must keep one order
-        aside[position] = not collective and main_from[position + 1] - main_from[wanted_at[position]] >= MIN_OVERLAP
-        main_from[position] = main_from[position + 1] + (not aside[position])
+        op = work.value.op if isinstance(work := launches[position].work, Call) else None
+        overlap = main_from[position + 1] - main_from[wanted_at[position]]
+        aside[position] = overlap >= MIN_OVERLAP and not isinstance(op, AllSum)  # ranks must keep one order
+        kernels = 1 + (isinstance(op, Conv) and op.direction == "backward_weights")  # it adds up partial sums
+        main_from[position] = main_from[position + 1] + kernels * (not aside[position])
         for earlier in needs[position]:
             wanted_at[earlier] = min(wanted_at[earlier], wanted_at[position] if aside[position] else position)
     return aside
+
+
+class _Room:
+    """The memory that launches on side streams may hold for nothing, since it would lie idle if all ran in order."""
+
+    def __init__(self, launches: Sequence[Launch], scratch: Sequence[int]) -> None:
+        self._scratch, first, self._last = scratch, dict[Value, int](), dict[Value, int]()
+        self._buffers = [[x for x in each.reads | each.writes if not isinstance(x.op, Input)] for each in launches]
+        for position, buffers in enumerate(self._buffers):
+            for x in buffers:
+                first.setdefault(x, position)
+                self._last[x] = position
+        changes = [0] * (len(launches) + 1)
+        for x, last in self._last.items():
+            changes[first[x]] += x.nbytes
+            changes[last + 1] -= x.nbytes
+        self._used = list(map(operator.add, itertools.accumulate(changes), scratch))
+        self._peak = max(self._used, default=0)
+
+    def holds(self, under_way: Collection[int], position: int) -> bool:
+        done_with = {x for each in under_way for x in self._buffers[each] if self._last[x] < position}
+        held = sum(x.nbytes for x in done_with) + sum(self._scratch[each] for each in under_way if each < position)
+        return self._used[position] + held <= PACKING * self._peak
 
 
 def in_order(launches: Sequence[Launch]) -> list[Turn]:
     return [Turn(position + 1) for position in range(len(launches))]
 
 
-def overlapped(launches: Sequence[Launch]) -> list[Turn]:
-    needs, turns = dependencies(launches), in_order(launches)
+def overlapped(launches: Sequence[Launch], scratch: Sequence[int]) -> list[Turn]:
+    """`scratch` is what each launch's kernel takes."""
+    needs, turns, room = dependencies(launches), in_order(launches), _Room(launches, scratch)
     follows: dict[int, set[int]] = {}  # for each launch under way on a side stream, those that end no later
     chains: dict[int, int] = {}  # and the launch with which its chain began
     latest, due, moved = dict.fromkeys(range(1, STREAMS), -1), dict[int, int](), 0
@@ -82,8 +111,10 @@ def overlapped(launches: Sequence[Launch]) -> list[Turn]:
 
     for position, aside in enumerate(_can_wait(launches, needs)):
         if not aside:
-            done = {other for other in follows if due[other] <= moved or position == len(launches) - 1}
-            join(position, needs[position] | done)
+            join(position, needs[position] | (set(follows) if position == len(launches) - 1 else set()))
+            for other in sorted(follows):
+                if other in follows and due[other] <= moved and not room.holds(follows, position):
+                    join(position, {other})
             moved += launches[position].nbytes
             continue
         turn, before = turns[position], sorted(needs[position] & follows.keys())
@@ -92,7 +123,7 @@ def overlapped(launches: Sequence[Launch]) -> list[Turn]:
         turn.waits = [other for other in before if turns[other].stream != turn.stream]
         follows[position] = {position}.union(*(follows.get(other, ()) for other in (*before, latest[turn.stream])))
         chains[position], latest[turn.stream] = chains[before[-1]] if before else position, position
-        while is_too_much():
+        while is_too_much() and not room.holds(follows, position):
             oldest = min(chain for chain in chains.values() if chain != chains[position])
             join(position, {other for other in follows if chains[other] == oldest})
     return turns

@@ -327,7 +327,8 @@ def test_a_kernel_that_takes_on_loops_is_timed_whole_and_remembered(monkeypatch,
         return names
 
     monkeypatch.setitem(handlers.BACKENDS, "emulated", Tuned)
-    for name, number in {"SMALL_PROBLEM": 0, "CERTAIN": 0, "WORTH_TRYING": 1e9}.items():
+    everything = {"SMALL_PROBLEM": 0, "CERTAIN": 0, "WORTH_TRYING": 1e9, "RIVAL": 1e9, "SECONDS_PER_TILING": 1e-12}
+    for name, number in everything.items():
         monkeypatch.setattr(f"gocunets_py.backends.nvidia.offers.{name}", number)
     monkeypatch.setattr(Trial, "seconds", seconds)
     first = kernels_of_a_step()

@@ -1,5 +1,7 @@
 """The tensor-core convolutions on odd shapes: on the GPU, and on the CPU with stand-ins for their instructions."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from gocunets_py import layers as L
 from gocunets_py.backends.handler import BACKENDS
 from gocunets_py.backends.nvidia.backend import CudnnBackend
 from gocunets_py.backends.nvidia.tiled.kernel import TiledKernel
+from gocunets_py.backends.nvidia.tiled.tilings import Costs, Tiling
 from gocunets_py.backends.nvidia.ways import Ways
 from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
 from gocunets_py.ir.graph import placeholder
@@ -51,32 +54,62 @@ def tiled_ways(node, card=CARD):
     return list(Ways.bare(node, card).tiled())
 
 
-@pytest.mark.only("emulated", "cudnn")
-@pytest.mark.usefixtures("tensor_cores")
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("case", GEOMETRIES)
-def test_every_sum_is_exact_on_small_whole_numbers(handler, case, direction):
-    node = node_for(GEOMETRIES[case], direction, FLOAT16 if case == "strided" else BFLOAT16)
+def assert_exact(handler, node, ways):
     random = np.random.default_rng(0)
     arrays = [random.integers(-3, 4, x.shape).astype(x.dtype) for x in node.inputs]
     expected = node.op.evaluate(node, *arrays).astype(node.dtype)
     operands = [Volume.from_numpy(handler, array, layout="channels_last") for array in arrays]
-    ways = tiled_ways(node)
     assert ways
     with handler._turn() as backend:
-        chosen = ways[:: -(-len(ways) // 6)] if backend.name == "cudnn" else ways[:1]
-        chosen += {way.tiling.strip > 1: way for way in ways[1:12]}.values()
-        for kernel in [TiledKernel(backend, way.call, way.tiling) for way in chosen]:
+        for kernel in [TiledKernel(backend, way.call, way.tiling) for way in ways]:
             out = Volume.from_numpy(handler, np.full(node.shape, np.nan), layout="channels_last", dtype=node.dtype)
             scratch = backend.allocate(kernel.scratch_bytes)
             kernel.launch([x.pointer for x in (*operands, out)], scratch.pointer, 0)
             np.testing.assert_array_equal(out.to_numpy().astype(float), expected.astype(float), kernel.name)
 
 
+@pytest.mark.only("emulated", "cudnn")
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("case", GEOMETRIES)
+def test_every_sum_is_exact_on_small_whole_numbers(handler, case, direction):
+    node = node_for(GEOMETRIES[case], direction, FLOAT16 if case == "strided" else BFLOAT16)
+    backend = handler._backend
+    ways = tiled_ways(node, replace(CARD, architecture=getattr(backend, "card", CARD).architecture))
+    chosen = ways[:: -(-len(ways) // 6)] if backend.name == "cudnn" else ways[:1]
+    assert_exact(handler, node, chosen + list({way.tiling.strip > 1: way for way in ways[1:12]}.values()))
+
+
+@pytest.mark.only("emulated", "cudnn")
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("warpgroups", [False, True])
+@pytest.mark.parametrize(
+    ("direction", "in_slice", "columns", "band"),
+    [("forward", 2, 3, 2), ("forward", 3, 4, 2), ("forward", 4, 5, 4), ("forward", 8, 3, 8)]
+    + [("backward_data", 4, columns, band) for columns, band in [(3, 1), (6, 2), (4, 4), (8, 8), (16, 8)]],
+)
+def test_each_swizzle_of_a_filter_that_comes_in_parts(handler, direction, in_slice, columns, band, warpgroups):
+    if warpgroups and not getattr(handler._backend, "card", CARD).has_warpgroups:
+        pytest.skip("the card has no warpgroups")
+    g = Geometry((3, 72, 7, 5), (88, 72, 1, 3), (1, 1), ((0, 0), (1, 1)), (1, 1), 1)
+    node = node_for(g, direction, FLOAT16 if band == 4 else BFLOAT16)
+    way, abreast = tiled_ways(node)[0], 1 if columns == 16 else 2
+    tiling = Tiling(
+        (1, 1, 7, 5), 1, in_slice, abreast * columns, (1, 1, columns), (1, 8 // abreast, abreast), warpgroups, 2
+    )
+    assert tiling.band(way.call.problem) == band
+    shared_bytes = Costs(way.call.problem, None, None, tiling).shared_bytes(rounds=2)
+    assert_exact(handler, node, [way._replace(tiling=tiling._replace(shared_bytes=shared_bytes))])
+
+
 def test_they_step_aside_where_they_cannot_serve():
     g = GEOMETRIES["first layer"]
     assert not tiled_ways(node_for(g, "forward", FLOAT32))
     assert not any(tiled_ways(node_for(g, direction, BFLOAT16), CARDS["t4"]) for direction in DIRECTIONS)
+    for card in (CARD, CARDS["a100"], replace(CARD, capability=120, architecture="sm_120")):
+        assert any(way.tiling.warpgroups for way in tiled_ways(node_for(g, "forward", BFLOAT16), card)) == (
+            card is CARD
+        )
     for x, w, groups in [(12, (12, 1), 12), (8, (16, 1), 8), (24, (24, 3), 8)]:
         odd = Geometry((1, x, 4, 4), (*w, 3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1), groups)
         assert not tiled_ways(node_for(odd, "forward", BFLOAT16))

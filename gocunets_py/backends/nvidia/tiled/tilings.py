@@ -13,28 +13,28 @@ RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 
 
 class Cycles(NamedTuple):
-    """What things cost one multiprocessor. They are fitted to the times of some 2,500 tilings on an H100."""
+    """What things cost one multiprocessor. They are fitted to the times of some 700 tilings on an H200."""
 
-    memory: float = 0.75  # over what its bandwidth would take
-    held_byte: float = 0.029  # of operands that fit in the cache
-    cache_byte: float = 0.021
-    half_read: float = 2.8  # how much dearer a byte is when another block has the other half of its sector
-    half_write: float = 5.1
-    cell: float = 5.5  # for a warp to find a cell of a box
-    operation: float = 2.4  # on an octet, for a warp
-    matrix: float = 1.2  # loaded by a warp
-    product: float = 1.6
-    shared_product: float = 0.79  # by a warpgroup
-    shared_start: float = 2.8
-    crowded: float = 1.4  # how much slower a prologue is while many sums fill the registers
-    filter_octet: float = 0.053
-    overlap: float = 0.59  # the share of the shorter of moving and computing that is not hidden
+    memory: float = 0.79  # over what its bandwidth would take
+    held_byte: float = 0.034  # of operands that fit in the cache
+    cache_byte: float = 0.0097
+    half_read: float = 4.1  # how much dearer a byte is when another block has the other half of its sector
+    half_write: float = 1.5
+    cell: float = 7.7  # for a warp to find a cell of a box
+    operation: float = 2.2  # on an octet, for a warp
+    matrix: float = 1.3  # loaded by a warp
+    product: float = 1.9
+    shared_product: float = 0.77  # by a warpgroup
+    shared_start: float = 2.6
+    crowded: float = 1.6  # how much slower a prologue is while many sums fill the registers
+    filter_octet: float = 0.078
+    overlap: float = 0.42  # the share of the shorter of moving and computing that is not hidden
     alone: float = 1.2  # how much slower a block computes with none beside it
-    turn: float = 170
-    filter_turn: float = 650
+    turn: float = 160
+    filter_turn: float = 750
     start: float = 2700
-    sums: float = 2000
-    fold_byte: float = 0.031
+    sums: float = 1900
+    fold_byte: float = 0.039
     partial_byte: float = 0.09
     partial_start: float = 2100
 
@@ -174,7 +174,7 @@ class Costs:
         computing = parts * self._patch.computing(c) * (c.crowded if is_crowded else 1) + self._output.computing(c)
         loads = 4 * rows * ((t.strip - 1) * p.stride[2] + self._down)
         products = rows * columns * t.strip * self._down
-        loads += products / 2 if t.warpgroups else 2 * columns * (t.strip if self._of_weights else self._down)
+        loads += up(products, 2) if t.warpgroups else 2 * columns * (t.strip if self._of_weights else self._down)
         multiplying = (c.shared_product + c.shared_start / columns if t.warpgroups else c.product) * products
         step = WARPS * max(c.matrix * loads, multiplying)
         if self._of_weights:
