@@ -12,7 +12,7 @@ def draw(rows):
     for row in rows:
         times.setdefault(row["network"], {})[row["contender"]] = row["milliseconds"]
     device = next(row["device"] for row in rows if "device" in row).partition(" (")[0]
-    parts = [f'<text x="10" y="22" font-weight="bold">One training step on an {device} (shorter is faster)</text>']
+    parts = [f'<text x="10" y="22" font-weight="bold">One training step, {device} (shorter is faster)</text>']
     for number, (name, contenders) in enumerate(times.items()):
         ours, top = contenders.pop("ours"), 40 + number * ROW
         peer = min(contenders.values())

@@ -12,7 +12,7 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import ops
-from gocunets_py.backends.gpu.backend import GpuExecutable
+from gocunets_py.backends.gpu.backend import GpuExecutable, LoopKernel
 from gocunets_py.backends.gpu.direct import DirectKernel
 from gocunets_py.backends.handler import BACKENDS, Handler
 from gocunets_py.errors import ShapeError
@@ -173,10 +173,13 @@ def test_no_total_looks_like_an_empty_mailbox(handler, dtype, kind, byte):
 
 
 @pytest.mark.parametrize("divisor", [3, 127.5, 255, 65535, 2**24 - 1])
-def test_whole_numbers_are_divided_to_the_last_bit(handler, divisor):
+def test_whole_numbers_are_divided_to_the_last_bit(handler, divisor, monkeypatch):
+    codes, init = [], LoopKernel.__init__
+    monkeypatch.setattr(LoopKernel, "__init__", lambda *given: codes.append(given[2]) or init(*given))
     x = np.append(np.arange(-300, 2**16), np.random.default_rng(0).integers(-(2**31), 2**31, 9000)).astype(np.int32)
     divided = gn.compile(lambda s, x: ops.cast(x, "float32") / divisor, handler=handler)
     np.testing.assert_array_equal(divided(x), x.astype(np.float32) / np.float32(divisor))
+    assert handler._backend.is_host or any("= divide_whole(" in code.source for code in codes)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

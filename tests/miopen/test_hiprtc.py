@@ -53,7 +53,7 @@ def renamed(body, key):
 
 
 def test_a_kernel_alone_for_a_target_as_the_runtime_names_it():
-    body = next(body for body in bodies().values() if "across_blocks<" in body)
+    body = next(body for body in bodies().values() if "Meeting<" in body)
     assert_is_for(compile_kernel(prelude() + body, "gfx90a:sramecc+:xnack-"), "gfx90a")
 
 

@@ -58,9 +58,9 @@ template <class T> DEVICE T or_zero(bool wanted, T x) { return wanted ? x : T(0)
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector { T at[N]; };
 
-template <class T, class R, int N> DEVICE void load(const T* from, R (&to)[N], bool else_zeros = true) {
+template <class T, class R, int N> DEVICE void load(const T* from, R (&to)[N], bool wanted = true) {
   Vector<T, N> v = *reinterpret_cast<const Vector<T, N>*>(from);
-  EACH(l, N) to[l] = or_zero(else_zeros, decode(v.at[l]));
+  EACH(l, N) to[l] = or_zero(wanted, decode(v.at[l]));
 }
 template <class T, class R, int N> DEVICE void store(const R (&from)[N], T* to) {
   Vector<T, N> v;
@@ -68,9 +68,9 @@ template <class T, class R, int N> DEVICE void store(const R (&from)[N], T* to) 
   *reinterpret_cast<Vector<T, N>*>(to) = v;
 }
 // As words, bfloat16 takes one instruction an element to unpack, and half a one to pack.
-template <int N> DEVICE void load(const bf16* from, float (&to)[N], bool else_zeros = true) {
+template <int N> DEVICE void load(const bf16* from, float (&to)[N], bool wanted = true) {
   unsigned words[N / 2];
-  load(reinterpret_cast<const unsigned*>(from), words, else_zeros);
+  load(reinterpret_cast<const unsigned*>(from), words, wanted);
   EACH(l, N) to[l] = __uint_as_float(l % 2 ? words[l / 2] & 0xffff0000u : words[l / 2] << 16);
 }
 template <int N> DEVICE void store(const float (&from)[N], bf16* to) {

@@ -86,7 +86,7 @@ class TermCode:
     def _finish(self, stores: list[tuple[int, Access]], meeting: str) -> None:
         """What follows from the totals, for one lane: a norm's roots and divisions would take long for all eight.
 
-        `meeting` gives the thread its `totals`, or false. Other operands are loaded meanwhile.
+        `meeting` gives the thread its `totals`, or false. Other operands are loaded meanwhile. No code may follow.
         """
         self._done, self._width, self._state_lanes = set(), 1, 1
         needed = self._body.live([term for term, _ in stores], past_reductions=False)

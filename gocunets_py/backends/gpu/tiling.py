@@ -111,8 +111,8 @@ def tile(nest: Nest, processors: int, state_bytes: int) -> Tiling:
 
     # Narrow teams leave the last block less to fold; wide ones read whole cache lines, which large operands need.
     large = all_columns * positions * row > 4 * TRIPS * resident * THREADS
-    narrow = all_columns <= 8 and nest.loop.size <= MOST_IN_NARROW_TEAMS
-    columns = min(_power_of_two(all_columns), max(4, 32 // width) * (1 + large) // (1 + narrow))
+    small = all_columns <= 8 and nest.loop.size <= MOST_IN_NARROW_TEAMS
+    columns = min(_power_of_two(all_columns), max(4, 32 // width) * (1 + large) // (1 + small))
     if row <= THREADS * TRIPS and all_columns * positions * row <= 2 * resident * THREADS:
         # A small operand's columns get a block each, which spares them a meeting in memory.
         columns = min(columns, max(8 // width, THREADS * TRIPS // 2 // _power_of_two(row)))

@@ -83,8 +83,8 @@ class Ways:
     @property
     def least_tiled_seconds(self) -> float:
         assert isinstance(self.node.op, Conv)
-        together = self._card.has_warpgroups and self.node.op.direction != "backward_weights"
-        return self._multiplying(WARPGROUP_PRODUCTS if together else WARP_PRODUCTS)
+        warpgroups = self._card.has_warpgroups and self.node.op.direction != "backward_weights"
+        return self._multiplying(WARPGROUP_PRODUCTS if warpgroups else WARP_PRODUCTS)
 
     def _multiplying(self, products_per_cycle: float) -> float:
         return self.node.op.multiply_adds(self.node) / (products_per_cycle * self._card.processors) * CYCLE_SECONDS

@@ -18,9 +18,9 @@ from .launches import Launch
 
 STREAMS = 4
 MIN_OVERLAP = 2  # launches on the main stream that another must leave room for before it is worth a fork and a join
-# Under way at once, where the operands that they hold would raise the peak of memory.
-MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 3, 16 << 20
-PACKING = 0.85  # of that peak, up to which nothing is joined before it is needed; the arena has gaps
+# Launches under way hold their operands. While all in use stays below a share of the step's peak, that costs nothing.
+SHARE_OF_PEAK, MOST_UNDER_WAY = 0.85, 64
+MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 3, 16 << 20  # above it
 AMPLE = 2  # once the main stream has moved this many times a launch's bytes, waiting for it costs nothing
 
 
@@ -82,7 +82,7 @@ class _Room:
     def holds(self, under_way: Collection[int], position: int) -> bool:
         done_with = {x for each in under_way for x in self._buffers[each] if self._last[x] < position}
         held = sum(x.nbytes for x in done_with) + sum(self._scratch[each] for each in under_way if each < position)
-        return self._used[position] + held <= PACKING * self._peak
+        return self._used[position] + held <= SHARE_OF_PEAK * self._peak and len(under_way) <= MOST_UNDER_WAY
 
 
 def in_order(launches: Sequence[Launch]) -> list[Turn]:
@@ -113,7 +113,9 @@ def overlapped(launches: Sequence[Launch], scratch: Sequence[int]) -> list[Turn]
         if not aside:
             join(position, needs[position] | (set(follows) if position == len(launches) - 1 else set()))
             for other in sorted(follows):
-                if other in follows and due[other] <= moved and not room.holds(follows, position):
+                if other in follows and due[other] <= moved:
+                    if room.holds(follows, position):
+                        break
                     join(position, {other})
             moved += launches[position].nbytes
             continue
@@ -123,7 +125,7 @@ def overlapped(launches: Sequence[Launch], scratch: Sequence[int]) -> list[Turn]
         turn.waits = [other for other in before if turns[other].stream != turn.stream]
         follows[position] = {position}.union(*(follows.get(other, ()) for other in (*before, latest[turn.stream])))
         chains[position], latest[turn.stream] = chains[before[-1]] if before else position, position
-        while is_too_much() and not room.holds(follows, position):
+        while not room.holds(follows, position) and is_too_much():
             oldest = min(chain for chain in chains.values() if chain != chains[position])
             join(position, {other for other in follows if chains[other] == oldest})
     return turns

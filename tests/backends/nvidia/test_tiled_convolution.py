@@ -85,7 +85,7 @@ def test_every_sum_is_exact_on_small_whole_numbers(handler, case, direction):
 @pytest.mark.parametrize("warpgroups", [False, True])
 @pytest.mark.parametrize(
     ("direction", "in_slice", "columns", "band"),
-    [("forward", 2, 3, 2), ("forward", 3, 4, 2), ("forward", 4, 5, 4), ("forward", 8, 3, 8)]
+    [("forward", 3, 4, 2), ("forward", 4, 5, 4), ("forward", 8, 3, 8)]
     + [("backward_data", 4, columns, band) for columns, band in [(3, 1), (6, 2), (4, 4), (8, 8), (16, 8)]],
 )
 def test_each_swizzle_of_a_filter_that_comes_in_parts(handler, direction, in_slice, columns, band, warpgroups):

@@ -14,14 +14,20 @@ extern "C" void __syncthreads() asm("standin_barrier");
 #ifdef OUR_KERNEL
 
 #define __noinline__
-#define __threadfence()
 #define BOTH_WIDTHS(name) extern "C" float name##f(float); extern "C" double name(double);
 BOTH_WIDTHS(fabs) BOTH_WIDTHS(floor) BOTH_WIDTHS(sqrt) BOTH_WIDTHS(exp) BOTH_WIDTHS(expm1) BOTH_WIDTHS(log)
 BOTH_WIDTHS(log1p) BOTH_WIDTHS(sin) BOTH_WIDTHS(cos) BOTH_WIDTHS(tanh) BOTH_WIDTHS(erf)
+extern "C" float fmaf(float, float, float);
 extern "C" float powf(float, float);
 extern "C" double pow(double, double);
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline int __syncthreads_or(int mine) {
+  static bool any;
+  __syncthreads(), any = false;
+  __syncthreads(), any |= mine;
+  return __syncthreads(), any;
+}
 inline unsigned atomicInc(unsigned* counter, unsigned last) {
   unsigned before = *counter;
   *counter = before < last ? before + 1 : 0;

@@ -62,7 +62,7 @@ struct Factors {
     return g * NEXT_GROUP + (MIRRORED ? matrix_at(n, deep) : matrix_at(deep, n));
   }
 
-  DEVICE void multiply_alone(Sums& sums) const {
+  DEVICE void multiply_as_warp(Sums& sums) const {
     const unsigned second = threadIdx.x / 8 % 2;
     EACH(pair, PAIRS) EACH(g, WARP_G) {
       Vector<unsigned, 2> b[DOWN][WARP_N];
@@ -80,7 +80,7 @@ struct Factors {
   }
 
   // Starting a batch of products takes as long as starting one.
-  DEVICE void multiply_together(Sums& sums) const {
+  DEVICE void multiply_as_warpgroup(Sums& sums) const {
     using Steps = Grid<PAIRS, WARP_G, WARP_M, STRIP_ROWS>;
     constexpr unsigned BATCH = 3;
     EACH(batch, up(Steps::COUNT, BATCH)) {

@@ -54,8 +54,8 @@ DEVICE void convolve(unsigned block, Octet* filter, Letter* mailbox, Prologue pr
 
       Factors factors{{}, filter + Factors::columns(my_group, 0, my_column)};
       EACH(m, WARP_M) factors.windows[m] = in.cells(turn) + my_group * IN_SLICE + window(my_strip + m * 16 + lane % 16);
-      if constexpr (WARPGROUPS) factors.multiply_together(sums);
-      else factors.multiply_alone(sums);
+      if constexpr (WARPGROUPS) factors.multiply_as_warpgroup(sums);
+      else factors.multiply_as_warp(sums);
       __syncthreads();
     }
 

@@ -9,9 +9,9 @@ using Octet = Vector<unsigned, 4>;
 DEVICE unsigned shared_address(const Octet* pointer, unsigned further = 0) { return unsigned(__cvta_generic_to_shared(pointer)) + 16 * further; }
 
 // Past the L1 cache, a copy runs at a half or a quarter of its speed unless sectors land whole. Through it, fewer can be under way.
-template <bool THROUGH_CACHE = false> DEVICE void start_copy(Octet* to, const Octet* from, bool else_zeros) {
+template <bool THROUGH_CACHE = false> DEVICE void start_copy(Octet* to, const Octet* from, bool wanted) {
 #define COPY(how) \
-  asm volatile("cp.async." how ".shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(else_zeros * 16) : "memory")
+  asm volatile("cp.async." how ".shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(wanted * 16) : "memory")
   if constexpr (THROUGH_CACHE) COPY("ca");
   else COPY("cg");
 }

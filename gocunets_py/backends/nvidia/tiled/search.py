@@ -11,7 +11,7 @@ from .tilings import TOGETHER, WARPS, Costs, Processors, Tiling, Work
 MAX_PRODUCTS = 1000  # of a warp in one turn, which are unrolled
 MAX_SUMS = 16  # a warp's products of 16 by 8, at four registers each
 MAX_HELD = 14  # and the factors that it holds meanwhile, at two
-NARROWEST_TOGETHER = 3  # columns, from which a warpgroup is the faster
+WARPGROUP_COLUMNS = 3  # from which a warpgroup is the faster
 KEPT = 24
 
 
@@ -35,13 +35,13 @@ def _forward(p: Problem, on: Processors) -> Iterator[Tiling]:
             for abreast in (1, 2, 4, 8):
                 warps = (math.gcd(groups, abreast), WARPS // abreast, abreast // math.gcd(groups, abreast))
                 warp = (groups // warps[0], up(math.prod(tile) // strip, 16 * warps[1]), columns // warps[2])
-                together = on.has_warpgroups and abreast <= 2 and warp[2] >= NARROWEST_TOGETHER
+                warpgroups = on.has_warpgroups and abreast <= 2 and warp[2] >= WARPGROUP_COLUMNS
                 sums = math.prod(warp) * strip
-                fits = sums <= MAX_SUMS and (strip == 1 or together or down * warp[2] <= MAX_HELD)
-                products = down * pairs * sums // (min(warp[2], 4) if together else 1)
+                fits = sums <= MAX_SUMS and (strip == 1 or warpgroups or down * warp[2] <= MAX_HELD)
+                products = down * pairs * sums // (min(warp[2], 4) if warpgroups else 1)
                 if fits and columns % warps[2] == 0 and products <= MAX_PRODUCTS:
-                    cost = sums + warp[0] * (2 * warp[1] + warp[2] * (not together))
-                    fitting.append((cost, warp, warps, together))
+                    cost = sums + warp[0] * (2 * warp[1] + warp[2] * (not warpgroups))
+                    fitting.append((cost, warp, warps, warpgroups))
             if fitting:
                 yield Tiling(tile, strip, in_slice, out_slice, *min(fitting)[1:])
 

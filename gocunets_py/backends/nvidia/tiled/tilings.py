@@ -24,8 +24,8 @@ class Cycles(NamedTuple):
     operation: float = 2.2  # on an octet, for a warp
     matrix: float = 1.3  # loaded by a warp
     product: float = 1.9
-    shared_product: float = 0.77  # by a warpgroup
-    shared_start: float = 2.6
+    warpgroup_product: float = 0.77
+    warpgroup_start: float = 2.6
     crowded: float = 1.6  # how much slower a prologue is while many sums fill the registers
     filter_octet: float = 0.078
     overlap: float = 0.42  # the share of the shorter of moving and computing that is not hidden
@@ -80,7 +80,7 @@ class Tiling(NamedTuple):
     @property
     def name(self) -> str:
         parts = (self.tile, [self.strip, self.in_slice], self.warp, self.warps, [self.splits])
-        return "_".join(["tiled" + "_together" * self.warpgroups, *("x".join(map(str, part)) for part in parts)])
+        return "_".join(["tiled" + "_warpgroups" * self.warpgroups, *("x".join(map(str, part)) for part in parts)])
 
     @property
     def groups(self) -> int:
@@ -175,7 +175,7 @@ class Costs:
         loads = 4 * rows * ((t.strip - 1) * p.stride[2] + self._down)
         products = rows * columns * t.strip * self._down
         loads += up(products, 2) if t.warpgroups else 2 * columns * (t.strip if self._of_weights else self._down)
-        multiplying = (c.shared_product + c.shared_start / columns if t.warpgroups else c.product) * products
+        multiplying = (c.warpgroup_product + c.warpgroup_start / columns if t.warpgroups else c.product) * products
         step = WARPS * max(c.matrix * loads, multiplying)
         if self._of_weights:
             computing += up(self._pixels // t.strip, 16 * self._teams) * (step + WARPS * c.cell / 2)
