@@ -18,9 +18,16 @@ def measure(entries):
     processes = {
         entry: subprocess.Popen([sys.executable, "-m", "benchmarks.contenders", *entry], **pipes) for entry in entries
     }
-    ready = [entry for entry, process in processes.items() if process.stdout.readline()]
-    answers = {entry: processes[entry].communicate("\n")[0] for entry in ready}
-    return {entry: json.loads(answer) for entry, answer in answers.items() if answer}
+    for entry in [entry for entry, process in processes.items() if process.stdout.readline()]:
+        if answer := processes[entry].communicate("\n")[0]:
+            yield entry, json.loads(answer)
+
+
+def line(name, contender, figures, mine):
+    text = f"{name:20}{contender:10}{figures['milliseconds']:9.4f}{figures['mebibytes']:8.0f}"
+    if contender == "ours" or not mine:
+        return text
+    return text + "".join(f"{mine[key] / figures[key]:11.2f}x" for key in ("milliseconds", "mebibytes"))
 
 
 def main():
@@ -30,23 +37,22 @@ def main():
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--save", type=Path, help="a JSON file for the figures, which chart.py can draw")
     arguments = parser.parse_args()
-    ours = [(name, "ours") for name in arguments.networks]
-    peers = [(name, "compile") for name in arguments.networks] + [(name, "autotune") for name in arguments.autotune]
-    results = measure(ours)
-    results |= measure([] if arguments.no_peers else peers)
-    if arguments.save:
-        rows = [{"network": name, "contender": who} | figures for (name, who), figures in results.items()]
-        arguments.save.write_text(json.dumps(rows, indent=1))
+    stages = {"ours": arguments.networks}
+    if not arguments.no_peers:
+        stages |= {"compile": arguments.networks, "autotune": arguments.autotune}
 
+    # Each figure is shown and saved as it comes, so a run that is cut short keeps those that it has.
+    results = {}
+    print(f"{'network':20}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>12}{'our memory':>12}")
+    for contender, names in stages.items():
+        for (name, _), figures in measure([(name, contender) for name in names]):
+            results[name, contender] = figures
+            print(line(name, contender, figures, results.get((name, "ours"))), flush=True)
+            if arguments.save:
+                rows = [{"network": net, "contender": who} | each for (net, who), each in results.items()]
+                arguments.save.write_text(json.dumps(rows, indent=1))
     print(next((figures["device"] for figures in results.values() if "device" in figures), ""))
-    print(f"{'network':20}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>10}{'our memory':>12}")
-    for (name, contender), figures in sorted(results.items(), key=lambda item: arguments.networks.index(item[0][0])):
-        line = f"{name:20}{contender:10}{figures['milliseconds']:9.4f}{figures['mebibytes']:8.0f}"
-        if contender != "ours" and (mine := results.get((name, "ours"))):
-            line += f"{mine['milliseconds'] / figures['milliseconds']:9.2f}x"
-            line += f"{mine['mebibytes'] / figures['mebibytes']:11.2f}x"
-        print(line)
-    if failed := [entry for entry in ours + peers * (not arguments.no_peers) if entry not in results]:
+    if failed := [(name, who) for who, names in stages.items() for name in names if (name, who) not in results]:
         sys.exit(f"These failed: {failed}")
 
 
