@@ -12,15 +12,15 @@ from pathlib import Path
 from .networks import GPU_WORKLOADS, WORKLOADS
 
 
-def measure(entries):
+def measure(names, contender):
     """All get ready together, because compiling is slow. Then each is timed alone."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = {
-        entry: subprocess.Popen([sys.executable, "-m", "benchmarks.contenders", *entry], **pipes) for entry in entries
-    }
-    for entry in [entry for entry, process in processes.items() if process.stdout.readline()]:
-        if answer := processes[entry].communicate("\n")[0]:
-            yield entry, json.loads(answer)
+    command = [sys.executable, "-m", "benchmarks.contenders"]
+    processes = {name: subprocess.Popen([*command, name, contender], **pipes) for name in names}
+    ready = [name for name, process in processes.items() if process.stdout.readline()]
+    for name in ready:
+        if answer := processes[name].communicate("\n")[0]:
+            yield name, json.loads(answer)
 
 
 def line(name, contender, figures, mine):
@@ -45,7 +45,7 @@ def main():
     results = {}
     print(f"{'network':20}{'contender':10}{'ms':>9}{'MiB':>8}{'our time':>12}{'our memory':>12}")
     for contender, names in stages.items():
-        for (name, _), figures in measure([(name, contender) for name in names]):
+        for name, figures in measure(names, contender):
             results[name, contender] = figures
             print(line(name, contender, figures, results.get((name, "ours"))), flush=True)
             if arguments.save:

@@ -1,5 +1,6 @@
 """One fused loop as a device function."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -57,13 +58,14 @@ class LoopCode(TermCode):
             kind = f"Meeting<{t.columns}, {self._state_lanes}, {t.splits}, State0>"
             add(f"const {kind} meeting(mailbox, group * {t.tiles} + block % {t.tiles}, split);")
         fixed = set() if lane.reduced else {lane.axis}
-        self._compute(n for n in self._wide_terms() if self._counters(n) <= fixed and not self._body.phases[n])
+        self._compute(n for n in self._wide_terms if self._counters(n) <= fixed and not self._body.phases[n])
         if t.rows == 1:
             self._open_positions()
         self._decode("outer", t.outer)
         self._write_position()
         add("});\n}" if t.rows == 1 else "}")
 
+    @functools.cached_property
     def _wide_terms(self) -> list[int]:
         """Those that a thread makes for all of its lanes."""
         if not self._meets:
@@ -80,7 +82,7 @@ class LoopCode(TermCode):
     def _write_position(self) -> None:
         nest, phases = self._nest, self._body.phases
         reduced = {dimension.axis for dimension in self._tiling.inner}
-        per_position = [n for n in self._wide_terms() if not self._counters(n) & (reduced | self._twin_axes)]
+        per_position = [n for n in self._wide_terms if not self._counters(n) & (reduced | self._twin_axes)]
         swept = [(store, access) for store, access in nest.stores if store.per_cell and reduced]
         for phase in range(max(phases[n] for n in nest.live) + 1):
             self._compute(n for n in per_position if phases[n] == phase)
@@ -149,5 +151,5 @@ class LoopCode(TermCode):
             self._lines.append(f"inner = {extent(t.inner) - 1}u - inner;")
 
     def _unroll(self, repeats: int) -> int:
-        operations = len(self._wide_terms()) * self._tiling.width * repeats
+        operations = len(self._wide_terms) * self._tiling.width * repeats
         return max(1, min(8 if self._meets else 4, 8 // repeats, UNROLLED_OPERATIONS // operations))

@@ -108,7 +108,7 @@ class Run:
         self._writer = Writer()
         self._saver: Saver | None = None
         self._sampling, self._unmeasured = sampling, 0  # the steps of earlier epochs, for a loader with no length
-        self._shuffles: dict[int, np.ndarray] = {}
+        self._order = functools.lru_cache(1)(sampling.order)
 
     def survey(self, inspect: bool) -> None:
         """Traces the step, which shows its figures, its optimizers and the rules for its targets."""
@@ -234,12 +234,12 @@ class Run:
                 yield traced, feed
             return
         epoch, traces = len(at.history), self._traces()
-        order = self._shuffles.pop(epoch) if epoch in self._shuffles else self._sampling.order(epoch, data.size)
+        order = self._order(epoch, data.size)
         for stretch in data.stretches(*self._ranks.own(order[sum(self._sizes[: at.batch]) :], self._sizes[at.batch :])):
             for traced in traces[at.batch : at.batch + len(stretch)]:
                 yield traced, data
-        if epoch + 1 < self._goal.epochs:  # while the device works through its queue
-            self._shuffles[epoch + 1] = self._sampling.order(epoch + 1, data.size)
+        if epoch + 1 < self._goal.epochs:
+            self._order(epoch + 1, data.size)  # drawn while the device works through its queue
 
     def _train_epoch(self) -> bool:
         """Gives whether it came to its end."""

@@ -59,8 +59,8 @@ def _weight_gradient(p: Problem) -> Iterator[Tiling]:
                 if fits and groups * m * n <= WARPS and n <= out_slice and (groups == 1 or out_slice % n == 0):
                     cost = m * n * (warp[1] * warp[2] + 2 * warp[1] + warp[2])
                     fitting.append((cost, warp[2] * n, warp, (groups, m, n)))
-            for _, *shape in sorted(fitting)[:2]:
-                yield Tiling._make([tile, strip, in_slice, *shape, False, 0, 0, 0])
+            for _, octets, warp, warps in sorted(fitting)[:2]:
+                yield Tiling(tile, strip, in_slice, octets, warp, warps)
 
 
 @functools.lru_cache(1024)

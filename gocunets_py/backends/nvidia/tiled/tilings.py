@@ -110,10 +110,8 @@ def _in_lines(octets: int) -> int:
 
 class _Box:
     def __init__(self, cells: int, octets: int, work: Work | None) -> None:
-        self.size, self.stages = (
-            _in_lines(cells * (octets | 1)),
-            _in_lines(cells * octets) * (work.staged if work else 0),
-        )
+        self.size = _in_lines(cells * (octets | 1))
+        self.stages = _in_lines(cells * octets) * work.staged if work else 0
         self.bytes = 32 * up(octets, 2) * cells  # in whole sectors
         self._trips, self._work = up(cells, THREADS // octets) * WARPS, work
 
@@ -162,13 +160,10 @@ class Costs:
     def cycles(self, splits: int, shared_bytes: int, on: Processors, c: Cycles = CYCLES) -> float:
         p, t, first, second, parts = self._p, self._t, self._first, self._second, self._parts
         (groups, rows, columns), rounds = t.warp, up(self.tiles, splits)
-        octets = (
-            math.prod(p.input)
-            / math.prod(p.step)
-            * p.ins
-            * _moved(first, True, t.groups * t.in_slice == 1 < p.groups * p.ins, c)
-        )
-        octets += math.prod(p.output) * p.outs * _moved(second, self._of_weights, t.octets == 1 < p.groups * p.outs, c)
+        half_in, half_out = t.groups * t.in_slice == 1 < p.groups * p.ins, t.octets == 1 < p.groups * p.outs
+        octets = math.prod(p.input) / math.prod(p.step) * p.ins * _moved(first, True, half_in, c)
+        octets += math.prod(p.output) * p.outs * _moved(second, self._of_weights, half_out, c)
+        nbytes = 16 * p.groups * octets
         cached = parts * self._patch.bytes * (first.staged if first else 1) + self._output.bytes
         is_crowded = first and parts > 1 and math.prod(t.warp) * t.strip > 8
         computing = parts * self._patch.computing(c) * (c.crowded if is_crowded else 1) + self._output.computing(c)
@@ -186,8 +181,8 @@ class Costs:
             filters = self._filter * (rounds * parts if parts > 1 else 1)
             once = filters * c.filter_octet * (4 if p.narrow < 8 else 1)
             waiting = rounds * (c.turn + parts * (c.turn + c.filter_turn * (parts > 1)))
-        fresh = 16 * p.groups * octets / (self.tiles * self.slices)
-        fresh *= c.held_byte if 16 * p.groups * octets <= CACHED_BYTES else c.memory / on.bytes_per_cycle
+        fresh = nbytes / (self.tiles * self.slices)
+        fresh *= c.held_byte if nbytes <= CACHED_BYTES else c.memory / on.bytes_per_cycle
         moving = max(rounds * fresh, (rounds * cached + 16 * filters) * c.cache_byte)
 
         # Blocks that share a multiprocessor wait at the same time.
