@@ -102,6 +102,7 @@ def main(name, contender):
     print("ready", flush=True)
     sys.stdin.readline()
     print(json.dumps(next(stages)), flush=True)
+    sys.stdin.read()  # ending takes seconds, and would disturb the next one's timing
 
 
 if __name__ == "__main__":

@@ -19,8 +19,13 @@ def measure(names, contender):
     processes = {name: subprocess.Popen([*command, name, contender], **pipes) for name in names}
     ready = [name for name, process in processes.items() if process.stdout.readline()]
     for name in ready:
-        if answer := processes[name].communicate("\n")[0]:
+        print(file=processes[name].stdin, flush=True)
+        if answer := processes[name].stdout.readline():
             yield name, json.loads(answer)
+    for process in processes.values():
+        process.stdin.close()
+    for process in processes.values():
+        process.wait()
 
 
 def line(name, contender, figures, mine):
