@@ -74,11 +74,12 @@ class Ways:
         g = node.op.geometry
         channels = min(g.w[0] // g.groups, g.w[1]) if math.prod(g.kernel) > 1 else math.inf
         slowdown = next((factor for most, factor in LIBRARY_SLOWDOWNS.items() if channels <= most), 1)
-        slowdown *= SLOWDOWN_OF_WEIGHTS if node.op.direction == "backward_weights" else 1
+        of_weights = node.op.direction == "backward_weights"  # a second kernel adds up its partial sums
+        slowdown *= SLOWDOWN_OF_WEIGHTS if of_weights else 1
         slowdown *= SLOWDOWN_OF_VOLUMES if len(g.kernel) == 3 else 1
         moving = self._seconds(sum(x.nbytes for x in (*node.inputs, node)), 0)
         alone = max(self._multiplying(LIBRARY_PRODUCTS), moving) + LAUNCH_SECONDS
-        return alone * slowdown + self.bare_seconds_left
+        return alone * slowdown + of_weights * LAUNCH_SECONDS + self.bare_seconds_left
 
     @property
     def least_tiled_seconds(self) -> float:

@@ -22,6 +22,7 @@ MIN_OVERLAP = 2  # launches on the main stream that another must leave room for 
 SHARE_OF_PEAK, MOST_UNDER_WAY = 0.85, 64
 MAX_SIDE_CHAINS, MAX_SIDE_BYTES = 3, 16 << 20  # above it
 AMPLE = 2  # once the main stream has moved this many times a launch's bytes, waiting for it costs nothing
+LAUNCH_BYTES = 8 << 20  # what could be moved in the time that the least launch takes
 
 
 @dataclass
@@ -117,10 +118,10 @@ def overlapped(launches: Sequence[Launch], scratch: Sequence[int]) -> list[Turn]
                     if room.holds(follows, position):
                         break
                     join(position, {other})
-            moved += launches[position].nbytes
+            moved += launches[position].nbytes + LAUNCH_BYTES
             continue
         turn, before = turns[position], sorted(needs[position] & follows.keys())
-        due[position] = moved + AMPLE * launches[position].nbytes
+        due[position] = moved + AMPLE * (launches[position].nbytes + LAUNCH_BYTES)
         turn.stream = turns[before[-1]].stream if before else min(latest, key=latest.__getitem__)
         turn.waits = [other for other in before if turns[other].stream != turn.stream]
         follows[position] = {position}.union(*(follows.get(other, ()) for other in (*before, latest[turn.stream])))
