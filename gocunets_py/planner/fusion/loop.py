@@ -64,6 +64,7 @@ class Loop:
         self.body = Body(stored)
         self.jobs: list[Job] = []
         self.stores: list[Store] = []
+        self._live: dict[tuple[int, ...], list[int]] = {}
         for job in jobs:
             added = self._add(job)
             assert added
@@ -77,7 +78,10 @@ class Loop:
         return math.prod(self.extents)
 
     def live_terms(self) -> list[int]:
-        return self.body.live(store.term for store in self.stores)
+        roots = tuple(store.term for store in self.stores)
+        if roots not in self._live:
+            self._live[roots] = self.body.live(roots)
+        return self._live[roots]
 
     def loads(self) -> list[Term]:
         return [term for number in self.live_terms() if (term := self.body.terms[number]).kind == "load"]

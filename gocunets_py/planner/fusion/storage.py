@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...ir.elementwise import Map, unwidened
 from ...ir.graph import Input, Value
@@ -19,8 +19,7 @@ MAX_REPEATED = {NEGLIGIBLE: 2, 4: 30}  # operations, by how often a large loop w
 LARGE = 1 << 20  # cells, from which a loop's arithmetic matters more than another launch
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """What computing a value takes: the bytes that it reads of each stored value, and its operations."""
 
     reads: dict[Value, float]
@@ -66,8 +65,7 @@ class Storage:
         reads: dict[Value, float] = {}
         operations = 1
         for x in value.inputs:
-            recipe = self.use(x)
-            share = min(1, value.size / max(x.size, 1))
+            recipe, share = self.use(x), value.size / x.size if value.size < x.size else 1
             operations += recipe.operations
             for source, nbytes in recipe.reads.items():
                 reads[source] = max(reads.get(source, 0), nbytes * share)
