@@ -112,8 +112,8 @@ class Tuner(Generic[P]):
         self._disk = None if context is None else DiskCache(RULES, *context)
         self._chosen = LruCache[Kernel](KEPT_CHOICES)
 
-    def kernels(self, problems: Iterable[P]) -> list[Kernel]:
-        """Chooses once for each distinct problem."""
+    def kernels(self, problems: Iterable[P], meanwhile: Callable[[], None] = lambda: None) -> list[Kernel]:
+        """Chooses once for each distinct problem. `meanwhile` is called if there are candidates to wait for."""
         keys, chosen, unknown = [], dict[str, Kernel](), dict[str, Offers]()
         for offers in map(self._offers, problems):
             keys.append(key := offers.key)
@@ -123,6 +123,8 @@ class Tuner(Generic[P]):
                 offers.start_compiling()
                 unknown[key] = offers
             del offers  # which must not outlive its search, since it holds the trial's memory
+        if unknown:
+            meanwhile()
         for key in counted(list(unknown), "tuning convolutions"):
             with self._temporary_memory():
                 chosen[key] = self._chosen.get(key, self._search, key, unknown.pop(key))

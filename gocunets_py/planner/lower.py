@@ -67,23 +67,6 @@ def as_loops(node: Value) -> Value:
     return reshape(cast(fold("add", widen(a) * widen(b), axes), node.dtype), node.shape)
 
 
-def pad_channels(node: Value, multiple: int) -> Value | None:
-    """An ungrouped convolution with its channel counts rounded up, as matrix units want them."""
-    assert isinstance(node.op, Conv)
-    g = node.op.geometry
-    outs, ins = (-(-channels // multiple) * multiple for channels in g.w[:2])
-    if g.groups > 1 or (outs, ins) == g.w[:2]:
-        return None
-    padded = replace(g, x=(g.x[0], ins, *g.x[2:]), w=(outs, ins, *g.kernel))
-    shapes = {
-        "forward": (padded.x, padded.w),
-        "backward_data": (padded.y, padded.w),
-        "backward_weights": (padded.x, padded.y),
-    }[node.op.direction]
-    operands = [pad(x, [(0, new - old) for old, new in zip(x.shape, shape)]) for x, shape in zip(node.inputs, shapes)]
-    return replace(node.op, geometry=padded)(*operands)[: node.shape[0], : node.shape[1]]
-
-
 def fold_strides(node: Value, then: Rule = lambda _: None) -> Value | None:
     """A strided convolution as one with no stride, on blocks of cells whose channels are laid end to end.
 

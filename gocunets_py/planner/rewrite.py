@@ -40,5 +40,13 @@ def rewrite(
     return [new[value] for value in outputs]
 
 
-def apply_rule(program: Program, rule: Rule = lambda _: None) -> Program:
+def are_twins(a: Value, b: Value, sources: Sequence[Value]) -> bool:
+    """Whether both come from `sources` by the same operations."""
+    return len(set(rewrite([a, b], given={x: x for x in sources}))) == 1
+
+
+def apply_rule(program: Program, rule: Rule = lambda _: None, needs: Callable[[Value], bool] | None = None) -> Program:
+    """A program with no value that the rule `needs` is spared the pass."""
+    if needs and not any(map(needs, ancestors(program.writes.values()))):
+        return program
     return replace(program, writes=dict(zip(program.writes, rewrite(list(program.writes.values()), rule))))

@@ -15,13 +15,13 @@ from tests.emulator import EmulatedBackend
 
 # Most launches, least launches beside the main stream, and most MiB of arena.
 BUDGETS = {
-    "fashion-cnn": (24, 1, 22.3),
-    "resnet20": (145, 11, 77.6),
-    "inception-mini": (103, 16, 92.5),
-    "resnet9": (63, 4, 573.1),
-    "mobile": (69, 4, 15.5),
-    "unet": (88, 6, 71.5),
-    "dcgan": (88, 12, 60.3),
+    "fashion-cnn": (24, 1, 21.5),
+    "resnet20": (145, 11, 75.6),
+    "inception-mini": (103, 16, 82.5),
+    "resnet9": (63, 4, 593.4),
+    "mobile": (69, 4, 13.3),
+    "unet": (88, 6, 59.5),
+    "dcgan": (88, 12, 57.3),
     "wgan-gp": (491, 100, 104.4),
 }
 

@@ -20,11 +20,13 @@ from ...ir.matrix import Matmul
 from ...ir.recurrent import Stack
 from ...planner.algorithms import Algorithm, pinned
 from ...planner.backend import Options, Program
+from ...planner.channels import KeepPadding, pad_channels
 from ...planner.fusion.fuse import Call
-from ...planner.lower import as_loops, fold_strides, is_product, pad_channels, skip_empty, widen_rank
+from ...planner.lower import as_loops, fold_strides, is_product, skip_empty, widen_rank
+from ...planner.pools import PoolTheParts, SumOverWinners
 from ...planner.rewrite import apply_rule
 from ...planner.scheduling.bind import Kernel, Task, bind
-from ...planner.scheduling.launches import Bundle, delayed
+from ...planner.scheduling.launches import Bundle, bundled, delayed
 from ...planner.scheduling.schedule import Schedule
 from ...planner.scheduling.streams import STREAMS
 from ...support.lru import LruCache
@@ -41,6 +43,7 @@ MATRIX_UNIT_CHANNELS = 8
 LOOPS = Algorithm("loops", "direct", 0.0, 0, deterministic=True)  # a convolution as generated loops
 RUNS_BEFORE_CAPTURE = 2
 PROFILE_REPEATS = 20
+MANY_LOOPS = 12
 KEPT_FUNCTIONS = 4096  # besides those that a plan still uses
 SMALLEST_MAILBOX = 1 << 16
 MAX_GRAPHS = 8  # fresh results go round a few addresses
@@ -165,11 +168,20 @@ class GpuBackend(ABC):
         return None
 
     def compile(self, program: Program) -> "GpuExecutable":
-        program = apply_rule(lower_recurrences(apply_rule(program, skip_empty), self.recurrence), self.lower)
+        program = apply_rule(program, skip_empty, lambda x: not x.size)
+        program = apply_rule(lower_recurrences(program, self.recurrence), self.lower)
+        for rule in (PoolTheParts(), KeepPadding(MATRIX_UNIT_CHANNELS), SumOverWinners()):
+            program = apply_rule(program, rule, rule.needs)
         schedule = Schedule(program, self.layout)
         self.prepare(schedule)
         schedule.launches = delayed(schedule.launches)
         return GpuExecutable(self, *bind(program, schedule, self._choose, overlap=True))
+
+    def compile_ahead(self, schedule: Schedule) -> None:
+        """Starts on the longest kernels, such as the update of all parameters, which no tuning will change."""
+        works = (launch.work for launch in delayed(bundled(map(schedule.launch, schedule.steps))))
+        bundles = [work for work in works if isinstance(work, Bundle) and len(work.loops) >= MANY_LOOPS]
+        self.load([kernel_code(bundle, schedule, self.processors) for bundle in bundles])
 
     def _call(self, call: Call, schedule: Schedule) -> tuple[Kernel, list[Value]]:
         if isinstance(call, BoundCall):

@@ -1,5 +1,6 @@
 """One NVIDIA GPU."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -176,9 +177,11 @@ class CudnnBackend(GpuBackend):
         return super().lower(node)
 
     def prepare(self, schedule: Schedule) -> None:
+        compile_ahead = functools.cache(lambda: self.compile_ahead(schedule))
+
         def choose(options: list[list[Option]]) -> list[Call]:
             ways = [Ways(each, self.card, schedule) for each in options]
-            return list(map(Ways.bound, ways, self._tuner.kernels(ways)))
+            return list(map(Ways.bound, ways, self._tuner.kernels(ways, compile_ahead)))
 
         absorb(schedule, lambda node: takes_loops(node, self.card), choose)
 
