@@ -82,7 +82,7 @@ def _standardised(x: Value, axes: tuple[int, ...], scale: Value, shift: Value, e
     centred, gain = x - mean, scale * inverse_std
 
     def gradient(dy: Value) -> list[Value]:
-        d_shift, d_scale = keep(fold("add", dy, axes)), keep(fold("add", dy * centred, axes)) * inverse_std
+        d_shift, d_scale = fold("add", dy, axes), fold("add", dy * centred, axes) * inverse_std
         share = 1 / count(x.shape, axes)
         return [(dy - d_shift * share - centred * (d_scale * inverse_std * share)) * gain, d_scale, d_shift]
 

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from ..ir.convolution import Conv
-from ..ir.elementwise import Map, positions, where
+from ..ir.elementwise import Map, full, positions
 from ..ir.graph import Op, Value
 from ..ir.markers import Keep
 from ..ir.movement import Pad, View, pad
 from ..ir.reduction import Reduce
 from ..ir.reshaping import Reshape
 from ..tensor.layout import Shape
+
+LEAST_FILL = 0.75
 
 
 def pad_channels(node: Value, multiple: int) -> Value | None:
@@ -58,7 +60,8 @@ class KeepPadding:
             return None
         wide, channels = self._wide[source], source.shape[1]
         if node.op == Pad(wide.shape, (0,) * wide.ndim, (1,) * wide.ndim, 0):
-            return where(positions(wide.shape, 1) < channels, wide, 0)
+            zero = full((1,) * wide.ndim, 0, wide.dtype)
+            return Map("where", wide.dtype)(positions(wide.shape, 1) < channels, wide, zero)
         if not (op := on_channels(node, wide.shape[1])):
             return None
         result = op(*(self._operand(x, wide.shape[1]) for x in node.inputs))
@@ -71,15 +74,13 @@ class KeepPadding:
         return x if x.shape[1] == 1 else _padded(x, _with_channels(x.shape, channels))
 
     def needs(self, node: Value) -> bool:
-        """Such a crop. With fewer channels than one multiple, too much of the work would be on spare ones."""
-        if not isinstance(node.op, View):
+        """Such a crop, unless too much of the work and the memory would go to spare channels."""
+        if not isinstance(node.op, View) or not isinstance((x := node.inputs[0]).op, Conv) or node.ndim != x.ndim:
             return False
-        (x,) = node.inputs
-        if not isinstance(x.op, Conv) or x.op.direction == "backward_weights" or node.ndim != x.ndim:
-            return False
-        channels = node.shape[1]
-        rounded = self._multiple < channels < x.shape[1] == -(-channels // self._multiple) * self._multiple
-        return rounded and node.op == x[:, :channels].inputs[0].op
+        channels, wide = node.shape[1], x.shape[1]
+        rounded = self._multiple < channels < wide == -(-channels // self._multiple) * self._multiple
+        is_activation = x.op.direction != "backward_weights" and x.dtype.itemsize == 2
+        return rounded and is_activation and channels >= LEAST_FILL * wide and node.op == x[:, :channels].inputs[0].op
 
 
 def on_channels(node: Value, channels: int) -> Op | None:

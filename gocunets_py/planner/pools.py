@@ -22,16 +22,17 @@ class PoolTheParts:
         self._parts: dict[Value, list[Value]] = {}
 
     def __call__(self, node: Value) -> Value | None:
-        source = next((x for x in node.inputs if x in self._parts or self.needs(node)), None)
-        if source is None:
+        if self.needs(node):
+            source, parts = node.inputs[0], list(node.inputs[0].inputs)
+        elif followed := [x for x in node.inputs if x in self._parts]:
+            source, parts = followed[0], self._parts[followed[0]]
+        else:
             return None
-        parts = self._parts.get(source, list(source.inputs))
         sizes = [part.shape[1] for part in parts]
-        if not on_channels(node, 1):
-            cuts = zip(parts, split(source, sizes), strict=True)
-            return next((part for part, cut in cuts if node.op == cut.inputs[0].op), None)
+        if not (ops := [op for size in sizes if (op := on_channels(node, size))]):
+            return next((part for part, cut in zip(parts, split(source, sizes)) if node.op == cut.inputs[0].op), None)
         operands = (parts if x is source else _cut(x, sizes) for x in node.inputs)
-        results = [op(*each) for size, *each in zip(sizes, *operands) if (op := on_channels(node, size))]
+        results = [op(*each) for op, *each in zip(ops, *operands)]
         if isinstance(node.op, Reshape) and isinstance(source.op, Concat):
             return Concat(1)(*results)
         if not isinstance(node.op, Reduce):
@@ -61,7 +62,7 @@ class _Unpooled(NamedTuple):
 
 
 class SumOverWinners:
-    """A rule for the kept sums of a norm's gradient, to which all but a pool's winners add zeros.
+    """A rule for the sums of a norm's gradient, to which all but a pool's winners add zeros.
 
     The pool's own loop picks the winners out of the convolution's result, which spares a pass over all of that.
     """
@@ -72,11 +73,10 @@ class SumOverWinners:
     def __call__(self, node: Value) -> Value | None:
         if source := _unpooled(node) or self._followed(node):
             self._sparse[node] = source
-        elif isinstance(node.op, Keep) and isinstance(op := (total := node.inputs[0]).op, Reduce):
-            (terms,) = total.inputs
-            if op.kind == "add" and terms in self._sparse and _is_flat(total):
-                cells = _at_winners(terms, self._sparse[terms])
-                return None if cells is None else fold("add", cells, op.axes)
+        elif isinstance(op := node.op, Reduce) and op.kind == "add" and _is_flat(node):
+            source = self._sparse.get(node.inputs[0])
+            if source and (cells := _at_winners(node.inputs[0], source)) is not None:
+                return fold("add", cells, op.axes)
         return None
 
     def needs(self, node: Value) -> bool:
@@ -106,18 +106,14 @@ def _is_flat(x: Value) -> bool:
 def _unpooled(node: Value) -> _Unpooled | None:
     """What `node` is made from, if it is the gradient of a max pool's input."""
     taps = node
-    while isinstance(taps.op, Pad | Reshape | View):
+    while isinstance(taps.op, Pad | Reshape | View) or taps.op == Map("copy", taps.dtype):
         taps = taps.inputs[0]
     if taps.op != Map("where", node.dtype) or not 2 < node.ndim < taps.ndim == 2 * node.ndim - 2:
         return None
     won, cells, _ = taps.inputs
-    kernel, counts = taps.shape[node.ndim :], taps.shape[2 : node.ndim]
-    index = won.inputs[-1] if won.inputs else won
-    if not isinstance(index.op, Reduce) or not index.shape == cells.shape == node.shape[:2] + counts + (1,) * len(
-        kernel
-    ):
-        return None
-    if any(n // k != count for n, k, count in zip(node.shape[2:], kernel, counts)):
+    kernel, index = taps.shape[node.ndim :], won.inputs[-1] if won.inputs else won
+    pooled = node.shape[:2] + tuple(n // k for n, k in zip(node.shape[2:], kernel)) + (1,) * len(kernel)
+    if not (isinstance(index.op, Reduce) and index.shape == cells.shape == pooled):
         return None
     usual = to_winner(cells, index, taps.shape, tuple(range(node.ndim, taps.ndim)))
     is_usual = are_twins(node, overlap_add(usual, node.shape, kernel, (1,) * len(kernel)), [cells, index])
@@ -125,12 +121,16 @@ def _unpooled(node: Value) -> _Unpooled | None:
 
 
 def _at_winners(terms: Value, source: _Unpooled) -> Value | None:
-    """None if more than one product's result would have to be picked from."""
+    """None unless all that must be picked from is one product's result, which a norm's kept moments meet.
+
+    With no norm, the loop that makes the convolution's gradient takes the sum on its way.
+    """
     axes = range(terms.ndim, source.won.ndim)
     kernel = source.won.shape[terms.ndim :]
     values = ancestors([terms], stop=lambda x: _is_flat(x) or not isinstance(x.op, Map))
     large = [x for x in values if not (_is_flat(x) or isinstance(x.op, Map) or x is source.value)]
-    if len(large) > 1 or not all(is_product(_unshaped(x)) and x.shape == terms.shape for x in large):
+    is_normed = any(isinstance(x.op, Keep) for x in values)
+    if len(large) > 1 or not all(is_normed and is_product(_unshaped(x)) and x.shape == terms.shape for x in large):
         return None
     picked = {source.value: drop_axes(source.cells, axes)}
     for x in large:

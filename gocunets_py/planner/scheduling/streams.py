@@ -118,10 +118,10 @@ def overlapped(launches: Sequence[Launch], scratch: Sequence[int]) -> list[Turn]
                     if room.holds(follows, position):
                         break
                     join(position, {other})
-            moved += launches[position].nbytes + LAUNCH_BYTES
+            moved += max(launches[position].nbytes, LAUNCH_BYTES)
             continue
         turn, before = turns[position], sorted(needs[position] & follows.keys())
-        due[position] = moved + AMPLE * (launches[position].nbytes + LAUNCH_BYTES)
+        due[position] = moved + AMPLE * max(launches[position].nbytes, LAUNCH_BYTES)
         turn.stream = turns[before[-1]].stream if before else min(latest, key=latest.__getitem__)
         turn.waits = [other for other in before if turns[other].stream != turn.stream]
         follows[position] = {position}.union(*(follows.get(other, ()) for other in (*before, latest[turn.stream])))

@@ -175,6 +175,13 @@ def test_plans_are_timed_and_checked_once_whatever_loops_stand_around_them(cudnn
     assert cudnn.timed == ["eng0", "eng1", "loops", "loops"] and checked == ["eng1", "eng0", "eng1"]
 
 
+def test_other_work_starts_before_the_trials_and_only_if_there_are_any(cudnn):
+    timed_by_then = []
+    for _ in range(2):
+        cudnn.tuner().kernels([NODE], lambda: timed_by_then.append(len(cudnn.timed)))
+    assert timed_by_then == [0] and cudnn.timed
+
+
 def test_options_bar_plans(cudnn):
     assert cudnn.tuner(deterministic=True).kernel(NODE).name == "eng0" and not cudnn.timed
     assert cudnn.tuner(workspace_limit=99).kernel(NODE).name == "eng0"

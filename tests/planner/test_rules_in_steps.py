@@ -60,9 +60,9 @@ class LogOfSquare(L.Layer):
 
 
 def pooled_and_gated(x):
-    y = L.AvgPool(3, stride=2, padding=1)(LogOfSquare()(normed(x, 11)))
-    y = L.Multiply()([y, L.Sigmoid()(L.Conv(11, 1)(L.AdaptiveAvgPool(1)(y)))])
-    return L.Conv(9, 1)(L.Softmax()(normed(y, 11, groups=11)))
+    y = L.AvgPool(3, stride=2, padding=1)(LogOfSquare()(normed(x, 13)))
+    y = L.Multiply()([y, L.Sigmoid()(L.Conv(13, 1)(L.AdaptiveAvgPool(1)(y)))])
+    return L.Conv(9, 1)(L.Softmax()(normed(y, 13, groups=13)))
 
 
 @pytest.mark.parametrize(
