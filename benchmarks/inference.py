@@ -63,11 +63,7 @@ def gpu():
             graph.replay()
             return result.cpu().numpy()
 
-        def replay():
-            graph.replay()
-            torch.cuda.synchronize()
-
-        return predict, replay
+        return predict
 
     def compare(tf32):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
@@ -75,19 +71,12 @@ def gpu():
         with gn.Handler("cudnn", tf32=tf32) as h:
             net = gn.models.resnet18(x.shape[1:], 1000, handler=h)
             net.load_state_dict(state)
-            difference = np.abs(net.predict(x) - first[0]()).max()
-            (batch,) = (item for item in net._predictors._items.values() if hasattr(item, "run"))
-
-            def replay():
-                batch._plan.run()
-                h.synchronize()
-
-            for what, *calls in zip(("array to array", "graph alone"), (lambda: net.predict(x), replay), first, last):
-                ours, *theirs = milliseconds(*calls)
-                print(
-                    f"tf32={tf32!s:5} {what:14}  ours {ours:.3f} ms  PyTorch {theirs[0]:.3f} ms, channels last "
-                    f"{theirs[1]:.3f} ms  ratio {ours / min(theirs):.2f}"
-                )
+            difference = np.abs(net.predict(x) - first()).max()
+            ours, *theirs = milliseconds(lambda: net.predict(x), first, last)
+            print(
+                f"tf32={tf32!s:5} ours {ours:.3f} ms  PyTorch {theirs[0]:.3f} ms, channels last {theirs[1]:.3f} ms  "
+                f"ratio {ours / min(theirs):.2f}"
+            )
             print(f"  largest difference {difference:.1e}; {h!r}; PyTorch {torch.__version__}", flush=True)
 
     compare(tf32=False)
