@@ -16,6 +16,7 @@ from tests.emulator import EmulatedBackend, compiler
 from tests.support.cards import CARDS, stand_in_for
 from tests.support.commands import gocunets  # noqa: F401
 from tests.support.cpu import shaped_like
+from tests.support.kernels import launched, tensor_cores, tiled_everywhere  # noqa: F401
 
 BACKENDS["emulated"] = EmulatedBackend
 collect_ignore = ["miopen"]  # `make test-amd` installs what those need, and names them

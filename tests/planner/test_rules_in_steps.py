@@ -5,10 +5,6 @@ import pytest
 
 import gocunets_py as gn
 from gocunets_py import layers as L
-from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.backends.nvidia.backend import CudnnBackend
-from gocunets_py.planner.scheduling.bind import Task
-from tests.emulator.tiles import EmulatedTiles
 
 pytestmark = pytest.mark.only("emulated", "cudnn")
 
@@ -32,16 +28,14 @@ def one_step(backend, block, shape, precision):
 
 
 @pytest.fixture
-def launches_of(backend, monkeypatch):
+def launches_of(backend, launched):
     """Checks a step against the reference's, and gives its kernels' names."""
-    launch, names = Task.launch, []
-    monkeypatch.setattr(Task, "launch", lambda task, *rest: (names.append(task.kernel.name), launch(task, *rest)))
 
     def checked(block, shape, precision, tolerance):
         found = one_step(backend, block, shape, precision)
         for key, expected in one_step("reference", block, shape, precision).items():
             assert np.linalg.norm(found[key] - expected) <= tolerance * np.linalg.norm(expected), key
-        return names
+        return launched
 
     return checked
 
@@ -65,15 +59,12 @@ def pooled_and_gated(x):
     return L.Conv(9, 1)(L.Softmax()(normed(y, 13, groups=13)))
 
 
+@pytest.mark.usefixtures("tiled_everywhere")
 @pytest.mark.parametrize(
     ("block", "shape", "fused"),
     [(separable, (8, 9, 27), 8), (separable, (8, 211), 8), (pooled_and_gated, (8, 29, 31), 2)],
 )
-def test_norms_on_odd_channels_ride_on_the_convolutions(launches_of, block, shape, fused, monkeypatch, handler):
-    if handler._backend.name == "cudnn" and not handler._backend.card.tile_bytes:
-        pytest.skip("the card lacks the tiled kernels' instructions")
-    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
-    monkeypatch.setattr(CudnnBackend, "prepare", EmulatedTiles.prepare)
+def test_norms_on_odd_channels_ride_on_the_convolutions(launches_of, block, shape, fused):
     # Sums in another order flip a few roundings, by 0.4% of a cell.
     assert sum("_and_sums" in name for name in launches_of(block, shape, "bfloat16", 0.01)) >= fused
 

@@ -9,14 +9,12 @@ import gocunets_py as gn
 from gocunets_py import Volume
 from gocunets_py import layers as L
 from gocunets_py.backends.handler import BACKENDS
-from gocunets_py.backends.nvidia.backend import CudnnBackend
 from gocunets_py.backends.nvidia.tiled.kernel import TiledKernel
 from gocunets_py.backends.nvidia.tiled.tilings import Costs, Tiling
 from gocunets_py.backends.nvidia.ways import Ways
 from gocunets_py.ir.convolution import DIRECTIONS, Conv, Geometry
 from gocunets_py.ir.graph import placeholder
 from gocunets_py.planner.fusion import recompute
-from gocunets_py.planner.scheduling.bind import Task
 from gocunets_py.tensor.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.emulator.tiles import EmulatedTiles
 from tests.support.cards import CARDS
@@ -42,12 +40,6 @@ GEOMETRIES = {
 def node_for(g, direction, dtype):
     shapes = {"forward": (g.x, g.w), "backward_data": (g.y, g.w), "backward_weights": (g.x, g.y)}[direction]
     return Conv(direction, g)(*(placeholder(shape, dtype) for shape in shapes))
-
-
-@pytest.fixture
-def tensor_cores(handler):
-    if handler._backend.name == "cudnn" and not handler._backend.card.tile_bytes:
-        pytest.skip("the card lacks the tiled kernels' instructions")
 
 
 def tiled_ways(node, card=CARD):
@@ -142,17 +134,13 @@ def both_passes(h, block, shape):
 
 
 @pytest.mark.only("emulated", "cudnn")
-@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.usefixtures("tiled_everywhere")
 @pytest.mark.parametrize(
     ("block", "shape", "prologues", "sums"),
     [(residual, (8, 9, 41), 6, 7), (gated, (16, 19, 21), 2, 3), (gated, (8, 7, 6, 9), 2, 2), (gated, (8, 301), 4, 1)],
 )
-def test_norms_and_activations_ride_on_the_convolutions(backend, block, shape, prologues, sums, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
+def test_norms_and_activations_ride_on_the_convolutions(backend, block, shape, prologues, sums, launched, monkeypatch):
     monkeypatch.setattr(recompute, "MIN_BYTES", 0)
-    monkeypatch.setattr(CudnnBackend, "prepare", EmulatedTiles.prepare)
-    launch, names = Task.launch, []
-    monkeypatch.setattr(Task, "launch", lambda task, *rest: (names.append(task.kernel.name), launch(task, *rest)))
     with gn.Handler(backend) as h:
         got = both_passes(h, block, shape)
 
@@ -160,21 +148,19 @@ def test_norms_and_activations_ride_on_the_convolutions(backend, block, shape, p
     for key, expected in both_passes(gn.Handler("reference"), block, shape).items():
         error = np.linalg.norm(got[key].astype(float) - expected.astype(float))
         assert error <= 0.01 * np.linalg.norm(expected.astype(float)), key
-    assert sum("_and_prologue" in name for name in names) >= prologues
-    assert sum("_and_sums" in name for name in names) >= sums
+    assert sum("_and_prologue" in name for name in launched) >= prologues
+    assert sum("_and_sums" in name for name in launched) >= sums
 
 
 @pytest.mark.only("emulated", "cudnn")
-@pytest.mark.usefixtures("tensor_cores")
-def test_loops_ride_on_a_convolution_of_one_pixel(backend, monkeypatch):
+@pytest.mark.usefixtures("tiled_everywhere")
+def test_loops_ride_on_a_convolution_of_one_pixel(backend):
     """As in squeeze-excite on one sample, where all that a loop does depends on the channel alone."""
 
     def step(s, x, first, second):
         y = gn.ops.relu(gn.ops.conv(gn.ops.relu(x), first) - 3)
         return y, gn.ops.conv(y, second) * y
 
-    monkeypatch.setitem(BACKENDS, "emulated", EmulatedTiles)
-    monkeypatch.setattr(CudnnBackend, "prepare", EmulatedTiles.prepare)
     x, first, second = np.arange(-8, 8).reshape(1, 16, 1, 1), *(n * np.eye(16)[..., None, None] for n in (2, -1))
     with gn.Handler(backend) as h:
         compiled = gn.compile(step, handler=h)
