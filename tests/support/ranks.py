@@ -1,6 +1,7 @@
 """What the ranks of test_distributed.py run: `python -m tests.support.ranks BACKEND SCENE...`."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -287,6 +288,10 @@ def resumed(backend, rank):
     trainer, fit = long_run(gn.Handler(backend, seed=5), distributed=True, run_dir="run" if rank == 0 else "absent")
     fit(resume=True)
     assert_alike_on_all_ranks(trainer.net.state_dict())
+
+
+def listing_shared_memory(backend, rank):
+    Path(f"shared{rank}").write_text("\n".join(re.findall(r"/dev/shm/\S+", Path("/proc/self/maps").read_text())))
 
 
 def raising(backend, rank):

@@ -124,6 +124,16 @@ def test_a_failing_rank_ends_the_job(backend, scene, message, saved, tmp_path):
     assert not saved or checkpoint_of(tmp_path) == saved
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("scene", ["raising_between_steps", "killed"])
+@pytest.mark.only("cpu")
+def test_a_failed_job_leaves_no_shared_memory(backend, scene, tmp_path):
+    job = launch(2, tmp_path, "tests.support.ranks", backend, "listing_shared_memory", scene)
+    assert job.stdout.split() == ["listing_shared_memory"], job.stderr
+    segments = {name for rank in range(2) for name in (tmp_path / f"shared{rank}").read_text().split()}
+    assert segments and not [name for name in segments if Path(name).exists()]
+
+
 @pytest.mark.only("cpu")
 def test_the_command_trains_resumes_and_refuses_once(backend, tmp_path):
     x, y = blobs(60)

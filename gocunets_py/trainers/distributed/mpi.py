@@ -2,12 +2,14 @@
 
 import atexit
 import functools
+import re
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +36,15 @@ class _Failure(NamedTuple):
         return cls(Error, f"Rank {rank} failed with {type(error).__name__}: {error}")
 
 
+def _unlink_shared_memory() -> None:
+    """MPICH 5 does so only in MPI_Finalize, which a failed job never reaches. What is left holds memory, and breaks
+    the start of a later job whose launcher gets the same process id. The ranks' mappings outlive the names."""
+    if sys.platform == "linux":
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        for name in re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+$", maps, re.MULTILINE):
+            Path(name).unlink(missing_ok=True)  # another rank may have been first
+
+
 class MpiRanks(Ranks):
     """All talk on the host is one kind of exchange, so news of a failure reaches a rank wherever it next talks."""
 
@@ -42,6 +53,7 @@ class MpiRanks(Ranks):
     def __init__(self, mpi: Any) -> None:
         self._mpi, self.rank, self.size = mpi, mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
         self._talk, self._steps = mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Dup()
+        _unlink_shared_memory()  # Dup has waited for all ranks, so each has it mapped
         self._known: BaseException | None = None  # the latest error that all ranks have heard of
         self._ended = ""  # why nothing more can be exchanged
         self._steps_begun, self._exchanges, self._leaving = 0, 0, threading.Event()
