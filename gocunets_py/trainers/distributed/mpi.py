@@ -39,7 +39,7 @@ class _Failure(NamedTuple):
 def _unlink_shared_memory() -> None:
     """MPICH 5 does so only in MPI_Finalize, which a failed job never reaches. What is left holds memory, and breaks
     the start of a later job whose launcher gets the same process id. The ranks' mappings outlive the names."""
-    if sys.platform == "linux":
+    with suppress(OSError):  # only Linux has /proc
         maps = Path("/proc/self/maps").read_text(errors="replace")
         for name in re.findall(r"/dev/shm/mpich_(?:shm|vci)_\w+$", maps, re.MULTILINE):
             Path(name).unlink(missing_ok=True)  # another rank may have been first
